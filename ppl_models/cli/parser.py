@@ -1,0 +1,134 @@
+"""The commands and their flags. Only flags that were typed reach a command. No torch here."""
+
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError
+from collections.abc import Collection
+from typing import Any, NoReturn
+
+from ppl_models.data.options import Lengths, Reading
+from ppl_models.models.options import EncoderOptions, LatentOptions
+from ppl_models.nets.options import Sampling
+from ppl_models.recipes import MODELS
+from ppl_models.recipes.options import GuideChoice, Scoring
+from ppl_models.settings import Settings
+from ppl_models.train.options import Training
+
+_DATA = (
+    "a .jsonl, .csv, .tsv, .parquet or .txt file (or .gz), a folder of .txt, or a prepared corpus"
+)
+
+
+class _Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message}. See `{self.prog} --help`.\n")
+
+
+def build_parser() -> ArgumentParser:
+    parser = _Parser(prog="ppl-models", description="Latent-variable models of text, in Pyro.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for add_flags in (_demo, _prepare, _train, _evaluate, _generate):
+        command = commands.add_parser(
+            add_flags.__name__[1:],
+            help=add_flags.__doc__,
+            description=add_flags.__doc__,
+            argument_default=SUPPRESS,
+            allow_abbrev=False,
+        )
+        add_flags(command)
+        command.add_argument("--json", action="store_true", help="print one JSON object")
+    return parser
+
+
+def _demo(command: ArgumentParser) -> None:
+    """train, score and generate, on text that ships with Python"""
+    command.add_argument("--minutes", type=float, default=2.0, help="of training (default: 2)")
+    command.add_argument("--out", metavar="RUN", help="keep the run in this folder")
+    _add(command, LatentOptions, only=["decoder"])
+    _add(command, Training, only=["seed", "device"])
+
+
+def _prepare(command: ArgumentParser) -> None:
+    """read, split and tokenise a corpus"""
+    command.add_argument("data", metavar="DATA", help=_DATA)
+    command.add_argument("--out", metavar="FILE", help="keep the result, which is then valid DATA")
+    command.add_argument("--overwrite", action="store_true", help="replace a prepared corpus")
+    command.add_argument(
+        "--split", type=_shares, metavar="90,5,5", help="shares of train,valid,test or train,test"
+    )
+    _add(command, LatentOptions, only=["decoder"])
+    _add_reading(command)
+
+
+def _train(command: ArgumentParser) -> None:
+    """train a model"""
+    command.add_argument("model", metavar="MODEL", choices=MODELS, help=", ".join(MODELS))
+    command.add_argument("data", metavar="DATA", help=_DATA)
+    command.add_argument("--out", metavar="RUN", required=True, help="the run's folder")
+    command.add_argument("--valid", metavar="DATA", help="if not set, a small part is held out")
+    command.add_argument("--resume", action="store_true", help="go on from RUN's last checkpoint")
+    command.add_argument("--overwrite", action="store_true", help="replace the run in RUN")
+    command.add_argument("--config", metavar="FILE.toml", help="any settings below; flags win")
+    _add(command.add_argument_group("training"), Training)
+    model = command.add_argument_group("the model and its guide")
+    for group in (LatentOptions, GuideChoice, EncoderOptions):
+        _add(model, group)
+    _add_reading(command)
+
+
+def _evaluate(command: ArgumentParser) -> None:
+    """score documents: likelihood, perplexity and KL"""
+    command.add_argument("run", metavar="RUN", help="a run's folder")
+    command.add_argument("data", metavar="DATA", help=_DATA)
+    _add(command, Scoring, only=["particles", "estimator", "seed"])
+    command.add_argument(
+        "--limit", type=_count, metavar="N", help="score the first N that are kept"
+    )
+    command.add_argument("--out", metavar="FILE.csv", help="write a row for each document")
+    command.add_argument("--against", metavar="RUN", help="compare, with a paired interval")
+    command.add_argument("--guide", metavar="FILE.py:Class", help="the run's custom guide")
+    _add(command, Training, only=["device"])
+    _add_reading(command)
+
+
+def _generate(command: ArgumentParser) -> None:
+    """write new texts from the prior"""
+    command.add_argument("run", metavar="RUN", help="a run's folder")
+    command.add_argument("-n", type=_count, default=3, help="how many (default: 3)")
+    command.add_argument("--title", help="for a run that was trained with --title-field")
+    _add(command, Sampling)
+    _add(command, Training, only=["seed", "device"])
+
+
+def _add_reading(command: ArgumentParser) -> None:
+    reading = command.add_argument_group("reading DATA")
+    _add(reading, Reading)
+    _add(reading, Lengths)
+
+
+def _add(command: Any, group: type[Settings], only: Collection[str] | None = None) -> None:
+    """A flag for each setting. Values stay strings: the group converts and checks them."""
+    for name, about in group.model_fields.items():
+        if only is not None and name not in only:
+            continue
+        flag = f"--{name.replace('_', '-')}"
+        if about.annotation is bool:
+            command.add_argument(flag, action="store_true", help=about.description)
+        else:
+            default = "" if about.default is None else f" (default: {about.default})"
+            metavar = name.rpartition("_")[2].upper()
+            command.add_argument(flag, metavar=metavar, help=f"{about.description}{default}")
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise ArgumentTypeError(f"{text} is not a whole number of 1 or more")
+    return int(text)
+
+
+def _shares(text: str) -> list[float]:
+    try:
+        shares = [float(share) for share in text.split(",")]
+    except ValueError:
+        shares = []
+    if len(shares) not in (2, 3):
+        raise ArgumentTypeError(f"{text} is not two or three shares, such as 90,5,5")
+    return shares

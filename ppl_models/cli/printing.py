@@ -1,0 +1,21 @@
+"""Results as text for a terminal."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def table(rows: Mapping[str, object]) -> str:
+    width = max(map(len, rows))
+    return "\n".join(f"{name:<{width}}  {value}" for name, value in rows.items())
+
+
+def numbered(texts: Sequence[str]) -> str:
+    """A model can write control characters, which a terminal would obey: show them instead."""
+    shown = [_CONTROL.sub(lambda found: repr(found[0])[1:-1], text) for text in texts]
+    return "\n\n".join(f"[{number}] {text}" for number, text in enumerate(shown, start=1))
+
+
+def kl_levels(kl_global: float, kl_local: float) -> str:
+    return f"{kl_global:.2f} global + {kl_local:.2f} local nats a document"

@@ -1,0 +1,117 @@
+"""`ppl-models train`"""
+
+import tomllib
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import create_model
+
+from ppl_models.cli.printing import kl_levels, table
+from ppl_models.data.options import Lengths, Reading
+from ppl_models.data.prepared import part_names
+from ppl_models.errors import InputError, counted
+from ppl_models.hardware import pick_device, pick_precision
+from ppl_models.recipes import recipe_named
+from ppl_models.recipes.guide_lookup import find_guide
+from ppl_models.recipes.recipe import Recipe
+from ppl_models.runs.fitting import changed, run_to_resume, train_run, training_options
+from ppl_models.runs.run import Run
+from ppl_models.runs.store import StoredRun
+from ppl_models.seeding import seeded
+from ppl_models.train.logs import summarise
+from ppl_models.train.options import BUDGETS, Training
+from ppl_models.train.snapshots import claim
+
+
+def run(given: dict[str, Any]) -> dict[str, Any]:
+    kind, data, valid_data = given.pop("model"), given.pop("data"), given.pop("valid", None)
+    folder = Path(given.pop("out"))
+    resume, overwrite = given.pop("resume", False), given.pop("overwrite", False)
+    recipe = recipe_named(kind)
+    settings = _settings(kind, recipe, given)
+    with claim(folder, replace=resume or overwrite):
+        stored = run_to_resume(folder, resume, overwrite)
+        training = {
+            name: value for name, value in settings.items() if name in Training.model_fields
+        }
+        options = training_options(training, stored)
+        device = pick_device(options.device)
+        if stored is not None:
+            settings = stored.settings["reading"] | settings
+        train, valid = _read(recipe, data, valid_data, settings)
+        with seeded(options.seed, torch.device("cpu")):
+            model, guide = (
+                recipe.build(settings, train) if stored is None else _reopen(stored, kind, settings)
+            )
+        lengths = Lengths.pick(settings)
+        train, valid = (
+            None if part is None else model.fitting(part, lengths) for part in (train, valid)
+        )
+        precision = str(pick_precision(options.precision, device)).removeprefix("torch.")
+        print(f"Training {kind} on {device} in {precision}.")
+        reading = Reading.pick(settings).model_dump() | lengths.model_dump()
+        trained = Run(model, guide, settings=training)
+        finished = train_run(trained, train, valid, folder, stored, reading=reading)
+    sizes = {
+        name: trained.settings["data"][name] for name in ("documents", "valid_documents", "skipped")
+    }
+    return {**summarise(trained.history), **sizes, "finished": finished, "run": str(folder)}
+
+
+def _settings(kind: str, recipe: Recipe, flags: dict[str, Any]) -> dict[str, Any]:
+    """Those that were set, by flag or in --config, converted and checked."""
+    from_file = {}
+    if path := flags.pop("config", None):
+        try:
+            written = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+        except (tomllib.TOMLDecodeError, UnicodeError) as error:
+            raise InputError(f"{path} is not TOML: {error}") from error
+        from_file = {name.replace("-", "_"): value for name, value in written.items()}
+    if flags.keys() & set(BUDGETS):
+        from_file = {name: value for name, value in from_file.items() if name not in BUDGETS}
+    groups = create_model(f"train {kind}", __base__=(Training, Lengths, *recipe.groups))
+    return groups.parse(from_file | flags).model_dump(exclude_unset=True)
+
+
+def _read(
+    recipe: Recipe, data: str, valid: str | None, settings: dict[str, Any]
+) -> tuple[Any, Any]:
+    """A corpus that was split gives its train part, and its valid part unless --valid is set."""
+    part = settings.get("part") or ("train" if part_names(Path(data)) else None)
+    if valid is None and part == "train" and "valid" in part_names(Path(data)):
+        valid = data
+    train = recipe.read(data, settings | {"part": part})
+    if valid is None:
+        return train, None
+    return train, recipe.read(
+        valid, settings | {"part": "valid" if part_names(Path(valid)) else None}
+    )
+
+
+def _reopen(stored: StoredRun, kind: str, settings: dict[str, Any]) -> tuple[Any, Any]:
+    """The stored pair, unless the flags describe another."""
+    about_guide = stored.index["guide"] or {"options": {}}
+    before = {"model": stored.kind, **stored.index["model"]["options"], **about_guide["options"]}
+    for name, value in ({"model": kind} | settings).items():
+        if before.get(name, value) != value:
+            raise changed(stored, name, before[name], value)
+    return stored.build(None, find_guide(settings["guide"]) if "guide" in settings else None, "cpu")
+
+
+def show(result: dict[str, Any]) -> str:
+    rows = {
+        "data": f"{counted(result['documents'], 'document')} for training, "
+        f"{result['valid_documents']:,} for validation, {result['skipped']:,} skipped",
+        "trained": f"{counted(result['steps'], 'step')}, {counted(result['tokens'], 'token')}, "
+        f"{result['seconds']:,.0f} s",
+    }
+    if result["loss"] is not None:
+        rows["loss"] = f"{result['loss']:.3f} nats a token, over the last steps"
+    if "kl_global" in result:
+        rows["KL"] = kl_levels(result["kl_global"], result["kl_local"])
+    if result["best_step"] is not None:
+        best = f"{result['valid_loss']:.3f} at step {result['best_step']:,}"
+        rows["validation"] = f"{best}, whose weights are the ones that load"
+    unfinished = "" if result["finished"] else " (stopped early: go on with --resume)"
+    return table({**rows, "saved in": result["run"] + unfinished})

@@ -1,0 +1,1 @@
+"""Files become documents, then tokens and sentences, then batches."""

@@ -1,0 +1,89 @@
+"""Documents as padded tensors, and the order in which an epoch visits them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from ppl_models.data.document import Document, Encoding
+from ppl_models.data.tokenizer import Tokenizer
+from ppl_models.errors import counted
+
+_POOL = 32  # batches that are sorted by length together
+
+
+@dataclass(frozen=True, repr=False)
+class Batch:
+    """What a model and its guide are called with."""
+
+    documents: Sequence[Document]
+    encodings: Sequence[Encoding]
+    tokens: Tensor  # [documents, positions]: text and markers, then end-of-text up to the width
+    sentence_mask: Tensor  # [documents, sentences]: False at padding
+
+    def __len__(self) -> int:
+        return len(self.documents)
+
+    def __repr__(self) -> str:
+        return f"<Batch of {counted(len(self), 'document')}, {counted(self.token_count, 'token')}>"
+
+    @property
+    def sentences(self) -> list[list[str]]:
+        return [
+            [document.text[a:b].strip() for a, b in pairwise([0, *encoding.text_breaks, None])]
+            for document, encoding in zip(self.documents, self.encodings, strict=True)
+        ]
+
+    @property
+    def titles(self) -> list[str | None]:
+        return [document.title for document in self.documents]
+
+    @property
+    def fields(self) -> list[Mapping[str, Any]]:
+        return [document.fields for document in self.documents]
+
+    @property
+    def token_count(self) -> int:
+        """Perplexity's N: the texts' own tokens and one end-of-text each. No markers or titles."""
+        return sum(len(encoding.tokens) + 1 for encoding in self.encodings)
+
+
+def collate(
+    documents: Sequence[Document], tokenizer: Tokenizer, marker: int | None, device: torch.device
+) -> Batch:
+    """Every sentence but a document's last ends in `marker`, if there is one."""
+    encodings = [tokenizer.encoding(document) for document in documents]
+    rows = [
+        e.tokens if marker is None else np.insert(e.tokens, e.token_breaks, marker)
+        for e in encodings
+    ]
+    tokens, _ = pad([np.append(row, tokenizer.end) for row in rows], device, fill=tokenizer.end)
+    counts = torch.tensor([len(encoding.token_breaks) + 1 for encoding in encodings])
+    return Batch(documents, encodings, tokens, _prefix_mask(counts).to(device))
+
+
+def pad(rows: Sequence[np.ndarray], device: torch.device, fill: int = 0) -> tuple[Tensor, Tensor]:
+    """Rows of ids as one [rows, longest] tensor, and a mask that is False at padding."""
+    tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
+    mask = _prefix_mask(torch.tensor([len(row) for row in rows]))
+    return pad_sequence(tensors, batch_first=True, padding_value=fill).to(device), mask.to(device)
+
+
+def _prefix_mask(lengths: Tensor) -> Tensor:
+    return torch.arange(int(lengths.max())) < lengths[:, None]
+
+
+def shuffled_groups(lengths: Sequence[int], size: int, seed: int) -> list[np.ndarray]:
+    """One epoch: every index once, in groups of similar length, which need little padding."""
+    random = np.random.default_rng(seed % 2**63)
+    order, sizes = random.permutation(len(lengths)), np.asarray(lengths)
+    groups = []
+    for pool in np.split(order, range(size * _POOL, len(order), size * _POOL)):
+        by_length = pool[np.argsort(sizes[pool], kind="stable")]
+        groups += np.split(by_length, range(size, len(pool), size))
+    return [groups[index] for index in random.permutation(len(groups))]

@@ -1,0 +1,50 @@
+"""Settings for reading a corpus, and for choosing among its documents."""
+
+import codecs
+from typing import Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from ppl_models.settings import Settings
+
+
+class Reading(Settings):
+    text_field: str = Field("text", description="the column that holds the text")
+    title_field: str | None = Field(None, description="the column that holds the title")
+    encoding: str = Field("utf-8", description="of text files, such as cp1252 or utf-16")
+    separator: str | None = Field(
+        None, description="between a table's cells, if not a comma (.csv) or a tab (.tsv)"
+    )
+    no_quotes: bool = Field(False, description="quote marks in a table are ordinary text")
+    part: Literal["train", "valid", "test", "all"] | None = Field(
+        None, description="which part of a corpus that was prepared with --split"
+    )
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str) -> str:
+        try:
+            "a".encode(name)
+        except LookupError:
+            raise ValueError("Python knows no such text encoding") from None
+        return codecs.lookup(name).name
+
+    @field_validator("separator")
+    @classmethod
+    def _one_character(cls, separator: str | None) -> str | None:
+        if separator in ("tab", r"\t"):
+            return "\t"
+        if separator is not None and (len(separator) != 1 or separator in '"\r\n'):
+            raise ValueError('it is one character, or "tab"')
+        return separator
+
+
+class Lengths(Settings):
+    min_tokens: int | None = Field(None, ge=0, description="skip documents with fewer tokens")
+    max_tokens: int | None = Field(None, ge=1, description="skip documents with more tokens")
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
+            raise ValueError("min_tokens is above max_tokens, so no document could be kept.")
+        return self

@@ -1,0 +1,125 @@
+"""A decoder's tokenizer: it encodes a corpus, and decides which documents a model keeps."""
+
+import hashlib
+import json
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ppl_models.data.corpus import Corpus
+from ppl_models.data.document import Document, Encoding, Skip
+from ppl_models.data.options import Lengths
+from ppl_models.data.sentences import sentence_breaks
+from ppl_models.errors import InputError, counted
+
+_BLOCK = 512  # documents for each call of the backend, whose offsets take much memory
+
+
+class Tokenizer:
+    """Wraps a tokenizer of transformers. `context` is the most positions that its decoder takes."""
+
+    def __init__(self, backend: Any, context: int) -> None:
+        if not backend.is_fast or backend.eos_token_id is None:
+            raise InputError(
+                f"{backend.name_or_path} cannot be a decoder: that takes a causal language model "
+                "whose tokenizer gives offsets and has an end-of-text token."
+            )
+        self.backend = backend
+        self.context = context
+        self.end: int = backend.eos_token_id
+        self.start: int = self.end if backend.bos_token_id is None else backend.bos_token_id
+        line_end = backend("\n", add_special_tokens=False).input_ids[-1:]
+        self._after_title = line_end * 2 or [self.start]
+        rules = json.loads(backend.backend_tokenizer.to_str())
+        deciding = [rules[key] for key in ("normalizer", "pre_tokenizer", "model", "added_tokens")]
+        self.fingerprint = hashlib.sha256(json.dumps(deciding, sort_keys=True).encode()).hexdigest()
+        # A text of more characters cannot fit, so it is skipped without being tokenised.
+        self._most_characters = context * max(map(len, backend.get_vocab()))
+
+    def encoding(self, document: Document) -> Encoding:
+        if self.fingerprint not in document.encodings:
+            self._encode([document])
+        return document.encodings[self.fingerprint]
+
+    def prompt(self, document: Document, titled: bool) -> np.ndarray:
+        """What is given before the text: start-of-text, then any title and a blank line."""
+        title = [*self.encoding(document).title, *self._after_title] if titled else []
+        return np.array([self.start, *title])
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self.backend.decode(
+            tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
+
+    def fitting(self, corpus: Corpus, *, titles: bool, lengths: Lengths | None = None) -> Corpus:
+        """The documents that fit the decoder and `lengths`. The others join `skipped`."""
+        new = [d for d in corpus if self.fingerprint not in d.encodings and not self._huge(d)]
+        if any(document.encodings for document in new):
+            warnings.warn(
+                "The corpus has another tokenizer's tokens: tokenising it again.", stacklevel=2
+            )
+        altered = sum(self._encode(new[at : at + _BLOCK]) for at in range(0, len(new), _BLOCK))
+        if altered:
+            warnings.warn(
+                f"The decoder's tokenizer cannot spell {counted(altered, 'document')} exactly. "
+                "What is trained on and scored is its spelling.",
+                stacklevel=2,
+            )
+        kept, skipped = [], list(corpus.skipped)
+        for document in corpus:
+            if reason := self._reason_to_skip(document, titles, lengths or Lengths()):
+                skipped.append(Skip(document.row, reason))
+            else:
+                kept.append(document)
+        return Corpus._of(kept, skipped)
+
+    def _huge(self, document: Document) -> bool:
+        return len(document.text) > self._most_characters
+
+    def _reason_to_skip(self, document: Document, titles: bool, lengths: Lengths) -> str | None:
+        too_long = f"too long for the decoder's {self.context:,} positions"
+        if self._huge(document):
+            return too_long
+        tokens, _, breaks, _ = self.encoding(document)
+        if lengths.min_tokens is not None and len(tokens) < lengths.min_tokens:
+            return f"under {lengths.min_tokens:,} tokens"
+        if lengths.max_tokens is not None and len(tokens) > lengths.max_tokens:
+            return f"over {lengths.max_tokens:,} tokens"
+        if not len(tokens) or self.end in tokens:
+            return "beyond what the tokenizer can spell"
+        # Markers count for a model without them too, so that all models keep the same documents.
+        if len(self.prompt(document, titles)) + len(tokens) + len(breaks) > self.context:
+            return too_long
+        return None
+
+    def _encode(self, documents: Sequence[Document]) -> int:
+        """Give each document its encoding. Returns how many do not decode to their text."""
+        options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
+        texts = self.backend([d.text for d in documents], return_offsets_mapping=True, **options)
+        titles = self.backend([d.title or "" for d in documents], **options)
+        altered = 0
+        for document, tokens, offsets, title in zip(
+            documents, texts.input_ids, texts.offset_mapping, titles.input_ids, strict=True
+        ):
+            # A sentence takes every token that starts inside it, and has at least one.
+            text_breaks = np.array(sentence_breaks(document.text), dtype=np.int32)
+            token_breaks = np.searchsorted([start for start, _ in offsets], text_breaks)
+            usable = (np.diff(token_breaks, prepend=0) > 0) & (token_breaks < len(tokens))
+            arrays = (tokens, title, token_breaks[usable], text_breaks[usable])
+            document.encodings[self.fingerprint] = Encoding(
+                *(np.asarray(array, dtype=np.int32) for array in arrays)
+            )
+            altered += self.decode(tokens).strip() != document.text
+        return altered
+
+
+def report_skipped(corpus: Corpus) -> None:
+    """Warn of the documents that were left out. It is an error if that is all of them."""
+    reasons = "; ".join(f"{count:,} {reason}" for reason, count in corpus.skipped_reasons.items())
+    if not corpus:
+        raise InputError(f"There is no document to use{f' (skipped: {reasons})' * bool(reasons)}.")
+    if reasons:
+        total = counted(len(corpus) + len(corpus.skipped), "document")
+        warnings.warn(f"Skipped {len(corpus.skipped):,} of {total}: {reasons}.", stacklevel=3)

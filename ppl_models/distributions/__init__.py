@@ -1,0 +1,1 @@
+"""The distributions at the models' sites."""

@@ -1,0 +1,62 @@
+"""The Markov chain of sentence latents, as one distribution and so one site."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from pyro.distributions import TorchDistribution, constraints
+from torch import Tensor
+from torch.distributions import Distribution
+
+from ppl_models.distributions.padded import Padded
+
+
+class MarkovChain(TorchDistribution):
+    """prod_i step(z_i | z_{i-1}, context_i), with a standard normal at padding.
+
+    It samples one sentence after another, and scores them all at once. So `step` must broadcast
+    over leading dimensions, and must not be random itself: no dropout.
+
+    step: (z_{i-1} [..., dim], context_i [..., width]) -> a distribution of event shape [dim];
+    start: z_0, [dim] or [..., documents, dim]; context: [..., documents, sentences or 1, width];
+    mask: [documents, sentences]. The event shape is [sentences, dim].
+    """
+
+    arg_constraints: ClassVar[dict[str, Any]] = {}
+    support = constraints.independent(constraints.real, 2)
+    has_rsample = True
+
+    def __init__(
+        self,
+        step: Callable[[Tensor, Tensor], Distribution],
+        start: Tensor,
+        context: Tensor,
+        mask: Tensor,
+    ) -> None:
+        shape = torch.broadcast_shapes((*start.shape[:-1], 1), context.shape[:-1], mask.shape)
+        self.step, self.start, self.sentence_mask = step, start, mask
+        self.context = context.expand(*shape, -1)
+        super().__init__(shape[:-1], shape[-1:] + start.shape[-1:], validate_args=False)
+
+    def expand(self, batch_shape: torch.Size, _instance: None = None) -> "MarkovChain":
+        context = self.context.expand(*batch_shape, -1, -1)
+        return MarkovChain(self.step, self.start, context, self.sentence_mask)
+
+    def rsample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
+        contexts = self.context.expand(*sample_shape, *self.context.shape)
+        chain = [self.start.expand(*contexts.shape[:-2], -1)]
+        for context in contexts.unbind(-2):
+            step = self.step(chain[-1], context)
+            chain.append(step.expand(context.shape[:-1]).rsample())
+        z = torch.stack(chain[1:], -2)
+        return torch.where(self.sentence_mask[..., None], z, torch.randn_like(z))
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return self.conditionals(value).log_prob(value)
+
+    def conditionals(self, value: Tensor) -> Padded:
+        """The distribution of each z_i, given the z_{i-1} in `value`."""
+        shape = torch.broadcast_shapes(value.shape[:-2], self.batch_shape)
+        start = self.start.expand(*shape, -1).unsqueeze(-2)
+        previous = torch.cat([start, value.expand(*shape, -1, -1)[..., :-1, :]], -2)
+        return Padded(self.step(previous, self.context.expand(*shape, -1, -1)), self.sentence_mask)

@@ -1,0 +1,30 @@
+"""The choice of a device, and of a precision that it computes in natively."""
+
+import torch
+
+from ppl_models.errors import InputError
+
+
+def pick_device(name: str | torch.device = "auto") -> torch.device:
+    """`auto` is CUDA if there is one, then MPS, then the CPU."""
+    present = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    present += ["mps:0"] if torch.backends.mps.is_available() else []
+    present += ["cpu"]
+    if name == "auto":
+        return torch.device(present[0])
+    if str(name) not in present and f"{name}:0" not in present:
+        raise InputError(f'There is no device "{name}" here. Use one of: {", ".join(present)}.')
+    return torch.device(name)
+
+
+def pick_precision(name: str, device: torch.device) -> torch.dtype:
+    """`auto` is bfloat16 only where it is native: emulated, it is slower than float32."""
+    if name != "auto":
+        return getattr(torch, name)
+    native = False
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    elif device.type == "cpu":
+        capabilities = torch.cpu.get_capabilities()
+        native = bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
+    return torch.bfloat16 if native else torch.float32

@@ -1,0 +1,1 @@
+"""Functions of (model, guide, batch). No files and no loop."""

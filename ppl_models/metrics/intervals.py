@@ -1,0 +1,24 @@
+"""The spread of a comparison between two models on the same documents."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+_RESAMPLES = 2000
+
+
+class Interval(NamedTuple):
+    estimate: float
+    low: float
+    high: float
+
+
+def perplexity_ratio(
+    log_p: np.ndarray, other_log_p: np.ndarray, tokens: np.ndarray, seed: int
+) -> Interval:
+    """One perplexity over the other, with a 95% interval from a paired bootstrap of documents."""
+    gap = other_log_p - log_p
+    random = np.random.default_rng(seed)
+    resamples = (random.integers(len(gap), size=len(gap)) for _ in range(_RESAMPLES))
+    low, high = np.quantile([gap[i].sum() / tokens[i].sum() for i in resamples], [0.025, 0.975])
+    return Interval(*np.exp([gap.sum() / tokens.sum(), low, high]).tolist())

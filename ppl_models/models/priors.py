@@ -1,0 +1,58 @@
+"""The paper's priors. Each is a module that returns a distribution, and each can be replaced."""
+
+import torch
+from pyro.distributions import Normal
+from torch import Tensor, nn
+from torch.distributions import Distribution
+
+from ppl_models.data.batch import Batch
+from ppl_models.nets.gaussian import GaussianHead
+from ppl_models.nets.word_encoders import ScratchWords
+
+
+class StandardPrior(nn.Module):
+    """p(z_t) = N(0, I)"""
+
+    loc: Tensor
+
+    def __init__(self, global_dim: int) -> None:
+        super().__init__()
+        self.register_buffer("loc", torch.zeros(global_dim), persistent=False)
+
+    def forward(self, batch: Batch) -> Distribution:
+        return Normal(self.loc, 1.0).to_event(1)
+
+
+class TitlePrior(nn.Module):
+    """p(z_t | title), section 5.5. The encoder is the model's own, so it generates with no guide."""
+
+    def __init__(self, global_dim: int, vocabulary: int) -> None:
+        super().__init__()
+        self.words = ScratchWords(vocabulary, width=128, layers=2)
+        self.head = GaussianHead(self.words.width, global_dim)
+
+    def forward(self, batch: Batch) -> Distribution:
+        code = self.words.encode([encoding.title for encoding in batch.encodings])
+        return Normal(*self.head(code)).to_event(1)
+
+
+class MarkovTransition(nn.Module):
+    """p(z_i | z_{i-1}, z_t), eq. 18"""
+
+    def __init__(self, global_dim: int, local_dim: int) -> None:
+        super().__init__()
+        self.head = GaussianHead(local_dim + global_dim, local_dim)
+
+    def forward(self, z_previous: Tensor, z_t: Tensor) -> Distribution:
+        return Normal(*self.head(torch.cat([z_previous, z_t], -1))).to_event(1)
+
+
+class IndependentTransition(nn.Module):
+    """p(z_i | z_t), eq. 13"""
+
+    def __init__(self, global_dim: int, local_dim: int) -> None:
+        super().__init__()
+        self.head = GaussianHead(global_dim, local_dim)
+
+    def forward(self, z_previous: Tensor, z_t: Tensor) -> Distribution:
+        return Normal(*self.head(z_t)).to_event(1)

@@ -1,0 +1,130 @@
+"""What every model over a pretrained decoder shares: its data path, likelihood and writing."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ppl_models.data.batch import Batch, collate, shuffled_groups
+from ppl_models.data.corpus import Corpus, Texts, as_corpus
+from ppl_models.data.document import Document, normalise
+from ppl_models.data.options import Lengths
+from ppl_models.data.tokenizer import report_skipped
+from ppl_models.distributions.tokens import Tokens
+from ppl_models.errors import InputError, counted
+from ppl_models.models.options import DecoderOptions
+from ppl_models.nets.causal_lm import CausalLM
+from ppl_models.nets.decoder import Decoder
+from ppl_models.nets.options import Sampling
+from ppl_models.nets.writing import Plans, write
+
+Title = str | Sequence[str] | None
+
+
+class TextModel(nn.Module):
+    kind: ClassVar[str]  # its MODEL on the command line
+
+    def __init__(self, options: DecoderOptions, conditional: bool, plan_dim: int | None) -> None:
+        super().__init__()
+        lm = CausalLM(options.decoder, options.dropout)
+        if options.freeze_embeddings:
+            lm.embedding.requires_grad_(False)
+            lm.head.requires_grad_(False)
+        self.decoder = Decoder(lm, plan_dim)
+        self.conditional = conditional
+        self.options: dict[str, Any] = {**options.model_dump(), "conditional": conditional}
+        self.has_custom_parts = False
+        self.trained_on: set[int] = set()  # documents' digests
+
+    @property
+    def device(self) -> torch.device:
+        return self.decoder.lm.head.weight.device
+
+    def batches(self, corpus: Texts, size: int = 8, *, seed: int = 0) -> Iterator[Batch]:
+        """One shuffled epoch, in batches of similar length, on the model's device."""
+        if size < 1:
+            raise InputError(f"A batch has at least one document, not {size}.")
+        kept = self.keep(corpus)
+        return (self.collate(group) for group in self.epoch(kept, size, seed))
+
+    def keep(self, corpus: Texts) -> Corpus:
+        """The documents that this model can take. It warns of the others."""
+        kept = self.fitting(corpus)
+        report_skipped(kept)
+        return kept
+
+    def fitting(self, corpus: Texts, lengths: Lengths | None = None) -> Corpus:
+        """The documents that fit the decoder and `lengths`. The others are in `skipped`."""
+        corpus = as_corpus(corpus)
+        if self.conditional and corpus and not corpus.has_titles:
+            raise InputError(
+                "This model is conditional on a title, and these documents have none. "
+                "Read them with --title-field, or pass titles= to Corpus."
+            )
+        return self.decoder.tokenizer.fitting(corpus, titles=self.conditional, lengths=lengths)
+
+    def epoch(self, kept: Corpus, size: int, seed: int) -> list[list[Document]]:
+        """The documents of each batch. They are the same for every model with this tokenizer."""
+        lengths = [len(self.decoder.tokenizer.encoding(document).tokens) for document in kept]
+        return [[kept[i] for i in group] for group in shuffled_groups(lengths, size, seed)]
+
+    def collate(self, documents: Sequence[Document]) -> Batch:
+        return collate(documents, self.decoder.tokenizer, self.decoder.marker, self.device)
+
+    def likelihood(self, batch: Batch, plans: Tensor | None = None) -> Tokens:
+        # Noted here, and not in `fit`, so that a user's own training script is covered too.
+        def note_training(_: Tensor) -> None:
+            if self.training:
+                self.trained_on.update(document.digest for document in batch.documents)
+
+        return Tokens(self.decoder, batch.tokens.shape, plans, self._prompts(batch), note_training)
+
+    def _prompts(self, batch: Batch) -> list[np.ndarray]:
+        return [self.decoder.tokenizer.prompt(each, self.conditional) for each in batch.documents]
+
+    def _blank_batch(self, n: int, title: Title) -> Batch:
+        """`n` documents that have a title at most, and are yet to be written."""
+        if n < 1:
+            raise InputError(f"The number of texts must be 1 or more, not {n}.")
+        if self.conditional and title is None:
+            raise InputError("This model was trained with titles, so it needs one: pass --title.")
+        if title is not None and not self.conditional:
+            raise InputError(
+                "This model takes no title. Train with --title-field for one that does."
+            )
+        titles = [title or ""] * n if title is None or isinstance(title, str) else list(title)
+        if len(titles) != n:
+            raise InputError(f"There are {counted(len(titles), 'title')} for {counted(n, 'text')}.")
+        blanks = {title: Document("", normalise(title)) for title in titles}
+        return self.collate([blanks[title] for title in titles])
+
+    def _write(
+        self, blank: Batch, plans: Callable[[list[int]], Plans] | None, sampling: Sampling
+    ) -> list[str]:
+        """A text for each document of `blank`. `plans` gives the plans of some of its rows."""
+        by_prompt = defaultdict(list)  # rows that are written together need no padding
+        for row, prompt in enumerate(self._prompts(blank)):
+            by_prompt[tuple(prompt.tolist())].append(row)
+        written: dict[int, list[int]] = {}
+        for ids, alike in by_prompt.items():
+            prefix = torch.tensor(ids, dtype=torch.long, device=self.device)
+            for at in range(0, len(alike), sampling.batch_size):
+                rows = alike[at : at + sampling.batch_size]
+                planned = None if plans is None else plans(rows)
+                drawn = write(self.decoder, len(rows), planned, prefix, sampling)
+                written.update(zip(rows, drawn, strict=True))
+        tokenizer, marker = self.decoder.tokenizer, self.decoder.marker
+        if cut := [len(tokens) for tokens in written.values() if tokens[-1] != tokenizer.end]:
+            warnings.warn(
+                f"{len(cut)} of {counted(len(blank), 'text')} had not ended at the limit of "
+                f"{counted(max(cut), 'token')}.",
+                stacklevel=2,
+            )
+        return [
+            tokenizer.decode([token for token in written[row] if token != marker]).strip()
+            for row in range(len(blank))
+        ]

@@ -1,0 +1,1 @@
+"""Plain torch modules. Nothing here imports Pyro."""

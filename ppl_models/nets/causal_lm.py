@@ -1,0 +1,80 @@
+"""Any causal model of transformers, as three steps: embed, run the body, apply the head."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM
+
+from ppl_models.errors import InputError
+from ppl_models.nets.cross_entropy import capped_logits, target_log_probs
+from ppl_models.nets.precision import autocast
+from ppl_models.nets.pretrained import Pretrained, Source, context_length
+
+
+class CausalLM(Pretrained):
+    def __init__(self, source: Source, dropout: float) -> None:
+        super().__init__(source, AutoModelForCausalLM, dropout)
+        config = self.network.config.get_text_config()
+        self.context = context_length(config)
+        self.vocabulary, self.output_width = self.head.weight.shape
+        self.input_width = self.embedding.weight.shape[1]
+        # What some architectures do to the head's output: Cohere and Granite scale, Gemma caps.
+        self.scale = (getattr(config, "logit_scale", 1) or 1) / getattr(config, "logits_scaling", 1)
+        self.cap = getattr(config, "final_logit_softcapping", None)
+        self._probe()
+
+    @property
+    def embedding(self) -> nn.Embedding:
+        return self.network.get_input_embeddings()
+
+    @property
+    def head(self) -> nn.Linear:
+        return self.network.get_output_embeddings()
+
+    def states(self, inputs: Tensor) -> Tensor:
+        """[rows, positions, input_width] -> what the head would be given at each position."""
+        return self._run(inputs, use_cache=False)[0]
+
+    def step(self, inputs: Tensor, cache: Any) -> tuple[Tensor, Any]:
+        """Continue from `cache`, which is None at first. Returns the last state and the cache."""
+        states, output = self._run(inputs, use_cache=True, cache=cache)
+        return states[:, -1], output.get("cache")
+
+    def logits(self, states: Tensor) -> Tensor:
+        return capped_logits(states * self.scale, self.head.weight, self.head.bias, self.cap)
+
+    def log_probs(self, states: Tensor, targets: Tensor) -> Tensor:
+        """log softmax(self.logits(states))[targets], in bounded memory."""
+        with autocast(states.device):
+            head = self.head
+            return target_log_probs(states * self.scale, head.weight, head.bias, targets, self.cap)
+
+    def _run(self, inputs: Tensor, **options: Any) -> tuple[Tensor, Any]:
+        taken = []
+
+        def take_states(_: nn.Module, arguments: tuple[Tensor]) -> tuple[Tensor]:
+            taken.append(arguments[0])
+            return (arguments[0][:, :0],)  # the head gets no positions, and so does no work
+
+        with self.head.register_forward_pre_hook(take_states), autocast(inputs.device):
+            output = self.network(inputs_embeds=inputs, **options)
+        return taken[0].to(inputs.dtype), output
+
+    @torch.no_grad()
+    def _probe(self) -> None:
+        """Refuse a network that would give wrong numbers with no error, such as BERT."""
+        self.eval()
+        tokens = torch.tensor([[1, 2, 0], [1, 2, 3]]) % self.vocabulary
+        own = self.network(input_ids=tokens, use_cache=False).logits
+        inputs = self.embedding(tokens)
+        stepped, _ = self.step(inputs[:, 2:], self.step(inputs[:, :2], None)[1])
+        pairs = {
+            "it sees later tokens, so it is not a causal model": (own[0, :2], own[1, :2]),
+            "its logits are not those of its output layer": (self.logits(self.states(inputs)), own),
+            "it does not continue from a cache": (self.logits(stepped), own[:, -1]),
+        }
+        self.train()
+        for fault, (one, other) in pairs.items():
+            if (one - other).abs().max() > 1e-4 * own.abs().max():
+                raise InputError(f"{self.source} cannot be a decoder: {fault}.")

@@ -1,0 +1,130 @@
+"""p(tokens | plans, title): a causal language model, with sentence markers and a plan for each."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import logsigmoid
+
+from ppl_models.data.tokenizer import Tokenizer
+from ppl_models.nets.causal_lm import CausalLM
+
+
+class Planning(nn.Module):
+    """The weights that a plan-following decoder has beside the pretrained ones."""
+
+    def __init__(self, lm: CausalLM, plan_dim: int, marker_like: Tensor) -> None:
+        super().__init__()
+        self.marker_embedding = nn.Parameter(marker_like)
+        self.marker_logit = nn.Linear(lm.output_width, 1)
+        self.to_input = nn.Linear(plan_dim, lm.input_width, bias=False)
+        self.to_output = nn.Linear(plan_dim, lm.output_width, bias=False)
+        nn.init.zeros_(self.marker_logit.weight)
+        nn.init.constant_(self.marker_logit.bias, -3.2)  # one marker in 25 tokens
+        # Small, so that training starts from the pretrained decoder and not from noise.
+        nn.init.normal_(self.to_input.weight, std=1e-3)
+        nn.init.normal_(self.to_output.weight, std=1e-3)
+
+
+class Decoder(nn.Module):
+    """With `plan_dim=None` this is the plain language model: no plans and no markers.
+
+    At each position it first decides whether the sentence ends, then draws a token if not:
+    p(marker) = sigmoid(m), p(token) = sigmoid(-m) softmax(logits). The marker's id is the one
+    after the vocabulary's last.
+    """
+
+    def __init__(self, lm: CausalLM, plan_dim: int | None) -> None:
+        super().__init__()
+        self.lm = lm
+        self.tokenizer = Tokenizer(lm.tokenizer, lm.context)
+        self.marker = None if plan_dim is None else lm.vocabulary
+        self.planning = None if plan_dim is None else Planning(lm, plan_dim, self._full_stop())
+
+    def token_log_probs(
+        self, tokens: Tensor, plans: Tensor | None, prompt: Tensor, prompt_mask: Tensor
+    ) -> Tensor:
+        """log p of each token given those before it; 0 after the first end-of-text.
+
+        tokens, result: [rows, positions]; plans: [rows, sentences, plan_dim];
+        prompt, prompt_mask: [rows, prompt positions]. A prompt's last position predicts the
+        first token, and so has the first plan. The others, a title's, have none.
+        """
+        lead = prompt_mask.sum(1, keepdim=True) - 1
+        previous = torch.cat([prompt.gather(1, lead), tokens[:, :-1]], 1)
+        scored = _count_before(tokens == self.tokenizer.end) == 0
+        plan = None
+        if plans is not None:
+            # Only earlier markers choose a position's plan, or the plan would give the token away.
+            plan = _select(plans, _count_before(tokens == self.marker))
+        states = self._states_after(prompt[:, :-1], lead, self._inputs(previous, plan))
+        log_probs = self._score(
+            states[scored], None if plan is None else plan[scored], tokens[scored]
+        )
+        return log_probs.new_zeros(tokens.shape).masked_scatter(scored, log_probs)
+
+    def next_log_probs(self, new: Tensor, plan: Tensor | None, cache: Any) -> tuple[Tensor, Any]:
+        """One step of writing: [rows, vocabulary and marker] log-probabilities, and the cache.
+
+        new: [rows, positions], the prompt at first and then one token; plan: [rows, plan_dim].
+        """
+        inputs = torch.cat(
+            [self.lm.embedding(new[:, :-1]), self._inputs(new[:, -1], plan)[:, None]], 1
+        )
+        states, cache = self.lm.step(inputs, cache)
+        if self.planning is None:
+            return self.lm.logits(states).log_softmax(-1), cache
+        states, m = self._planned(self.planning, states, plan)
+        words = logsigmoid(-m) + self.lm.logits(states).log_softmax(-1)
+        return torch.cat([words, logsigmoid(m)], -1), cache
+
+    def _inputs(self, previous: Tensor, plan: Tensor | None) -> Tensor:
+        """Eq. 20: token embedding plus plan. The network adds the positions."""
+        if self.planning is None:
+            return self.lm.embedding(previous)
+        is_marker = previous == self.marker
+        words = self.lm.embedding(previous.masked_fill(is_marker, 0))
+        embedded = torch.where(is_marker[..., None], self.planning.marker_embedding, words)
+        return embedded + self.planning.to_input(plan)
+
+    def _states_after(self, title: Tensor, lengths: Tensor, inputs: Tensor) -> Tensor:
+        """The states at `inputs`, when each row first reads that many tokens of its title."""
+        if not (longest := title.shape[1]):
+            return self.lm.states(inputs)
+        # All padding goes to the right, where a causal model needs no mask to ignore it.
+        both = torch.cat([self.lm.embedding(title), inputs], 1)
+        at = torch.arange(min(both.shape[1], self.lm.context), device=inputs.device)
+        states = self.lm.states(
+            _select(both, torch.where(at < lengths, at, at - lengths + longest))
+        )
+        return _select(states, at[: inputs.shape[1]] + lengths)
+
+    def _score(self, states: Tensor, plan: Tensor | None, targets: Tensor) -> Tensor:
+        if self.planning is None:
+            return self.lm.log_probs(states, targets)
+        states, m = self._planned(self.planning, states, plan)
+        is_marker = targets == self.marker
+        words = logsigmoid(-m[:, 0]) + self.lm.log_probs(states, targets.masked_fill(is_marker, 0))
+        return torch.where(is_marker, logsigmoid(m[:, 0]), words)
+
+    @staticmethod
+    def _planned(planning: Planning, states: Tensor, plan: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The states with the plan added (section 4.2.2), and the marker's logit m."""
+        states = states + planning.to_output(plan)
+        return states, planning.marker_logit(states)
+
+    @torch.no_grad()
+    def _full_stop(self) -> Tensor:
+        """The marker starts as a full stop, after which the decoder already expects a sentence."""
+        ids = self.lm.tokenizer("x.", add_special_tokens=False).input_ids or [self.tokenizer.end]
+        return self.lm.embedding(torch.tensor(ids[-1])).clone()
+
+
+def _count_before(flags: Tensor) -> Tensor:
+    return flags.cumsum(-1) - flags.long()
+
+
+def _select(vectors: Tensor, index: Tensor) -> Tensor:
+    """vectors[row, index[row, position]]. An index past the end, which is padding, takes the last."""
+    index = index.clamp(max=vectors.shape[1] - 1)
+    return vectors.gather(1, index[..., None].expand(-1, -1, vectors.shape[-1]))

@@ -1,0 +1,32 @@
+"""The hierarchical encoder (eq. 14 and 15), from which guides get their features."""
+
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from ppl_models.data.batch import Batch
+from ppl_models.nets.summary import SummaryTransformer
+
+
+class Features(NamedTuple):
+    sentences: Tensor  # [documents, sentences, width], each from that sentence alone; 0 at padding
+    document: Tensor  # [documents, width]
+
+
+class HierarchicalEncoder(nn.Module):
+    """`words` maps a batch to [all its sentences, words.width]. It is the part to swap."""
+
+    def __init__(self, words: nn.Module, width: int, layers: int) -> None:
+        super().__init__()
+        self.width = width
+        self.words = words
+        self.project = nn.Sequential(nn.Linear(words.width, width), nn.LayerNorm(width))  # type: ignore[arg-type]
+        self.sentences = SummaryTransformer(width, layers)
+
+    def forward(self, batch: Batch) -> Features:
+        mask = batch.sentence_mask
+        vectors = self.project(self.words(batch))
+        sentences = vectors.new_zeros(*mask.shape, self.width).masked_scatter(
+            mask[..., None], vectors
+        )
+        return Features(sentences, self.sentences(sentences, mask))

@@ -1,0 +1,99 @@
+"""A network of transformers with its tokenizer, from a hub name, a folder or a saved run."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from torch import nn
+from transformers import AutoConfig, AutoTokenizer
+
+from ppl_models.errors import InputError, first_line
+
+Source = str | os.PathLike[str]
+
+_UNSTATED_CONTEXT = 2048  # for architectures that have no limit of their own
+
+_stored: ContextVar[Mapping[str, Path] | None] = ContextVar("stored networks", default=None)
+
+
+@contextmanager
+def stored_networks(folders: Mapping[str, Path]) -> Iterator[None]:
+    """In this block these sources are built, without weights, from a run's copies of them."""
+    token = _stored.set(folders)
+    try:
+        yield
+    finally:
+        _stored.reset(token)
+
+
+class Pretrained(nn.Module):
+    """`auto_class` is such as `AutoModel`. `dropout` replaces every rate in the configuration."""
+
+    def __init__(self, source: Source, auto_class: Any, dropout: float = 0.0) -> None:
+        super().__init__()
+        self.source = os.fspath(source)
+        stored = (_stored.get() or {}).get(self.source)
+        config, self.tokenizer = load_description(stored or source)
+        _tune(config.get_text_config(), dropout)
+        # A configuration may name code, or an attention kernel to download: run neither.
+        options = {"dtype": torch.float32, "trust_remote_code": False}
+        options |= {"attn_implementation": None, "experts_implementation": None}
+        with _explained(self.source):
+            if stored:
+                self.network = auto_class.from_config(config, **options)
+            else:
+                self.network = auto_class.from_pretrained(
+                    _located(source), config=config, **options
+                )
+        self.train()
+
+    def save_description(self, folder: Path) -> None:
+        """Everything but the weights, which a run stores with its others."""
+        self.network.config.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
+
+
+def load_description(source: Source) -> tuple[Any, Any]:
+    """A network's configuration and tokenizer."""
+    with _explained(source):
+        config = AutoConfig.from_pretrained(_located(source), trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(_located(source), trust_remote_code=False)
+        # Where the tokenizer's files are missing, transformers makes an empty one.
+        if len(tokenizer) <= len(set(tokenizer.all_special_ids)):
+            raise ValueError("It has no tokenizer.")
+    return config, tokenizer
+
+
+def context_length(config: Any) -> int:
+    return getattr(config.get_text_config(), "max_position_embeddings", None) or _UNSTATED_CONTEXT
+
+
+def _located(source: Source) -> str:
+    return (
+        str(Path(source).expanduser()) if os.fspath(source).startswith("~") else os.fspath(source)
+    )
+
+
+def _tune(config: Any, dropout: float) -> None:
+    for name, value in config.to_dict().items():
+        if re.search("dropout|pdrop", name) and isinstance(value, float):
+            setattr(config, name, float(dropout))
+        elif value == "gelu_new":  # the same function, in one kernel
+            setattr(config, name, "gelu_pytorch_tanh")
+
+
+@contextmanager
+def _explained(source: Source) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, SafetensorError) as error:
+        raise InputError(
+            f'Cannot load the model "{source}". It must be a folder, or a name on huggingface.co '
+            f"that is cached or can be reached. transformers says: {first_line(error)}"
+        ) from error

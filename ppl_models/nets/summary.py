@@ -1,0 +1,40 @@
+"""A Transformer that sums a sequence up in its first position, H_0 in section 4.2.1."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from ppl_models.nets.precision import autocast
+
+_HEADS = 4
+
+
+class SummaryTransformer(nn.Module):
+    def __init__(self, width: int, layers: int) -> None:
+        super().__init__()
+        self.summary = nn.Parameter(torch.randn(width))
+        self.layers = nn.ModuleList(
+            nn.TransformerEncoderLayer(
+                width, _HEADS, 4 * width, dropout=0.0, batch_first=True, norm_first=True
+            )
+            for _ in range(layers)
+        )
+        self.norm = nn.LayerNorm(width)
+
+    def forward(self, items: Tensor, mask: Tensor) -> Tensor:
+        """items: [rows, length, width]; mask: [rows, length], False at padding -> [rows, width]."""
+        states = torch.cat([self.summary.expand(len(items), 1, -1), items], 1)
+        states = states + _positions(states)
+        padding = ~pad(mask, (1, 0), value=True)
+        with autocast(items.device):
+            for layer in self.layers:
+                states = layer(states, src_key_padding_mask=padding)
+        return self.norm(states[:, 0].to(items.dtype))
+
+
+def _positions(states: Tensor) -> Tensor:
+    """Sinusoids, which put no limit on the length."""
+    _, length, width = states.shape
+    rates = torch.logspace(0, -4, width // 2, device=states.device)
+    angles = torch.arange(length, device=states.device)[:, None] * rates
+    return torch.cat([angles.sin(), angles.cos()], -1)

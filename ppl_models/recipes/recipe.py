@@ -1,0 +1,34 @@
+"""What the rest of the package asks of a kind of model."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from torch import nn
+
+from ppl_models.recipes.options import Scoring
+from ppl_models.settings import Settings
+from ppl_models.train.options import Training
+from ppl_models.train.stage import Stage
+
+
+class Course(NamedTuple):
+    stages: Sequence[Stage]
+    data: dict[str, Any]  # describes the data; a run resumes only with the same "identity"
+
+
+class Recipe(Protocol):
+    model_class: Any
+    groups: Sequence[type[Settings]]  # the settings that `read` and `build` take
+
+    def read(self, path: str | os.PathLike[str], settings: Mapping[str, Any]) -> Any:
+        """The data in a file."""
+
+    def build(self, settings: Mapping[str, Any], data: Any) -> tuple[nn.Module, nn.Module | None]:
+        """A new model for `data`, and its guide."""
+
+    def course(self, model: Any, guide: Any, train: Any, valid: Any, options: Training) -> Course:
+        """The stages that train the pair. `valid` may be None."""
+
+    def evaluate(self, model: Any, guide: Any, data: Any, scoring: Scoring) -> Any:
+        """The pair's scores on `data`."""

@@ -1,0 +1,123 @@
+"""The recipe that the models over a pretrained decoder share."""
+
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from ppl_models.data.corpus import Corpus, Texts
+from ppl_models.data.options import Reading
+from ppl_models.errors import InputError, counted
+from ppl_models.infer.terms import Guide
+from ppl_models.models.options import DecoderOptions, EncoderOptions
+from ppl_models.models.text_model import TextModel
+from ppl_models.recipes.evaluation import Evaluation, evaluate
+from ppl_models.recipes.guide_lookup import find_guide
+from ppl_models.recipes.options import GuideChoice, Scoring
+from ppl_models.recipes.recipe import Course
+from ppl_models.seeding import derive_seed
+from ppl_models.settings import Settings
+from ppl_models.train.options import Training
+from ppl_models.train.svi import SVIStage
+
+_HELD_OUT_SHARE = 0.05
+
+
+class TextRecipe:
+    """`kl_names` names the KL of each latent site. A model with none has no guide."""
+
+    def __init__(
+        self, model_class: Any, options: type[DecoderOptions], kl_names: dict[str, str]
+    ) -> None:
+        self.model_class, self.options, self.kl_names = model_class, options, kl_names
+        guide_groups = [GuideChoice, EncoderOptions] if kl_names else []
+        self.groups: Sequence[type[Settings]] = [Reading, options, *guide_groups]
+
+    def read(self, path: str | os.PathLike[str], settings: Mapping[str, Any]) -> Corpus:
+        return Corpus.read(path, **Reading.pick(settings).model_dump())
+
+    def build(
+        self, settings: Mapping[str, Any], data: Corpus
+    ) -> tuple[nn.Module, nn.Module | None]:
+        guide_class = find_guide(GuideChoice.pick(settings).guide) if self.kl_names else None
+        # Only those that were set, since a user's guide need not take any.
+        guide_options = EncoderOptions.pick(settings).model_dump(exclude_unset=True)
+        model = self.model_class(
+            conditional=data.has_titles, **self.options.pick(settings).model_dump()
+        )
+        return model, None if guide_class is None else guide_class(model, **guide_options)
+
+    def course(
+        self, model: TextModel, guide: Any, train: Texts, valid: Texts | None, options: Training
+    ) -> Course:
+        self._check_guide(guide)
+        given = model.keep(train)
+        if given.has_titles and not model.conditional:
+            warnings.warn(
+                "The model ignores the titles: it was not built with conditional=True.",
+                stacklevel=4,
+            )
+        if valid is None:
+            training, held_out = _hold_out(given, options.valid_size)
+        else:
+            training, held_out = given, _first_by_hash(model.keep(valid), options.valid_size)
+        if shared := len({d.digest for d in training} & {d.digest for d in held_out}):
+            warnings.warn(
+                f"The training data holds {counted(shared, 'validation document')}, so validation "
+                "cannot show overfitting.",
+                stacklevel=4,
+            )
+        size = options.batch_size
+        tokens = sum(len(model.decoder.tokenizer.encoding(d).tokens) + 1 for d in training)
+        stage = SVIStage(
+            model,
+            guide,
+            epoch=lambda seed: model.epoch(training, size, seed),
+            valid=model.epoch(held_out, size, 0) if held_out else [],
+            kl_names=self.kl_names,
+            typical_tokens=size * tokens / len(training),
+            options=options,
+        )
+        data = {
+            "documents": len(training),
+            "valid_documents": len(held_out),
+            "skipped": len(given.skipped),
+            "identity": {"training": _identity(training), "validation": _identity(held_out)},
+        }
+        return Course([stage], data)
+
+    def evaluate(
+        self, model: TextModel, guide: Guide | None, data: Texts, scoring: Scoring
+    ) -> Evaluation:
+        self._check_guide(guide)
+        return evaluate(model, guide, data, self.kl_names, scoring)
+
+    def _check_guide(self, guide: Guide | None) -> None:
+        if self.kl_names and guide is None:
+            raise InputError(
+                "This needs the model's guide. A run keeps a custom guide's weights but not its "
+                "code: pass --guide FILE.py:Class, or load(path, guide=Class)."
+            )
+        if guide is not None and not self.kl_names:
+            raise InputError("This model has no latents, so its guide is None.")
+
+
+def _identity(corpus: Corpus) -> str:
+    return f"{counted(len(corpus), 'document')} with the fingerprint {corpus.fingerprint[:16]}"
+
+
+def _first_by_hash(corpus: Corpus, size: int) -> Corpus:
+    """All copies of `size` texts, chosen by another hash than that of `Corpus.split`."""
+    digests = sorted({d.digest for d in corpus}, key=lambda digest: derive_seed("valid", digest))
+    chosen = set(digests[:size])
+    return Corpus._of(document for document in corpus if document.digest in chosen)
+
+
+def _hold_out(corpus: Corpus, most: int) -> tuple[Corpus, Corpus]:
+    distinct = len({document.digest for document in corpus})
+    size = min(most, max(1, round(_HELD_OUT_SHARE * distinct)), distinct - 1)
+    held_out = _first_by_hash(corpus, size)
+    chosen = {document.digest for document in held_out}
+    return Corpus._of(d for d in corpus if d.digest not in chosen), held_out

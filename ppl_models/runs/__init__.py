@@ -1,0 +1,1 @@
+"""A model with its guide and history: fitted, saved and loaded."""

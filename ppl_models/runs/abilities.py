@@ -1,0 +1,51 @@
+"""What a model may be able to do, and the one place where that is checked."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol, runtime_checkable
+
+import torch
+from torch import Tensor
+
+from ppl_models.errors import InputError
+from ppl_models.infer.mode import in_mode
+from ppl_models.models.text_model import Title
+from ppl_models.nets.options import Sampling
+from ppl_models.seeding import seeded
+
+
+@runtime_checkable
+class Generates(Protocol):
+    """generate text"""
+
+    def generate(self, n: int, title: Title, sampling: Sampling) -> list[str]: ...
+
+
+@runtime_checkable
+class HasLatents(Protocol):
+    """relate texts to latents"""
+
+    def decode(
+        self, z_t: Tensor, z: Sequence[Tensor] | Tensor | None, title: Title, sampling: Sampling
+    ) -> list[str]: ...
+
+
+def require(model: Any, ability: type) -> Any:
+    if not isinstance(model, ability):
+        raise InputError(f"A model of the kind {model.kind} cannot {ability.__doc__}.")
+    return model
+
+
+@torch.no_grad()
+def generate(
+    model: Any, n: int, title: Title, seed: int | None, sampling: Mapping[str, Any]
+) -> list[str]:
+    with in_mode(model, training=False), seeded(seed, model.device):
+        return require(model, Generates).generate(n, title, Sampling.parse(sampling))
+
+
+@torch.no_grad()
+def decode(
+    model: Any, z_t: Tensor, z: Any, title: Title, seed: int | None, sampling: Mapping[str, Any]
+) -> list[str]:
+    with in_mode(model, training=False), seeded(seed, model.device):
+        return require(model, HasLatents).decode(z_t, z, title, Sampling.parse(sampling))

@@ -1,0 +1,133 @@
+"""`fit`: train a model and its guide, and keep the run in a folder as it goes."""
+
+import os
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing, nullcontext
+from pathlib import Path
+from typing import Any
+
+from ppl_models.errors import InputError
+from ppl_models.hardware import pick_device
+from ppl_models.runs.run import Run
+from ppl_models.runs.store import StoredRun, describe, joined, write_run
+from ppl_models.train.logs import MetricsFile, TrainingBar
+from ppl_models.train.loop import Loop, Record
+from ppl_models.train.options import BUDGETS, MAY_CHANGE_ON_RESUME, Training
+from ppl_models.train.snapshots import INDEX, METRICS, claim
+
+
+def fit(
+    model: Any,
+    guide: Any,
+    train: Any,
+    *,
+    valid: Any = None,
+    out: str | os.PathLike[str] | None = None,
+    callbacks: Sequence[Callable[[Record], object]] = (),
+    resume: bool = False,
+    overwrite: bool = False,
+    progress: bool = True,
+    **settings: Any,
+) -> Run:
+    """Train the pair in place. It ends in evaluation mode, with its best validated weights.
+
+    guide: an nn.Module, or None for `LM`.
+    valid: if None, a small part of `train` is held out.
+    out: a folder for checkpoints and the finished run. With `resume`, training goes on from it.
+    callbacks: each is called with every new record of the history.
+    settings: one budget of `steps`, `epochs` and `minutes`; docs/reference.md has the others.
+
+    Ctrl-C saves and returns the run as it stands.
+    """
+    folder = None if out is None else Path(out).expanduser()
+    with nullcontext() if folder is None else claim(folder, replace=resume or overwrite):
+        stored = run_to_resume(folder, resume, overwrite)
+        run = Run(model, guide, settings=settings)
+        train_run(run, train, valid, folder, stored, callbacks, progress)
+    return run
+
+
+def run_to_resume(folder: Path | None, resume: bool, overwrite: bool) -> StoredRun | None:
+    if not resume:
+        return None
+    if folder is None or overwrite:
+        raise InputError("To resume, give the run's folder as out, and do not overwrite it.")
+    if not (folder / INDEX).exists():
+        warnings.warn(f"{folder} has no checkpoint yet, so training starts anew.", stacklevel=3)
+        return None
+    stored = StoredRun(folder)
+    if stored.index.get("position") is None:
+        raise InputError(f"{folder} was written by Run.save, so it has no training to resume.")
+    return stored
+
+
+def train_run(
+    run: Run,
+    train: Any,
+    valid: Any,
+    folder: Path | None,
+    stored: StoredRun | None,
+    callbacks: Sequence[Callable[[Record], object]] = (),
+    progress: bool = True,
+    reading: Mapping[str, Any] | None = None,
+) -> bool:
+    """Train by `run.settings`, into a folder that the caller has claimed. False if stopped early.
+
+    `reading` is how the command read the data, kept so that it need not be told again.
+    """
+    options = training_options(run.settings, stored)
+    networks = joined(run.model, run.guide).to(pick_device(options.device))
+    pair = describe(run.model, run.guide)
+    stages, data = run.recipe.course(run.model, run.guide, train, valid, options)
+    run.settings = {**options.model_dump(), "data": data, "reading": dict(reading or {})}
+    loop = Loop(stages, networks, options)
+    if stored is not None:
+        _check_same(stored, pair, run.settings)
+        stored.load_weights(run.model, run.guide)
+        stored.resume(loop)
+    run.history = loop.history
+
+    def save() -> None:
+        if folder is not None:
+            write_run(folder, run.model, run.guide, run.settings, loop.history, loop)
+
+    logs = [] if folder is None else [MetricsFile(folder / METRICS, loop.history)]
+    with closing(TrainingBar(loop, shown=progress and loop.progress < 1)) as bar:
+        finished = loop.run([*logs, bar, *callbacks], save)
+    networks.eval()
+    if not finished:
+        warnings.warn(f"Training was stopped at step {loop.position.steps}.", stacklevel=3)
+    return finished
+
+
+def training_options(given: Mapping[str, Any], stored: StoredRun | None) -> Training:
+    """What is not given is as in the run that is being resumed."""
+    kept = {} if stored is None else Training.pick(stored.settings).model_dump(exclude={"device"})
+    if any(given.get(name) is not None for name in BUDGETS):
+        kept |= dict.fromkeys(BUDGETS)
+    return Training.parse({**kept, **given})
+
+
+def _check_same(stored: StoredRun, pair: dict[str, Any], settings: dict[str, Any]) -> None:
+    before, now = _fixed(stored.index, stored.settings), _fixed(pair, settings)
+    for name in before | now:
+        if before.get(name) != now.get(name):
+            raise changed(stored, name, before.get(name), now.get(name))
+
+
+def changed(stored: StoredRun, name: str, before: object, now: object) -> InputError:
+    return InputError(f"Cannot resume {stored.folder}: {name} was {before}, and is now {now}.")
+
+
+def _fixed(pair: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+    """All that a resumed run must share with its checkpoint."""
+    guide = pair["guide"] or {"name": None, "options": {}}
+    return {
+        "model": pair["model"]["kind"],
+        **pair["model"]["options"],
+        "guide": guide["name"],
+        **guide["options"],
+        **Training.pick(settings).model_dump(exclude=set(MAY_CHANGE_ON_RESUME)),
+        **{f"the {name} data": value for name, value in settings["data"]["identity"].items()},
+    }

@@ -1,0 +1,100 @@
+"""A model with its guide, and all that can be done with the pair."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ppl_models.data.corpus import Texts
+from ppl_models.infer.terms import Guide
+from ppl_models.models.text_model import Title
+from ppl_models.recipes import recipe_for
+from ppl_models.recipes.evaluation import Evaluation
+from ppl_models.recipes.options import Scoring
+from ppl_models.runs import abilities
+from ppl_models.runs.posterior import Posterior, posterior
+from ppl_models.runs.store import StoredRun, write_run
+from ppl_models.train.logs import MetricsFile
+from ppl_models.train.loop import Record
+from ppl_models.train.snapshots import METRICS, claim
+
+
+@dataclass(eq=False, repr=False)
+class Run:
+    """`fit` and `load` return one. After a training script of your own, make one to save or score.
+
+    `history` has a record for each step and validation; `settings` are those of the training.
+    """
+
+    model: Any
+    guide: Guide | None = None
+    settings: dict[str, Any] = field(default_factory=dict, kw_only=True)
+    history: list[Record] = field(default_factory=list, kw_only=True)
+
+    def __post_init__(self) -> None:
+        self.recipe = recipe_for(self.model)
+
+    def __repr__(self) -> str:
+        guide = "no guide" if self.guide is None else type(self.guide).__name__
+        return f"<Run of {self.model.kind} with {guide}>"
+
+    def evaluate(self, texts: Texts, **scoring: Any) -> Evaluation:
+        """The likelihood and perplexity. The options are `particles`, `seed` and `progress`."""
+        return self.recipe.evaluate(self.model, self.guide, texts, Scoring.parse(scoring))
+
+    def generate(
+        self, n: int = 1, *, title: Title = None, seed: int | None = None, **sampling: Any
+    ) -> list[str]:
+        """Texts from the prior.
+
+        The options are `temperature`, `top_k`, `top_p`, `max_length` and `batch_size`.
+        """
+        return abilities.generate(self.model, n, title, seed, sampling)
+
+    def decode(
+        self,
+        z_t: Tensor,
+        z: Sequence[Tensor] | Tensor | None = None,
+        *,
+        title: Title = None,
+        seed: int | None = None,
+        **sampling: Any,
+    ) -> list[str]:
+        """A text for each row of `z_t`, with `generate`'s options.
+
+        `z` has a [sentences, local_dim] tensor for each text. The prior draws any further z_i.
+        """
+        return abilities.decode(self.model, z_t, z, title, seed, sampling)
+
+    def posterior(self, texts: Texts, *, seed: int = 0) -> Posterior:
+        """The mean and scale of z_t and of each z_i, under the guide."""
+        return posterior(self.model, self.guide, texts, seed)
+
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write a folder that `load` and the command open."""
+        folder = Path(path).expanduser()
+        with claim(folder, replace=overwrite):
+            write_run(folder, self.model, self.guide, self.settings, self.history)
+            MetricsFile(folder / METRICS, self.history)
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    model: Any = None,
+    guide: Any = None,
+    device: str | torch.device = "auto",
+) -> Run:
+    """Open a saved run, in evaluation mode. It needs no network.
+
+    A run keeps no code. For a model with custom parts, pass one built the same way. For a custom
+    guide, pass its class or an instance; without it the run can still generate.
+    """
+    stored = StoredRun(path)
+    return Run(
+        *stored.build(model, guide, device), settings=stored.settings, history=stored.history
+    )

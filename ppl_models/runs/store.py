@@ -1,0 +1,170 @@
+"""A run as a folder of JSON and safetensors. docs/formats.md describes it."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from ppl_models.errors import InputError, first_line
+from ppl_models.hardware import pick_device
+from ppl_models.nets.pretrained import Pretrained, stored_networks
+from ppl_models.recipes import recipe_for, recipe_named
+from ppl_models.recipes.guide_lookup import installed_guide, installed_name
+from ppl_models.seeding import seeded
+from ppl_models.train.loop import Loop, Position, Record
+from ppl_models.train.snapshots import INDEX, commit
+from ppl_models.train.weights import set_weights, under, weights_of
+
+FORMAT = 1
+
+
+def joined(model: nn.Module, guide: Any) -> nn.Module:
+    """One module over both. Its weights' names, model.* and guide.*, are those in the file."""
+    if guide is not None and not isinstance(guide, nn.Module):
+        raise InputError(
+            f"To be trained by fit or saved, a guide is an nn.Module built as Guide(model). "
+            f"This is a {type(guide).__name__}."
+        )
+    return nn.ModuleDict({"model": model} if guide is None else {"model": model, "guide": guide})
+
+
+def describe(model: Any, guide: Any) -> dict[str, Any]:
+    """What it takes to build the pair again. `custom` code has to be supplied by the caller."""
+    stock = type(model) is recipe_for(model).model_class and not model.has_custom_parts
+    about_model = {"kind": model.kind, "custom": not stock, "options": model.options}
+    if guide is None:
+        return {"model": about_model, "guide": None}
+    name = installed_name(guide)
+    about_guide = {
+        "name": name or type(guide).__name__,
+        "custom": name is None,
+        "options": getattr(guide, "options", {}),
+    }
+    try:
+        return json.loads(json.dumps({"model": about_model, "guide": about_guide}))
+    except TypeError as error:
+        raise InputError(f"A guide's `options` are saved as JSON. {error}.") from error
+
+
+def write_run(
+    folder: Path,
+    model: Any,
+    guide: Any,
+    settings: Mapping[str, Any],
+    history: list[Record],
+    loop: Loop | None = None,
+) -> None:
+    """With `loop`, a checkpoint: its best weights are the ones that load, and it can resume."""
+    networks = joined(model, guide)
+    pretrained = {part.source: part for part in networks.modules() if isinstance(part, Pretrained)}
+    index = {
+        "format": FORMAT,
+        "versions": {name: version(name) for name in ("ppl-models", "torch", "transformers")},
+        **describe(model, guide),
+        "networks": list(pretrained),
+        "settings": dict(settings),
+        "position": None if loop is None else asdict(loop.position),
+    }
+
+    def write(snapshot: Path) -> None:
+        for number, part in enumerate(pretrained.values()):
+            part.save_description(snapshot / f"network-{number}")
+        digests = torch.tensor(sorted(model.trained_on), dtype=torch.int64)
+        weights = weights_of(networks) if loop is None else loop.best_weights()
+        _save({**weights, "trained_on": digests}, snapshot / "weights.safetensors")
+        if loop is not None:
+            _save(loop.state_dict(), snapshot / "training.safetensors")
+        (snapshot / "history.json").write_text(json.dumps(history))
+
+    commit(folder, index, write)
+
+
+def _save(tensors: Mapping[str, Tensor], path: Path) -> None:
+    try:
+        save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path)
+    except SafetensorError as error:
+        raise OSError(f"Cannot write {path}: {first_line(error)}") from error
+
+
+class StoredRun:
+    """A run's folder, opened for reading. Nothing that it names is imported or executed."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.folder = Path(folder).expanduser()
+        if not (self.folder / INDEX).is_file():
+            cause = f"it has no {INDEX}" if self.folder.exists() else "it does not exist"
+            raise InputError(f"{folder} is not a run: {cause}.")
+        with self._reading():
+            self.index = json.loads((self.folder / INDEX).read_text())
+            if self.index["format"] > FORMAT:
+                raise InputError(f"{folder} was written by a newer ppl-models. Upgrade to load it.")
+            self.kind: str = self.index["model"]["kind"]
+            self.settings: dict[str, Any] = self.index["settings"]
+            self.snapshot = self.folder / Path(self.index["snapshot"]).name
+            self.history: list[Record] = json.loads((self.snapshot / "history.json").read_text())
+            self._networks = {
+                source: self.snapshot / f"network-{number}"
+                for number, source in enumerate(self.index["networks"])
+            }
+
+    def build(self, model: Any, guide: Any, device: str | torch.device) -> tuple[Any, Any]:
+        """The saved pair, with its weights. `model` and `guide` are as for `load`."""
+        target = pick_device(device)
+        about_model, about_guide = self.index["model"], self.index["guide"]
+        if model is None and about_model["custom"]:
+            raise InputError(
+                f"{self.folder} has a model with custom parts, whose code a run does not keep. "
+                "Build it as you did for training, and call load(path, model=model)."
+            )
+        if about_guide is None and guide is not None:
+            raise InputError(f"{self.folder} was saved with no guide, so it takes none.")
+        if guide is None and about_guide is not None and not about_guide["custom"]:
+            guide = installed_guide(about_guide["name"])
+        with stored_networks(self._networks), seeded(0, torch.device("cpu")):
+            if model is None:
+                model = recipe_named(self.kind).model_class(**about_model["options"])
+            if guide is not None and not isinstance(guide, nn.Module):
+                guide = guide(model, **about_guide["options"])
+        self.load_weights(model, guide)
+        joined(model, guide).to(target).eval()
+        return model, guide
+
+    def load_weights(self, model: Any, guide: Any) -> None:
+        with self._reading():
+            weights = load_file(self.snapshot / "weights.safetensors")
+            trained_on = set(weights.pop("trained_on").tolist())
+        if guide is None:
+            set_weights(model, under("model", weights))
+        else:
+            set_weights(joined(model, guide), weights)
+        model.trained_on = trained_on
+
+    def resume(self, loop: Loop) -> None:
+        with self._reading():
+            state = load_file(self.snapshot / "training.safetensors")
+            position = Position(**self.index["position"])
+        # Copies, since the file is mapped into memory and the next checkpoint deletes it.
+        loop.resume(position, self.history, {name: each.clone() for name, each in state.items()})
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (
+            OSError,
+            KeyError,
+            TypeError,
+            UnicodeError,
+            json.JSONDecodeError,
+            SafetensorError,
+        ) as error:
+            raise InputError(f"The run in {self.folder} is damaged: {first_line(error)}") from error

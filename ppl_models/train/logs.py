@@ -1,0 +1,95 @@
+"""What the loop's records become: a progress bar, a metrics file and a summary."""
+
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from ppl_models.train.loop import Loop, Record
+
+_RECENT = 20  # steps that the bar and the summary average over
+
+
+def summarise(history: Sequence[Record]) -> dict[str, Any]:
+    """The last stage's totals, its recent losses, and its best validation."""
+    last = [record for record in history if record["stage"] == history[-1]["stage"]]
+    steps = [record for record in last if record["split"] == "train"]
+    valid = [record for record in last if record["split"] == "valid"]
+    best = min(valid, key=lambda record: record["loss"], default={})
+    return {
+        "steps": len(steps),
+        "tokens": sum(record["tokens"] for record in steps),
+        "seconds": sum(record["seconds"] for record in steps),
+        **(_recent(steps) if steps else {"loss": None}),
+        "best_step": best.get("step"),
+        "valid_loss": best.get("loss"),
+    }
+
+
+def _recent(records: Sequence[Record]) -> dict[str, float]:
+    steps = [record for record in records[-_RECENT:] if record["split"] == "train"]
+
+    def mean(name: str, weight: str) -> float:
+        return sum(r[name] * r[weight] for r in steps) / sum(r[weight] for r in steps)
+
+    return {
+        "loss": mean("loss", "tokens"),
+        **{name: mean(name, "documents") for name in steps[-1] if name.startswith("kl_")},
+        "tokens_per_second": sum(r["tokens"] for r in steps) / sum(r["seconds"] for r in steps),
+    }
+
+
+def progress_bar(**options: Any) -> tqdm:
+    """On standard error. In a log file it is redrawn seldom, and a quick job draws none."""
+    live = sys.stderr.isatty() or "ipykernel" in sys.modules
+    return tqdm(mininterval=0.5 if live else 30, miniters=0, delay=0 if live else 1e-3, **options)
+
+
+class TrainingBar:
+    """A callback that shows the budget used, the loss, each level's KL and the speed."""
+
+    def __init__(self, loop: Loop, shown: bool) -> None:
+        self.loop = loop
+        layout = "{percentage:3.0f}%|{bar:8}| {elapsed}<{remaining} {desc}"
+        self.bar = progress_bar(
+            total=1.0, initial=loop.progress, bar_format=layout, disable=not shown
+        )
+
+    def __call__(self, record: Record) -> None:
+        if self.bar.disable:
+            return
+        if record["split"] == "valid":
+            self.bar.write(f"validation at {_describe(record['step'], record)}", file=sys.stderr)
+            return
+        recent = _recent([r for r in self.loop.history[-_RECENT:] if r["stage"] == record["stage"]])
+        speed = f", {recent['tokens_per_second']:,.0f} tokens/s"
+        self.bar.set_description_str(_describe(record["step"], recent) + speed, refresh=False)
+        self.bar.update(self.loop.progress - self.bar.n)
+
+    def close(self) -> None:
+        if not self.bar.disable:
+            self.bar.n = self.loop.progress
+        self.bar.close()
+
+
+def _describe(step: int, metrics: Record) -> str:
+    levels = [
+        f"{name[3:]} {value:.2f}" for name, value in metrics.items() if name.startswith("kl_")
+    ]
+    kl = f", KL {' '.join(levels)}" if levels else ""
+    return f"step {step}: loss {metrics['loss']:.3f}{kl}"
+
+
+class MetricsFile:
+    """A callback that adds each record to a JSON Lines file, which starts as `history`."""
+
+    def __init__(self, path: Path, history: Sequence[Record]) -> None:
+        self.path = path
+        path.write_text("".join(json.dumps(record) + "\n" for record in history))
+
+    def __call__(self, record: Record) -> None:
+        with self.path.open("a") as file:
+            file.write(json.dumps(record) + "\n")

@@ -1,0 +1,160 @@
+"""The one training loop: budgets, validation, the best weights and when to save."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from ppl_models.seeding import derive_seed, seeded
+from ppl_models.train.options import Training
+from ppl_models.train.signals import stop_requests
+from ppl_models.train.stage import Stage
+from ppl_models.train.weights import prefixed, set_weights, under, weights_of
+
+Record = dict[str, Any]
+
+_SAVE_SECONDS = 300
+
+
+@dataclass
+class Position:
+    """Where training stands. With the weights and the stage's state, it is enough to resume."""
+
+    stage: int = 0
+    steps: int = 0  # of this stage
+    seconds: float = 0.0  # of all stages
+    stage_began: float = 0.0
+    best_step: int | None = None
+    best_loss: float | None = None
+
+
+class Loop:
+    """Runs the stages in turn. `networks` holds every weight that any of them trains.
+
+    Each step draws from a seed of its own, so a resumed run needs no random state.
+    """
+
+    def __init__(self, stages: Sequence[Stage], networks: nn.Module, options: Training) -> None:
+        self.stages, self.networks, self.options = stages, networks, options
+        self.position = Position()
+        self.history: list[Record] = []
+        self._best: dict[str, Tensor] | None = None
+
+    def run(
+        self, callbacks: Sequence[Callable[[Record], object]], save: Callable[[], None]
+    ) -> bool:
+        """Train, and leave the best validated weights in place. False if a signal stopped it."""
+        at = self.position
+        began, saved = time.monotonic() - at.seconds, at.seconds
+        batches = self.stage.batches(at.steps)
+        with stop_requests() as stop:
+            while not stop.is_set() and not (self._in_last_stage and self.progress >= 1):
+                if self.progress >= 1:
+                    at.stage, at.steps, at.stage_began = at.stage + 1, 0, at.seconds
+                    batches = self.stage.batches(0)
+                    continue
+                self._report(self._step(batches), callbacks)
+                if at.steps % self._valid_every == 0:
+                    self._report(self._validate(), callbacks)
+                at.seconds = time.monotonic() - began
+                every = self.options.save_every
+                due = at.steps % every == 0 if every else at.seconds - saved >= _SAVE_SECONDS
+                if due and self.progress < 1:
+                    save()
+                    saved = at.seconds
+            finished = self._in_last_stage and self.progress >= 1
+            if finished and at.steps and self.history[-1]["split"] == "train":
+                self._report(self._validate(), callbacks)
+            save()
+        if self._best is not None:
+            set_weights(self.networks, self._best)
+        return finished
+
+    @property
+    def stage(self) -> Stage:
+        return self.stages[self.position.stage]
+
+    @property
+    def progress(self) -> float:
+        """How far the current stage has come, from 0 to 1."""
+        at, options = self.position, self.options
+        if not self._in_last_stage:
+            done, total = float(at.steps), float(self.stage.steps or 0)
+            if options.minutes is not None and at.seconds >= 30 * options.minutes:
+                return 1.0  # the last stage keeps at least half of the time
+        elif options.minutes is not None:
+            done, total = at.seconds - at.stage_began, 60 * options.minutes - at.stage_began
+        elif options.steps is not None:
+            done, total = at.steps, options.steps
+        else:
+            done, total = at.steps, math.ceil((options.epochs or 1) * self.stage.steps_per_epoch)
+        return 1.0 if done >= total else done / total
+
+    def best_weights(self) -> dict[str, Tensor]:
+        """The best validated so far, or the current ones if there has been no validation."""
+        return weights_of(self.networks) if self._best is None else self._best
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """What resuming needs beside `best_weights`, `position` and `history`."""
+        is_best = self.position.best_step in (None, self.position.steps)
+        latest = {} if is_best else weights_of(self.networks)
+        return prefixed("stage", self.stage.state_dict()) | prefixed("latest", latest)
+
+    def resume(self, position: Position, history: list[Record], state: dict[str, Tensor]) -> None:
+        """Go on from a checkpoint whose best weights are in `networks` already."""
+        self.position, self.history = position, history
+        if position.best_step is not None:
+            self._keep_as_best()
+        if latest := under("latest", state):
+            set_weights(self.networks, latest)
+        self.stage.load_state_dict(under("stage", state))
+
+    @property
+    def _in_last_stage(self) -> bool:
+        return self.stage is self.stages[-1]
+
+    @property
+    def _valid_every(self) -> int:
+        return self.options.valid_every or min(max(self.stage.steps_per_epoch, 20), 100)
+
+    def _step(self, batches: Any) -> Record:
+        at, began = self.position, time.monotonic()
+        self.stage.schedule(self.progress)
+        device = next(self.networks.parameters()).device
+        try:
+            with seeded(derive_seed(self.options.seed, at.stage, at.steps), device):
+                metrics = self.stage.step(next(batches))
+        except FloatingPointError as error:
+            raise FloatingPointError(
+                f"{error} at step {at.steps + 1}, which was not applied. Lower the learning rates."
+            ) from error
+        at.steps += 1
+        return {"split": "train", **metrics, "seconds": time.monotonic() - began}
+
+    def _validate(self) -> Record | None:
+        if (metrics := self.stage.validate()) is None:
+            return None
+        at = self.position
+        if self._in_last_stage and metrics["loss"] < (
+            math.inf if at.best_loss is None else at.best_loss
+        ):
+            at.best_step, at.best_loss = at.steps, metrics["loss"]
+            self._keep_as_best()
+        return {"split": "valid", **metrics}
+
+    def _keep_as_best(self) -> None:
+        self._best = None  # free the old copy first
+        self._best = {
+            name: each.to("cpu", copy=True) for name, each in weights_of(self.networks).items()
+        }
+
+    def _report(
+        self, metrics: Record | None, callbacks: Sequence[Callable[[Record], object]]
+    ) -> None:
+        if metrics is not None:
+            self.history.append({"stage": self.stage.name, "step": self.position.steps, **metrics})
+            for callback in callbacks:
+                callback(dict(self.history[-1]))

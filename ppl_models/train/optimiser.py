@@ -1,0 +1,69 @@
+"""One fused AdamW with one global clip, in the shape that Pyro's SVI takes."""
+
+from collections.abc import Iterable, Mapping
+
+import pyro
+import torch
+from pyro.optim import PyroOptim
+from torch import Tensor, nn
+
+from ppl_models.errors import InputError
+from ppl_models.train.weights import prefixed, under
+
+_MAX_GRADIENT_NORM = 1.0
+
+
+class FusedAdamW(PyroOptim):
+    """`groups` maps each peak learning rate's parameters to it, as (parameters, rate) pairs.
+
+    `pyro.optim` would keep an optimiser for each tensor, and clip each one alone.
+    """
+
+    def __init__(self, groups: Iterable[tuple[Mapping[str, nn.Parameter], float]]) -> None:
+        super().__init__(torch.optim.AdamW, {})
+        groups = [(named, rate) for named, rate in groups if named]
+        self.named = {name: tensor for named, _ in groups for name, tensor in named.items()}
+        self.adamw = torch.optim.AdamW(
+            [{"params": list(named.values()), "lr": rate, "peak": rate} for named, rate in groups],
+            betas=(0.9, 0.98),
+            weight_decay=0.01,
+            fused=True,
+        )
+        self.adamw.zero_grad()
+
+    def scale_rates(self, factor: float) -> None:
+        for group in self.adamw.param_groups:
+            group["lr"] = factor * group["peak"]
+
+    def __call__(self, params: Iterable[Tensor]) -> None:
+        """Update the modules' own parameters. `params`, from Pyro's store, are only checked."""
+        try:
+            self._check_owned(params)
+            self._clip()
+            self.adamw.step()
+        finally:
+            self.adamw.zero_grad()
+
+    def state_dict(self) -> dict[str, Tensor]:
+        state: dict[str, Tensor] = {}
+        for name, tensor in self.named.items():
+            state |= prefixed(name, self.adamw.state.get(tensor, {}))
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        by_index = {index: under(name, state) for index, name in enumerate(self.named)}
+        stepped = {index: moments for index, moments in by_index.items() if moments}
+        self.adamw.load_state_dict({**self.adamw.state_dict(), "state": stepped})
+
+    def _check_owned(self, params: Iterable[Tensor]) -> None:
+        for stray in set(params) - set(self.named.values()):
+            if stray.grad is not None:
+                raise InputError(
+                    f'The parameter "{pyro.get_param_store().param_name(stray)}" is in neither the '
+                    "model nor the guide, so `fit` cannot train or save it. Make it an nn.Parameter."
+                )
+
+    def _clip(self) -> None:
+        norm = nn.utils.clip_grad_norm_(self.named.values(), _MAX_GRADIENT_NORM)
+        if not norm.isfinite():
+            raise FloatingPointError("The gradient is not finite")

@@ -1,0 +1,30 @@
+"""What the loop asks of a stage of training."""
+
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+from torch import Tensor
+
+
+class Stage(Protocol):
+    """One objective with its data and optimisers. The weights belong to the loop."""
+
+    name: str
+    steps_per_epoch: int
+    steps: int | None  # its own length, unless it is the last stage, which the budget counts
+
+    def batches(self, start: int) -> Iterator[Any]:
+        """The batches from step `start` on, without end."""
+
+    def schedule(self, progress: float) -> None:
+        """Set rates and weights for a step this far through the stage, from 0 to 1."""
+
+    def step(self, batch: Any) -> dict[str, float]:
+        """Update the weights. The metrics have `loss`, and the batch's size in `tokens`."""
+
+    def validate(self) -> dict[str, float] | None:
+        """Metrics with a `loss`, or None if there is no data to validate on."""
+
+    def state_dict(self) -> dict[str, Tensor]: ...
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None: ...

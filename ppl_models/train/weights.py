@@ -1,0 +1,44 @@
+"""A module's weights as flat tensors, each tied weight once, as safetensors wants them."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from ppl_models.errors import InputError
+
+
+def weights_of(module: nn.Module) -> dict[str, Tensor]:
+    """The live tensors, not copies."""
+    first_names: dict[int, tuple[str, Tensor]] = {}
+    for name, tensor in module.state_dict(keep_vars=True).items():
+        first_names.setdefault(id(tensor), (name, tensor))
+    return {name: tensor.detach() for name, tensor in first_names.values()}
+
+
+def set_weights(module: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    """Copy in place, so that ties hold. Nothing changes unless every name and shape matches."""
+    live = weights_of(module)
+    for name in sorted(live.keys() | weights.keys()):
+        saved, built = (
+            list(side[name].shape) if name in side else "absent" for side in (weights, live)
+        )
+        if saved != built:
+            raise InputError(
+                f"The saved weights do not fit: {name} is {saved} in the run, and {built} here."
+            )
+    with torch.no_grad():
+        for name, tensor in live.items():
+            tensor.copy_(weights[name])
+
+
+def prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {f"{prefix}.{name}": tensor for name, tensor in tensors.items()}
+
+
+def under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The inverse of `prefixed`."""
+    start = f"{prefix}."
+    return {
+        name[len(start) :]: tensor for name, tensor in tensors.items() if name.startswith(start)
+    }
