@@ -70,8 +70,10 @@ def _settings(kind: str, recipe: Recipe, flags: dict[str, Any]) -> dict[str, Any
         from_file = {name.replace("-", "_"): value for name, value in written.items()}
     if flags.keys() & set(BUDGETS):
         from_file = {name: value for name, value in from_file.items() if name not in BUDGETS}
-    groups = create_model(f"train {kind}", __base__=(Training, Lengths, *recipe.groups))
-    return groups.parse(from_file | flags).model_dump(exclude_unset=True)
+    groups: Any = (Training, Lengths, *recipe.groups)
+    return (
+        create_model(kind, __base__=groups).parse(from_file | flags).model_dump(exclude_unset=True)
+    )
 
 
 def _read(

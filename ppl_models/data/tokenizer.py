@@ -67,9 +67,10 @@ class Tokenizer:
                 "What is trained on and scored is its spelling.",
                 stacklevel=2,
             )
+        lengths = lengths or Lengths.parse({})
         kept, skipped = [], list(corpus.skipped)
         for document in corpus:
-            if reason := self._reason_to_skip(document, titles, lengths or Lengths()):
+            if reason := self._reason_to_skip(document, titles, lengths):
                 skipped.append(Skip(document.row, reason))
             else:
                 kept.append(document)

@@ -18,7 +18,8 @@ class Tokens(TorchDistribution):
     The decoder runs only when a value is scored, so drawing the latents alone is cheap.
 
     shape: [..., documents, positions]; plans: [..., documents, sentences, plan_dim] or None;
-    prompts: the ids given before each text. `on_backward` is called when a gradient passes through a score.
+    prompts: the ids given before each text.
+    `on_backward` is called when a gradient passes through a score.
     """
 
     arg_constraints: ClassVar[dict[str, Any]] = {}

@@ -1,6 +1,6 @@
 """HT-HVAE: a global latent, a Markov chain of sentence latents, and a pretrained decoder."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import pyro
@@ -32,7 +32,7 @@ class HTHVAE(TextModel):
     """
 
     kind = "ht-hvae"
-    default_transition: ClassVar[Callable[[int, int], nn.Module]] = MarkovTransition
+    default_transition: ClassVar[type[nn.Module]] = MarkovTransition
     z_0: Tensor
 
     def __init__(

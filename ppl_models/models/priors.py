@@ -24,7 +24,7 @@ class StandardPrior(nn.Module):
 
 
 class TitlePrior(nn.Module):
-    """p(z_t | title), section 5.5. The encoder is the model's own, so it generates with no guide."""
+    """p(z_t | title), section 5.5. The model owns this encoder, to generate with no guide."""
 
     def __init__(self, global_dim: int, vocabulary: int) -> None:
         super().__init__()

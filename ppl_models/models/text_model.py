@@ -73,7 +73,8 @@ class TextModel(nn.Module):
         return [[kept[i] for i in group] for group in shuffled_groups(lengths, size, seed)]
 
     def collate(self, documents: Sequence[Document]) -> Batch:
-        return collate(documents, self.decoder.tokenizer, self.decoder.marker, self.device)
+        marker = None if self.decoder.planning is None else self.decoder.marker
+        return collate(documents, self.decoder.tokenizer, marker, self.device)
 
     def likelihood(self, batch: Batch, plans: Tensor | None = None) -> Tokens:
         # Noted here, and not in `fit`, so that a user's own training script is covered too.

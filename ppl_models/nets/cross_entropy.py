@@ -9,6 +9,7 @@ from torch.nn import functional
 
 CHUNK_LOGITS = 2**25  # computed at a time: 667 positions of GPT-2's vocabulary
 KEPT_BYTES = 2**28  # chunks up to this are kept for the backward pass; the rest are recomputed
+_MEAN_STRIDE = 16
 
 
 def target_log_probs(
@@ -62,10 +63,11 @@ class _TargetLogProbs(torch.autograd.Function):
     ) -> Tensor:
         ctx.weight_dtype, ctx.cap = weight.dtype, cap
         ctx.rows = max(1, CHUNK_LOGITS // len(weight))
-        if dtype != weight.dtype and cap is None:
-            # GPT-2's logits lie near -100, where bfloat16 steps by 0.5. Softmax ignores the shift.
-            weight = torch.sub(weight, weight.mean(0), out=torch.empty_like(weight, dtype=dtype))
         states, weight = states.to(dtype), weight.to(dtype)
+        if dtype != ctx.weight_dtype and cap is None:
+            # GPT-2's logits lie near -100, where bfloat16 steps by 0.5. Softmax ignores a shift of
+            # all rows, and any near their mean brings the logits near 0.
+            weight -= weight[::_MEAN_STRIDE].mean(0)
         bias = None if bias is None else bias.to(dtype)
         log_probs, slopes = [], []
         for part, wanted in zip(states.split(ctx.rows), targets.split(ctx.rows), strict=True):
@@ -82,7 +84,7 @@ class _TargetLogProbs(torch.autograd.Function):
         states, weight, bias, targets, *slopes = ctx.saved_tensors
         _, weight_trains, bias_trains = ctx.needs_input_grad[:3]
         d_states = []
-        d_weight = torch.zeros_like(weight, dtype=ctx.weight_dtype) if weight_trains else None
+        d_weight = torch.zeros_like(weight) if weight_trains else None
         d_bias = torch.zeros_like(bias, dtype=ctx.weight_dtype) if bias_trains else None
         parts = (whole.split(ctx.rows) for whole in (states, targets, -upstream[:, None]))
         for part, wanted, scale, slope in zip(*parts, slopes, strict=True):
@@ -90,7 +92,7 @@ class _TargetLogProbs(torch.autograd.Function):
                 _, slope = _chunk(part, wanted, (weight, bias, ctx.cap), with_slope=True)
             d_states.append(scale * (slope @ weight))
             if d_weight is not None:
-                d_weight += slope.T @ (scale * part).to(slope.dtype)
+                d_weight.addmm_(slope.T, (scale * part).to(slope.dtype))
             if d_bias is not None:
                 d_bias += slope.T @ scale[:, 0].to(slope.dtype)
         return torch.cat(d_states), d_weight, d_bias, None, None, None, None

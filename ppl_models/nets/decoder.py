@@ -38,7 +38,7 @@ class Decoder(nn.Module):
         super().__init__()
         self.lm = lm
         self.tokenizer = Tokenizer(lm.tokenizer, lm.context)
-        self.marker = None if plan_dim is None else lm.vocabulary
+        self.marker: int = lm.vocabulary
         self.planning = None if plan_dim is None else Planning(lm, plan_dim, self._full_stop())
 
     def token_log_probs(
@@ -125,6 +125,6 @@ def _count_before(flags: Tensor) -> Tensor:
 
 
 def _select(vectors: Tensor, index: Tensor) -> Tensor:
-    """vectors[row, index[row, position]]. An index past the end, which is padding, takes the last."""
+    """vectors[row, index[row, position]]. An index past the end is padding, and takes the last."""
     index = index.clamp(max=vectors.shape[1] - 1)
     return vectors.gather(1, index[..., None].expand(-1, -1, vectors.shape[-1]))

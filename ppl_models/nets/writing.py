@@ -33,8 +33,7 @@ def write(
         drawn = draw(log_probs, sampling)
         for row, token in zip(active.tolist(), drawn.tolist(), strict=True):
             written[row].append(token)
-        if decoder.marker is not None:
-            sentence += drawn == decoder.marker
+        sentence += drawn == decoder.marker
         going = (drawn != decoder.tokenizer.end).nonzero()[:, 0]
         if not len(going):
             break

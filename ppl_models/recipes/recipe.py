@@ -24,7 +24,7 @@ class Recipe(Protocol):
     def read(self, path: str | os.PathLike[str], settings: Mapping[str, Any]) -> Any:
         """The data in a file."""
 
-    def build(self, settings: Mapping[str, Any], data: Any) -> tuple[nn.Module, nn.Module | None]:
+    def build(self, settings: Mapping[str, Any], data: Any) -> tuple[Any, nn.Module | None]:
         """A new model for `data`, and its guide."""
 
     def course(self, model: Any, guide: Any, train: Any, valid: Any, options: Training) -> Course:

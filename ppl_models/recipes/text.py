@@ -32,7 +32,7 @@ class TextRecipe:
         self, model_class: Any, options: type[DecoderOptions], kl_names: dict[str, str]
     ) -> None:
         self.model_class, self.options, self.kl_names = model_class, options, kl_names
-        guide_groups = [GuideChoice, EncoderOptions] if kl_names else []
+        guide_groups: list[type[Settings]] = [GuideChoice, EncoderOptions] if kl_names else []
         self.groups: Sequence[type[Settings]] = [Reading, options, *guide_groups]
 
     def read(self, path: str | os.PathLike[str], settings: Mapping[str, Any]) -> Corpus:

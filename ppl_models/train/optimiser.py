@@ -14,7 +14,7 @@ _MAX_GRADIENT_NORM = 1.0
 
 
 class FusedAdamW(PyroOptim):
-    """`groups` maps each peak learning rate's parameters to it, as (parameters, rate) pairs.
+    """`groups` are pairs of parameters, by name, and their peak learning rate.
 
     `pyro.optim` would keep an optimiser for each tensor, and clip each one alone.
     """
@@ -60,7 +60,7 @@ class FusedAdamW(PyroOptim):
             if stray.grad is not None:
                 raise InputError(
                     f'The parameter "{pyro.get_param_store().param_name(stray)}" is in neither the '
-                    "model nor the guide, so `fit` cannot train or save it. Make it an nn.Parameter."
+                    "model nor the guide, so `fit` cannot train or save it. Use nn.Parameter."
                 )
 
     def _clip(self) -> None:
