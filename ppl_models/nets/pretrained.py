@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from torch import nn
 from transformers import AutoConfig, AutoTokenizer
 
@@ -44,7 +43,7 @@ class Pretrained(nn.Module):
         # A configuration may name code, or an attention kernel to download: run neither.
         options = {"dtype": torch.float32, "trust_remote_code": False}
         options |= {"attn_implementation": None, "experts_implementation": None}
-        with _explained(self.source):
+        with _explained(stored or source):
             if stored:
                 self.network = auto_class.from_config(config, **options)
             else:
@@ -92,8 +91,11 @@ def _tune(config: Any, dropout: float) -> None:
 def _explained(source: Source) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, SafetensorError) as error:
-        raise InputError(
-            f'Cannot load the model "{source}". It must be a folder, or a name on huggingface.co '
-            f"that is cached or can be reached. transformers says: {first_line(error)}"
-        ) from error
+    except Exception as error:  # tokenizers raises the base class itself
+        problem = (
+            f"The run is damaged in {source}."
+            if source in (_stored.get() or {}).values()
+            else f'Cannot load the model "{source}". It must be a folder with a model and its '
+            "tokenizer, or a name on huggingface.co that is cached or can be reached."
+        )
+        raise InputError(f"{problem} The cause: {first_line(error)}") from error

@@ -32,18 +32,23 @@ def claim(folder: Path, *, replace: bool) -> Iterator[None]:
         own = (_LOCK, METRICS) if (folder / _LOCK).exists() else ()  # killed before its first save
         if any(f.name not in own and not _SNAPSHOT.fullmatch(f.name) for f in folder.iterdir()):
             raise InputError(f"{folder} holds files that are not a run's. Choose another --out.")
+    is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     try:
         lock = FileLock(folder / _LOCK).acquire(blocking=False)
     except Timeout:
         raise InputError(f"Another training is writing to {folder}.") from None
-    with lock:
-        if (folder / INDEX).exists() and not replace:
-            raise InputError(
-                f"{folder} holds a run already. Pass --resume to train it further, --overwrite to "
-                "replace it, or another --out."
-            )
-        yield
+    try:
+        with lock:
+            if (folder / INDEX).exists() and not replace:
+                raise InputError(
+                    f"{folder} holds a run already. Pass --overwrite to replace it, --resume to "
+                    "train it further, or another --out."
+                )
+            yield
+    finally:
+        if is_new and {file.name for file in folder.iterdir()} <= {_LOCK}:
+            shutil.rmtree(folder)  # a mistake was found before anything was written
 
 
 def commit(folder: Path, index: dict[str, Any], write: Callable[[Path], None]) -> None:
