@@ -12,6 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+# Spelled out, so that the trials stay the same when a default moves. A later flag wins.
 START = "--learning-rate 2e-4 --new-learning-rate 1e-3 --global-dim 32 --local-dim 32"
 TRIALS = [
     *(f"ht-hvae {START} --learning-rate {rate}" for rate in ("2e-4", "5e-4", "1e-4")),

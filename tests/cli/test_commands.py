@@ -1,0 +1,205 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import h5py
+import pandas as pd
+import pytest
+
+import ppl_models as ppl
+from helpers import byte_tokenizer, same_weights, save_network, snapshot, stories
+from ppl_models.cli.main import main
+from ppl_models.cli.printing import numbered
+from ppl_models.data.tokenizer import Tokenizer
+
+TEXTS = stories(60)
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    frame = pd.DataFrame({"text": TEXTS, "title": [text[:5] for text in TEXTS], "stars": 3})
+    frame[:50].to_json("train.jsonl", orient="records", lines=True)
+    frame[50:].to_csv("test.csv", index=False)
+
+
+@pytest.fixture
+def train(command, decoder):
+    def run(model="ht-hvae", *flags, data="train.jsonl", out="run", steps=3, **expected):
+        budget = [] if steps is None else ["--steps", steps]
+        return command(
+            "train", model, data, "--out", out, "--decoder", decoder, *budget, *flags, **expected
+        )
+
+    return run
+
+
+@pytest.mark.parametrize("titled", [False, True])
+@pytest.mark.parametrize("model", ["ht-hvae", "ht-vae", "lm"])
+def test_train_evaluate_generate(command, train, model, titled):
+    trained = train(model, *["--title-field", "title"] * titled)
+    assert trained["steps"] == 3
+    assert trained["tokens"] > 0 < trained["seconds"]
+    assert 4 < trained["loss"] < 8  # about log(330), the tiny vocabulary
+    assert "tokens/s" in command.stderr
+    assert ("KL global" in command.stderr) == (model != "lm")
+    scores = command("evaluate", "run", "test.csv", "--particles", 2, "--out", "scores.csv")
+    corpus = ppl.Corpus.read("test.csv", title_field="title" if titled else None)
+    assert ppl.load("run").evaluate(corpus, particles=2).to_dict().items() <= scores.items()
+    assert pd.read_csv("scores.csv").log_likelihood.sum() == pytest.approx(scores["log_likelihood"])
+    assert "trained on" not in command.stderr
+    texts = command("generate", "run", "-n", 2, "--max-length", 5, *["--title", "A dog"] * titled)
+    assert len(texts["texts"]) == 2
+
+
+def test_steps_0_saves_the_plain_decoder(command, train, decoder):
+    assert train("lm", steps=0)["loss"] is None
+    wanted = ppl.Run(ppl.LM(decoder)).evaluate(TEXTS[:50]).perplexity
+    assert command("evaluate", "run", "train.jsonl")["perplexity"] == pytest.approx(wanted)
+    assert "trained on" not in command.stderr
+
+
+def test_evaluate_limits_warns_and_compares(command, train):
+    train(steps=13)
+    train("lm", out="plain")
+    flags = ["--limit", 5, "--particles", 1, "--min-tokens", 12]
+    scores = command("evaluate", "run", "train.jsonl", *flags, "--against", "plain")
+    assert scores["documents"] == 5
+    assert scores["skipped_reasons"] == {"under 12 tokens": scores["skipped"]}
+    assert f"warning: The run trained on {scores['trained_on']} of these 5" in command.stderr
+    plain = command("evaluate", "plain", "train.jsonl", *flags)["perplexity"]
+    assert scores["against"]["ratio"] == pytest.approx(scores["perplexity"] / plain)
+
+
+def test_a_prepared_corpus_is_data(command, train, decoder, monkeypatch):
+    flags = ["--decoder", decoder, "--title-field", "title"]
+    made = command("prepare", "train.jsonl", "--out", "corpus", "--split", "60,20,20", *flags)
+    assert sum(made["parts"].values()) == made["documents"] == 50
+    assert made["sentences"] == "".join(TEXTS[:50]).count(".")
+    assert list(ppl.Corpus.read("corpus")) == list(
+        ppl.Corpus.read("train.jsonl", title_field="title")
+    )
+    monkeypatch.delattr(Tokenizer, "_encode")  # from here on, only the stored tokens can serve
+    again = command("prepare", "corpus", "--decoder", decoder)
+    assert again | {"parts": None} == made | {"parts": None}
+    trained = train(data="corpus")
+    assert [trained["documents"], trained["valid_documents"]] == list(made["parts"].values())[:2]
+    scores = command("evaluate", "run", "corpus", "--particles", 1)
+    assert (scores["documents"], scores["trained_on"]) == (made["parts"]["test"], 0)
+    assert (
+        command("evaluate", "run", "corpus", "--part", "all", "--particles", 1)["tokens"]
+        == made["tokens"]
+    )
+
+
+def test_another_tokenizers_tokens_are_not_used(command, train, llama):
+    train("lm")
+    command("prepare", "test.csv", "--out", "test.h5", "--decoder", llama)
+    scores = command("evaluate", "run", "test.h5")
+    assert "another tokenizer" in command.stderr
+    assert scores == command("evaluate", "run", "test.csv")
+
+
+def test_resume_needs_only_the_data_and_a_longer_budget(command, train):
+    train(
+        "ht-hvae", "--title-field", "title", "--batch-size", 2, "--min-tokens", 9, "--local-dim", 4
+    )
+    again = ["train", "ht-hvae", "train.jsonl", "--out", "run", "--resume"]
+    assert command(*again, "--steps", 5)["steps"] == 5
+    assert command(*again)["steps"] == 5
+    assert "local_dim was 4, and is now 6" in command(*again, "--local-dim", 6, fails=True)
+
+
+def test_a_killed_training_resumes_to_the_same_weights(command, decoder):
+    words = ["train", "ht-hvae", "train.jsonl", "--decoder", decoder, "--device", "cpu"]
+    words += ["--steps", "30", "--save-every", "1"]
+    script = (
+        "import sys, torch; torch.set_num_threads(1); from ppl_models.cli.main import main; main()"
+    )
+    metrics = Path("killed/metrics.jsonl")
+    with subprocess.Popen([sys.executable, "-c", script, *words, "--out", "killed"]) as process:
+        while not (metrics.exists() and metrics.read_text().count("\n") >= 4):
+            with pytest.raises(subprocess.TimeoutExpired):
+                process.wait(0.01)
+        process.kill()
+    assert 3 <= ppl.load("killed").history[-1]["step"] < 30
+    command(*words, "--out", "killed", "--resume")
+    command(*words, "--out", "whole")
+    assert same_weights(*(snapshot(ppl.load(out).model) for out in ("killed", "whole")))
+
+
+def test_flags_win_over_the_config_file(train):
+    Path("settings.toml").write_text("epochs = 9\nbatch-size = 2\nglobal_dim = 5\nseed = 4\n")
+    train("ht-hvae", "--config", "settings.toml", "--seed", 7)
+    run = ppl.load("run")
+    assert [run.settings[name] for name in ("steps", "batch_size", "seed")] == [3, 2, 7]
+    assert run.model.global_dim == 5
+
+
+def test_a_guide_from_a_file(command, train):
+    Path("guides.py").write_text(
+        "from ppl_models.guides import MeanField\nprint('noise')\nclass Mine(MeanField): ..."
+    )
+    train("ht-hvae", "--guide", "guides.py:Mine")
+    assert "--guide" in command("evaluate", "run", "test.csv", fails=True)
+    assert command("evaluate", "run", "test.csv", "--guide", "guides.py:Mine")["documents"] == 10
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("train gpt train.jsonl --out x", "invalid choice"),
+        ("train lm missing.csv --out x", "missing.csv does not exist"),
+        ("train lm test.csv --out x --text-field body", "(it has: text, title, stars)"),
+        ("train lm test.csv --out x --steps 1 --minutes 1", "only one of"),
+        ("train lm test.csv --out x --steps -1", "steps cannot be"),
+        ("train lm test.csv --out x --learning-rate nan", "learning_rate cannot be"),
+        ("train lm test.csv --out x --local-dim 4", "local_dim is not a setting"),
+        ("train lm test.csv --out x --device tpu", 'no device "tpu"'),
+        ("train lm test.csv --out x --min-tokens 900", "10 under 900 tokens"),
+        ("train lm test.csv --out x --config test.csv", "is not TOML"),
+        ("train lm test.csv --out test.csv", "is a file"),
+        ("train ht-hvae test.csv --out x --guide flow", "one of: mean-field"),
+        ("train ht-hvae test.csv --out x --guide no.py:Mine", "no.py does not exist"),
+        ("prepare test.csv --out train.jsonl --overwrite", "exists already"),
+        ("prepare test.csv --split 1,x", "two or three shares"),
+        ("prepare test.csv --split 0,0", "shares of 0 or more"),
+        ("prepare other.h5", "not one that `prepare` wrote"),
+        ("evaluate . test.csv", "is not a run"),
+        ("evaluate . test.csv --out test.csv", "not a table of scores"),
+        ("generate nowhere", "nowhere is not a run"),
+        ("generate nowhere -n 0", "1 or more"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_leaves_nothing_behind(command, decoder, words, message):
+    h5py.File("other.h5", "w").close()
+    before = sorted(Path().iterdir())
+    flags = ["--decoder", decoder] if words.startswith(("train", "prepare")) else []
+    error = command(*words.split(), *flags, fails=True)
+    assert message in error
+    assert error.count("\n") == 1
+    assert sorted(Path().iterdir()) == before
+
+
+def test_results_read_as_text_without_json(capsys, decoder):
+    for words, expected in [
+        (f"prepare test.csv --decoder {decoder}", "documents    10"),
+        (f"train ht-hvae train.jsonl --out run --steps 2 --decoder {decoder}", "2 steps"),
+        ("evaluate run test.csv --particles 2 --against run", "1.000 times"),
+        ("generate run --max-length 4", "[3] "),
+    ]:
+        assert main(words.split()) == 0
+        assert expected in capsys.readouterr().out
+
+
+def test_control_characters_in_a_text_do_not_reach_the_terminal():
+    assert numbered(["a\x1b[2J\nb"]) == "[1] a\\x1b[2J\nb"
+
+
+def test_demo(command, capsys, tmp_path):
+    decoder = save_network(tmp_path / "d", "gpt2", byte_tokenizer(), max_position_embeddings=1024)
+    assert main(["demo", "--decoder", decoder, "--minutes", "0.03", "--out", "demo"]) == 0
+    printed = capsys.readouterr().out
+    assert all(part in printed for part in ("untrained", "HT-HVAE", "[3]"))
+    assert json.loads(Path("demo/run.json").read_text())["position"]["steps"] > 0

@@ -1,0 +1,158 @@
+import csv
+import gzip
+import io
+import json
+
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from helpers import stories
+from ppl_models import Corpus, InputError
+from ppl_models.data.python_docs import python_docs
+
+TEXTS = ['She said "go, now"; we went.', "NA", "007", "null", "Café\tau lait.\nNext line."]
+LINES = "".join(json.dumps({"id": str(i), "text": text}) + "\n" for i, text in enumerate(TEXTS))
+
+
+def table(header=("id", "text"), **dialect):
+    out = io.StringIO()
+    csv.writer(out, **dialect).writerows([header, *enumerate(TEXTS)])
+    return out.getvalue()
+
+
+def read(folder, name, content, **options):
+    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return Corpus.read(folder / name, **options)
+
+
+def parquet():
+    return pd.DataFrame({"id": list("01234"), "text": TEXTS}).to_parquet()
+
+
+FORMS = {
+    "a.jsonl": (LINES, {}),
+    "yelp.json": (LINES, {}),
+    "a.jsonl.gz": (gzip.compress(LINES.encode()), {}),
+    "marked.jsonl": (LINES.replace("\n", "\r\n\r\n").encode("utf-8-sig"), {}),
+    "a.csv": (table(), {}),
+    "A.CSV.GZ": (gzip.compress(table().encode()), {}),
+    "a.tsv": (table(delimiter="\t"), {}),
+    "a.parquet": (parquet(), {}),
+    "a.parquet.gz": (gzip.compress(parquet()), {}),
+    "marked.csv": (table().encode("utf-8-sig"), {}),
+    "header.csv": (table(["id", " Text "]), {}),
+    "titled.csv": ("My export,\n\n" + table(), {}),
+    "gaps.csv": (table().replace("\r\n", "\r\n,\r\n\r\n"), {}),
+    "body.csv": (table(["id", "body"]), {"text_field": "body"}),
+    "semicolons.csv": (table(delimiter=";"), {"separator": ";"}),
+    "windows.csv": (table().encode("cp1252"), {"encoding": "cp1252"}),
+    "wide.tsv": (table(delimiter="\t").encode("utf-16"), {"encoding": "utf-16"}),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_every_form_gives_the_same_documents(tmp_path, name):
+    content, options = FORMS[name]
+    corpus = read(tmp_path, name, content, **options)
+    assert corpus.texts == TEXTS
+    assert [document.fields for document in corpus] == [{"id": id} for id in "01234"]
+    assert corpus.fingerprint == Corpus(TEXTS).fingerprint
+    assert not corpus.skipped
+
+
+FAULTS = {
+    "column.csv": (table(["id", "body"]), r'no column "text" \(it has: id, body\).*--text-field'),
+    "column.jsonl": ('{"id": 1, "body": "a"}', r'no column "text" \(it has: id, body\)'),
+    "semicolons.csv": ("id;text\n1;a\n", "--separator"),
+    "late.csv": ("body\nfirst\ntext\nlast\n", 'no column "text"'),
+    "twice.csv": ("text,text\na,b\n", 'two columns named "text"'),
+    "comma.csv": ("id,text\n1,fine\n2,one, two\n", "line 3 has 3 cells"),
+    "quote.tsv": ('id\ttext\n1\tfine\n2\t"open\n3\tlost\n', "line 3 .*--no-quotes"),
+    "broken.jsonl": ('{"text": "a"}\n\n{"text": \n', "line 3 is not JSON"),
+    "deep.jsonl": ("[" * 100_000, "line 1 is not JSON"),
+    "list.jsonl": ('["a"]', "line 1 is not an object"),
+    "number.jsonl": ('{"text": 7}', 'line 1: "text" is of type int'),
+    "windows.txt": ("Café".encode("cp1252"), "--encoding"),
+    "wide.txt": ("plain".encode("utf-16-le"), "--encoding"),
+    "cut.jsonl.gz": (gzip.compress(LINES.encode())[:-20], "cannot be read"),
+    "fake.parquet": ("text", "cannot be read"),
+    "a.docx": ("text", "not of a known format"),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_bad_file_is_refused_with_its_cause(tmp_path, name):
+    content, message = FAULTS[name]
+    with pytest.raises(InputError, match=f"{name}.*{message}"):
+        read(tmp_path, name, content)
+
+
+def test_unquoted_table(tmp_path):
+    assert read(tmp_path, "a.tsv", 'text\n"Hi," I said\n', no_quotes=True).texts == ['"Hi," I said']
+
+
+def test_plain_text_has_a_document_on_each_line(tmp_path):
+    corpus = read(tmp_path, "a.txt", "One.\r\n\r\nTwo\u2028halves.\rThree.")
+    assert corpus.texts == ["One.", "Two\u2028halves.", "Three."]
+
+
+def test_folder_has_a_document_in_each_file(tmp_path):
+    (tmp_path / "sub").mkdir()
+    (tmp_path / "b.TXT").write_bytes(b"Two\r\nlines.\n")
+    (tmp_path / "a.txt").write_text("")
+    (tmp_path / "._a.txt").write_bytes(b"\0\5")
+    (tmp_path / "sub" / "c.txt.gz").write_bytes(gzip.compress(b"Packed."))
+    corpus = Corpus.read(tmp_path)
+    assert corpus.texts == ["Two\nlines.", "Packed."]
+    assert [document.fields["file"] for document in corpus] == ["b.TXT", "sub/c.txt.gz"]
+    assert corpus.skipped == [(0, "empty")]
+
+
+def test_missing_texts_are_counted_and_rows_keep_their_numbers(tmp_path):
+    lines = '{"id": 0}\n{"text": null}\n{"text": " "}\n{"text": "\\ud800"}\n{"text": "Kept."}\n'
+    corpus = read(tmp_path, "a.jsonl", lines)
+    assert [(document.row, document.text) for document in corpus] == [(4, "Kept.")]
+    assert corpus.skipped_reasons == {"empty": 3, "not valid Unicode": 1}
+
+
+def test_titles(tmp_path):
+    corpus = read(tmp_path, "a.csv", "name,text\nT,a\n,b\n", title_field="name")
+    assert [document.title for document in corpus] == ["T", ""]
+    assert corpus.fingerprint == Corpus(["a", "b"], ["T", ""]).fingerprint
+    assert corpus.fingerprint != Corpus(["a", "b"]).fingerprint
+
+
+@pytest.mark.parametrize("dtype", [object, "string"])
+def test_a_pandas_column(dtype):
+    corpus = Corpus(pd.Series(["a", None, float("nan"), "b"], index=[9, 8, 7, 6], dtype=dtype))
+    assert (corpus.texts, len(corpus.skipped)) == (["a", "b"], 2)
+
+
+def test_text_is_kept_but_for_line_ends_outer_space_and_composition():
+    assert Corpus(iter(["  e\u0301  x\r\ny\rz \n"])).texts == ["é  x\ny\nz"]
+
+
+@pytest.mark.parametrize("texts", ["a.csv", pd.DataFrame({"text": ["a"]}), [{"text": "a"}], [1]])
+def test_what_is_not_strings_is_refused(texts):
+    with pytest.raises(InputError):
+        Corpus(texts)
+
+
+@given(st.lists(st.text("abc", min_size=1, max_size=3), max_size=40), st.floats(0, 1))
+def test_split_is_a_partition_by_text_alone(texts, share):
+    first, second = Corpus(texts).split(share, 1 - share)
+    assert sorted(first.texts + second.texts) == sorted(texts)
+    assert not set(first.texts) & set(second.texts)
+    assert set(first.texts) <= set(Corpus(["new", *texts[::-1]]).split(share, 1 - share)[0].texts)
+
+
+def test_split_sizes_follow_the_shares():
+    sizes = [len(part) for part in Corpus(stories(3000)).split(80, 15, 5)]
+    assert sizes == pytest.approx([2400, 450, 150], abs=70)
+
+
+def test_the_demo_corpus_is_distinct_prose():
+    texts = python_docs().texts
+    assert len(set(texts)) == len(texts) > 150

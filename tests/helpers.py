@@ -1,0 +1,101 @@
+"""Tiny texts, tokenizers and networks, all made here."""
+
+import random
+
+import pyro
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from ppl_models import Corpus
+
+END = "<|endoftext|>"
+SMALL = {"global_dim": 3, "local_dim": 2, "plan_dim": 8}
+SMALL_GUIDE = {"encoder_width": 16, "encoder_layers": 1}
+
+
+def stories(n, seed=0):
+    """`n` distinct documents of one to four sentences."""
+    rng = random.Random(seed)
+    words = [
+        ["The cat", "A dog", "My neighbour", "The old sailor", "Her brother"],
+        ["paints", "follows", "carries", "finds", "quietly mends"],
+        ["a boat.", "the red door.", "some apples.", "a long rope.", "the map."],
+    ]
+    texts = {}
+    while len(texts) < n:
+        sentences = [" ".join(map(rng.choice, words)) for _ in range(rng.randint(1, 4))]
+        texts[" ".join(sentences)] = None
+    return list(texts)
+
+
+def byte_tokenizer(size=330):
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=size,
+        special_tokens=[END],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(stories(50), trainer)
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token=END, eos_token=END)
+
+
+def two_word_tokenizer():
+    tokenizer = Tokenizer(models.WordLevel({END: 0, "a": 1, "b": 2}, unk_token="b"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token=END, eos_token=END)
+
+
+def save_network(folder, kind, tokenizer, auto_class=AutoModelForCausalLM, **settings):
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    sizes |= {
+        "max_position_embeddings": 128,
+        "vocab_size": len(tokenizer),
+        "initializer_range": 0.1,
+    }
+    sizes |= {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}
+    if kind != "gpt2":
+        sizes |= {"intermediate_size": 64, "num_key_value_heads": 2}
+    torch.manual_seed(0)
+    auto_class.from_config(AutoConfig.for_model(kind, **sizes | settings)).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def save_encoder(folder):
+    """A BERT that reads 14 positions at a time."""
+    tokenizer = byte_tokenizer(300)
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        single=f"{END} $A {END}", special_tokens=[(END, 0)]
+    )
+    return save_network(folder, "bert", tokenizer, AutoModel, max_position_embeddings=16)
+
+
+def shake(*modules):
+    """Move the weights far from their start, so that the latents and markers matter."""
+    with torch.no_grad():
+        for module in modules:
+            for name, parameter in module.named_parameters():
+                if not name.startswith("decoder.lm."):
+                    parameter += torch.randn_like(parameter) * 0.7 / parameter.shape[-1] ** 0.5
+
+
+def batch_of(model, texts, titles=None):
+
+    return model.collate(Corpus(texts, titles))
+
+
+def token_log_probs(model, batch, **latents):
+    trace = pyro.poutine.trace(pyro.condition(model, latents)).get_trace(batch)
+    return trace.nodes["tokens"]["fn"].token_log_probs(batch.tokens).detach()
+
+
+def snapshot(module):
+    return {name: tensor.clone() for name, tensor in module.state_dict().items()}
+
+
+def same_weights(one, other):
+    return one.keys() == other.keys() and all(torch.equal(one[name], other[name]) for name in one)

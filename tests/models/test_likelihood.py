@@ -1,0 +1,129 @@
+"""The likelihood is a distribution, and no position sees what comes after it."""
+
+import itertools
+from dataclasses import replace
+
+import pyro
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import ppl_models as ppl
+from helpers import (
+    SMALL,
+    batch_of,
+    save_network,
+    shake,
+    stories,
+    token_log_probs,
+    two_word_tokenizer,
+)
+from ppl_models.data.batch import pad
+
+LIMIT = 5
+
+
+@pytest.fixture(scope="module")
+def micro(tmp_path_factory):
+    return save_network(tmp_path_factory.mktemp("micro"), "gpt2", two_word_tokenizer())
+
+
+@pytest.fixture(scope="module")
+def model(decoder):
+    torch.manual_seed(0)
+    model = ppl.HTHVAE(decoder, conditional=True, **SMALL)
+    shake(model)
+    return model
+
+
+@pytest.mark.parametrize("conditional", [False, True])
+@pytest.mark.parametrize("model_class", [ppl.HTHVAE, ppl.HTVAE, ppl.LM])
+def test_all_sequences_sum_to_one(micro, model_class, conditional):
+    model = model_class(micro, conditional=conditional)
+    shake(model)
+    symbols = [1, 2] if model_class is ppl.LM else [1, 2, model.decoder.marker]
+    # Every text that ends within the limit, and every opening that passes it.
+    ended = [[*body, 0] for n in range(LIMIT) for body in itertools.product(symbols, repeat=n)]
+    unended = [list(body) for body in itertools.product(symbols, repeat=LIMIT)]
+    tokens, _ = pad(ended + unended, "cpu")
+    sentences = 1 + (tokens == model.decoder.marker).sum(1, keepdim=True)
+    batch = batch_of(model, ["a"] * len(tokens), ["b a"] * len(tokens))
+    batch = replace(batch, tokens=tokens, sentence_mask=torch.arange(LIMIT + 1) < sentences)
+    z = {"z_t": torch.randn(32).expand(len(tokens), -1)}
+    z["z"] = (3 * torch.randn(LIMIT + 1, 32)).expand(len(tokens), -1, -1)
+    trace = pyro.poutine.trace(pyro.condition(model, z)).get_trace(batch)
+    trace.compute_log_prob()
+    mass = trace.nodes["tokens"]["log_prob"].double().exp()
+    assert mass.sum().item() == pytest.approx(1, abs=1e-5)
+    assert 1e-3 < mass[len(ended) :].sum() < 1 - 1e-3
+
+
+TEXT = "The cat finds a boat. A dog paints the map. Her brother carries some apples."
+
+
+@given(st.data())
+def test_a_later_token_changes_no_earlier_one(model, data):
+    batch = batch_of(model, [TEXT], ["A title"])
+    at = data.draw(st.integers(1, batch.tokens.shape[1] - 2))
+    changed = batch.tokens.clone()
+    changed[0, at] = data.draw(st.sampled_from([0, 3, model.decoder.marker]))
+    latents = {"z_t": torch.randn(1, 3), "z": torch.randn(1, 3, 2)}
+    before = token_log_probs(model, batch, **latents)
+    after = token_log_probs(model, replace(batch, tokens=changed), **latents)
+    torch.testing.assert_close(after[0, :at], before[0, :at], atol=1e-5, rtol=0)
+    assert torch.equal(changed, batch.tokens) or after[0, at] != before[0, at]
+
+
+@pytest.mark.parametrize("sentence", [1, 2])
+def test_z_i_reaches_its_own_sentence_and_not_the_marker_before_it(model, sentence):
+    batch, z = batch_of(model, [TEXT], ["A title"]), torch.randn(1, 3, 2)
+    moved = z.clone()
+    moved[0, sentence] += 2
+    before, after = (token_log_probs(model, batch, z=each)[0] for each in (z, moved))
+    first = (batch.tokens[0] == model.decoder.marker).nonzero()[sentence - 1].item() + 1
+    assert torch.equal(before[:first], after[:first])
+    assert (before[first] - after[first]).abs() > 1e-3
+
+
+def test_the_number_of_later_sentences_changes_no_earlier_token(model):
+    z = torch.randn(1, 3, 2)
+    short = token_log_probs(model, batch_of(model, [TEXT[:43]], ["A title"]), z=z[:, :2])
+    long = token_log_probs(model, batch_of(model, [TEXT], ["A title"]), z=z)
+    shared = short.shape[1] - 1  # all but end-of-text, which stands where the other has a marker
+    torch.testing.assert_close(short[:, :shared], long[:, :shared], atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("silenced", ["to_input", "to_output"])
+def test_the_plan_enters_at_the_input_and_at_the_output(make_pair, silenced):
+    model, _ = make_pair(shaken=True)
+    getattr(model.decoder.planning, silenced).weight.data.zero_()
+    batch = batch_of(model, [TEXT])
+    one, other = (token_log_probs(model, batch, z=torch.randn(1, 3, 2)) for _ in range(2))
+    assert (one - other).abs().max() > 0.01
+
+
+def test_a_documents_score_does_not_depend_on_its_batch(model):
+    # A long title beside a long text: together they are wider than the decoder's context.
+    texts, titles = [*stories(3), "~" * 110], ["~" * 70, "", "A dog", "A"]
+    batch = batch_of(model, texts, titles)
+    z = torch.randn(*batch.sentence_mask.shape, 2)
+    together = token_log_probs(model, batch, z=z).sum(1)
+    priors = model.global_prior(batch).mean
+    for d, n in enumerate(batch.sentence_mask.sum(1)):
+        single = batch_of(model, [texts[d]], [titles[d]])
+        alone = token_log_probs(model, single, z=z[d : d + 1, :n])
+        assert alone.sum().item() == pytest.approx(together[d].item(), abs=1e-3)
+        torch.testing.assert_close(model.global_prior(single).mean[0], priors[d], atol=1e-4, rtol=0)
+    assert not torch.allclose(priors[0], priors[2], atol=1e-2)
+
+
+def test_a_title_is_given_but_neither_scored_nor_counted(decoder):
+    model = ppl.LM(decoder, conditional=True)
+    tokenizer, stock = model.decoder.lm.tokenizer, model.decoder.lm.network
+    given_ids, text_ids = tokenizer("My map\n\n").input_ids, tokenizer(TEXT).input_ids
+    ids = torch.tensor([[0, *given_ids, *text_ids, 0]])
+    labels = ids.masked_fill(torch.arange(ids.shape[1]) <= len(given_ids), -100)
+    scores = ppl.Run(model).evaluate(ppl.Corpus([TEXT], ["My map"]))
+    assert scores.tokens == len(text_ids) + 1
+    assert scores.perplexity == pytest.approx(stock(ids, labels=labels).loss.exp().item(), rel=1e-5)

@@ -1,0 +1,66 @@
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+import ppl_models as ppl
+from helpers import SMALL, shake
+from ppl_models.data.batch import pad
+from ppl_models.nets import writing
+from ppl_models.nets.options import Sampling
+
+PLAIN = Sampling(top_k=0, max_length=25)
+
+
+@pytest.mark.parametrize("network", ["decoder", "llama"])
+@pytest.mark.parametrize("prompt", [[0], [0, 7, 8, 9]])
+@torch.no_grad()
+def test_writing_and_scoring_give_the_same_logits(request, monkeypatch, network, prompt):
+    model = ppl.HTHVAE(request.getfixturevalue(network), **SMALL)
+    shake(model)
+    decoder, prompt, plans = model.decoder, torch.tensor(prompt), torch.randn(3, 9, 8)
+    m, end = decoder.marker, decoder.tokenizer.end
+    texts = [[5, m, 6, 7, m, m, 8, end], [9, end], [m, 4, 4, m, 3, end]]  # rows end and drop out
+    steps = []
+
+    def forced(log_probs, _):
+        steps.append(log_probs)
+        return torch.tensor([text[len(steps) - 1] for text in texts if len(text) >= len(steps)])
+
+    monkeypatch.setattr(writing, "draw", forced)
+    assert writing.write(decoder, 3, lambda _: plans, prompt, PLAIN) == texts
+    for at, stepped in enumerate(steps):
+        rows = [row for row, text in enumerate(texts) if len(text) > at]
+        for row, got in zip(rows, stepped, strict=True):
+            # Score the text so far, followed by each possible token in turn.
+            tokens, _ = pad([[*texts[row][:at], token] for token in range(m + 1)], "cpu")
+            prompts = prompt.expand(m + 1, -1)
+            scored = decoder.token_log_probs(
+                tokens, plans[row].expand(m + 1, -1, -1), prompts, prompts >= 0
+            )
+            torch.testing.assert_close(got, scored[:, -1], atol=1e-4, rtol=0)
+
+
+def test_greedy_lm_writes_what_transformers_does(decoder):
+    start = torch.tensor([[0]])
+    stock = AutoModelForCausalLM.from_pretrained(decoder)
+    wanted = stock.generate(start, attention_mask=start + 1, max_new_tokens=20, do_sample=False)
+    greedy = Sampling(temperature=0, max_length=20)
+    assert (
+        writing.write(ppl.LM(decoder).decoder, 1, None, start[0], greedy) == wanted[:, 1:].tolist()
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "weights"),
+    [
+        ({}, [0.5, 0.3, 0.15, 0.05]),
+        ({"temperature": 0.5}, [0.25, 0.09, 0.0225, 0.0025]),
+        ({"temperature": 0}, [1, 0, 0, 0]),
+        ({"top_k": 2}, [0.5, 0.3, 0, 0]),
+        ({"top_p": 0.9}, [0.5, 0.3, 0.15, 0]),
+    ],
+)
+def test_draws_follow_the_filtered_distribution(options, weights):
+    log_probs = torch.tensor([0.5, 0.3, 0.15, 0.05]).log().expand(40_000, -1)
+    shares = writing.draw(log_probs, Sampling(**options)).bincount(minlength=4) / 40_000
+    assert shares.tolist() == pytest.approx([w / sum(weights) for w in weights], abs=0.01)

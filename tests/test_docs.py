@@ -1,0 +1,71 @@
+"""The examples in the README and docs/ run, on a tiny decoder and for a few steps."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from helpers import stories
+from ppl_models.cli.main import main
+from ppl_models.cli.parser import build_parser
+
+ROOT = Path(__file__).parent.parent
+PAGES = {
+    page.name: page.read_text(encoding="utf-8")
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+}
+SHORTER = {
+    r"--(minutes|steps) [1-9]\d*": "--steps 2",
+    r"minutes=\d+": "steps=2",
+    r"--m(in|ax)-tokens \d+": "",
+}
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def examples(page):
+    for language, code in re.findall(r"```(python|sh)\n(.*?)```", PAGES[page], re.DOTALL):
+        for pattern, replacement in SHORTER.items():
+            code = re.sub(pattern, replacement, code)
+        if language == "python":
+            yield code
+            continue
+        lines = (shlex.split(line, comments=True) for line in code.replace("\\\n", "").splitlines())
+        yield from (words[1:] for words in lines if words[:1] == ["ppl-models"])
+
+
+@pytest.mark.parametrize("page", sorted(page for page in PAGES if any(examples(page))))
+def test_examples_run(page, tmp_path, monkeypatch, decoder, encoder):
+    monkeypatch.chdir(tmp_path)
+    # A folder takes precedence over a hub name.
+    shutil.copytree(decoder, "distilbert/distilgpt2")
+    shutil.copytree(encoder, "sentence-transformers/all-MiniLM-L6-v2")
+    frame = pd.DataFrame({"body": stories(120), "title": "A review", "stars": 4})
+    frame.to_csv("reviews.csv", index=False)
+    frame = frame.rename(columns={"body": "text"})
+    for name, rows in {"train": frame[:100], "valid": frame[100:110], "test": frame[110:]}.items():
+        rows.to_json(f"{name}.jsonl", orient="records", lines=True)
+    names = {}
+    for example in examples(page):
+        if isinstance(example, str):
+            exec(example, names)
+        else:
+            assert main(example) == 0, example
+
+
+def test_the_reference_has_every_flag():
+    (commands,) = (action for action in build_parser()._actions if action.dest == "command")
+    flags = {flag for each in commands.choices.values() for flag in each._option_string_actions}
+    assert set(re.findall(r"`(--?[a-z-]+)", PAGES["reference.md"])) == flags - {"-h", "--help"}
+
+
+def test_links_lead_to_files():
+    links = [
+        (ROOT if page == "README.md" else ROOT / "docs") / target
+        for page, text in PAGES.items()
+        for target in re.findall(r"\]\((?!http)([^)#]+)", text)
+    ]
+    assert set(ROOT.glob("docs/*.md")) <= set(links)
+    assert [link for link in links if not link.exists()] == []

@@ -1,0 +1,56 @@
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import ppl_models as ppl
+
+ROOT = Path(__file__).parent.parent
+ORDER = [
+    *("errors", "settings", "hardware", "seeding", "data", "nets", "distributions", "models"),
+    *("guides", "metrics", "infer", "train", "recipes", "runs", "cli"),
+]
+
+
+def files_of(layer):
+    folder = ROOT / "guides" if layer == "guides" else ROOT / "ppl_models" / layer
+    return list(folder.glob("*.py")) if folder.is_dir() else [folder.with_suffix(".py")]
+
+
+def imports_of(file):
+    for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level <= 1
+            yield from (f"{node.module}.{alias.name}" for alias in node.names if not node.level)
+
+
+def test_every_part_has_a_place_in_the_order():
+    parts = {path.stem for path in (ROOT / "ppl_models").iterdir() if path.name != "py.typed"}
+    assert {part for part in parts if not part.startswith("_")} | {"guides"} == set(ORDER)
+
+
+def test_a_folder_imports_only_from_those_before_it():
+    for place, layer in enumerate(ORDER):
+        for file in files_of(layer):
+            own = {n.split(".")[1] for n in imports_of(file) if n.startswith("ppl_models.")}
+            assert own <= set(ORDER[: place + 1]), file
+
+
+def test_nets_do_not_import_pyro():
+    names = [name for file in files_of("nets") for name in imports_of(file)]
+    assert "torch" in names
+    assert not [name for name in names if name.startswith("pyro")]
+
+
+def test_every_public_name_resolves():
+    assert [getattr(ppl, name).__name__ for name in ppl.__all__] == ppl.__all__
+
+
+def test_help_does_not_import_torch():
+    words = [sys.executable, "-X", "importtime", "-m", "ppl_models", "train", "--help"]
+    done = subprocess.run(words, capture_output=True, text=True, check=True)
+    assert "--learning-rate" in done.stdout
+    assert "ppl_models.cli.parser" in done.stderr
+    assert "torch" not in done.stderr
