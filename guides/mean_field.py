@@ -8,6 +8,7 @@ from torch import nn
 
 from ppl_models.data.batch import Batch
 from ppl_models.distributions.padded import Padded
+from ppl_models.errors import InputError
 from ppl_models.models.ht_hvae import HTHVAE
 from ppl_models.models.options import EncoderOptions
 from ppl_models.models.parameters import register
@@ -20,6 +21,10 @@ class MeanField(nn.Module):
 
     def __init__(self, model: HTHVAE, **options: Any) -> None:
         super().__init__()
+        if not hasattr(model, "make_encoder"):
+            raise InputError(
+                f"MeanField is a guide for HTHVAE and HTVAE, not {type(model).__name__}."
+            )
         self.options = EncoderOptions.parse(options).model_dump()
         self.encoder = model.make_encoder(**self.options)
         self.global_head = GaussianHead(self.encoder.width, model.global_dim)

@@ -20,5 +20,9 @@ def seeded(seed: int | None, device: torch.device) -> Iterator[None]:
         return
     accelerators = [] if device.type == "cpu" else [device]
     with torch.random.fork_rng(accelerators, device_type=device.type):
-        torch.manual_seed(seed % 2**63)
+        # Not torch.manual_seed, which would also reseed the devices that were not forked.
+        torch.default_generator.manual_seed(seed % 2**63)
+        for each in accelerators:
+            state = torch.Generator(each).manual_seed(seed % 2**63).get_state()
+            torch.get_device_module(each).set_rng_state(state, each)
         yield

@@ -11,18 +11,18 @@ from ppl_models.errors import InputError
 from ppl_models.recipes.guide_lookup import find_guide
 from ppl_models.recipes.options import Scoring
 from ppl_models.runs.run import Run, load
+from ppl_models.runs.store import StoredRun
 
 _HEADER = b"row,sentences,tokens,"
 
 
 def run(given: dict[str, Any]) -> dict[str, Any]:
-    scoring, device = Scoring.pick(given).model_dump(), given.get("device", "auto")
+    scoring = Scoring.pick(given).model_dump()
     out = Path(given["out"]) if "out" in given else None
     if out is not None:
         _check_table_path(out)
-    guide = find_guide(given["guide"]) if "guide" in given else None
-    ours = load(given["run"], guide=guide, device=device)
-    theirs = load(given["against"], device=device) if "against" in given else None
+    ours = _load(given, "run", "guide")
+    theirs = _load(given, "against", "against_guide") if "against" in given else None
     corpus = _read(given, [each for each in (ours, theirs) if each is not None])
     evaluation = ours.evaluate(corpus, **scoring)
     result = evaluation.to_dict() | {"skipped_reasons": corpus.skipped_reasons}
@@ -37,6 +37,17 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
             "interval": [low, high],
         }
     return result
+
+
+def _load(given: dict[str, Any], run: str, guide: str) -> Run:
+    about = StoredRun(given[run]).index["guide"]
+    if about and about["custom"] and guide not in given:
+        raise InputError(
+            f"{given[run]} has the custom guide {about['name']}, whose code a run does not keep. "
+            f"Pass --{guide.replace('_', '-')} FILE.py:{about['name']}."
+        )
+    guide_class = find_guide(given[guide]) if guide in given else None
+    return load(given[run], guide=guide_class, device=given.get("device", "auto"))
 
 
 def _check_table_path(out: Path) -> None:

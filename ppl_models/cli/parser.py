@@ -85,6 +85,7 @@ def _evaluate(command: ArgumentParser) -> None:
     command.add_argument("--out", metavar="FILE.csv", help="write a row for each document")
     command.add_argument("--against", metavar="RUN", help="compare, with a paired interval")
     command.add_argument("--guide", metavar="FILE.py:Class", help="the run's custom guide")
+    command.add_argument("--against-guide", metavar="FILE.py:Class", help="the other run's")
     _add(command, Training, only=["device"])
     _add_reading(command)
 

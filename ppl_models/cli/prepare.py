@@ -1,12 +1,13 @@
 """`ppl-models prepare`"""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
 from ppl_models.cli.printing import table
 from ppl_models.data.corpus import Corpus
 from ppl_models.data.options import Lengths, Reading
-from ppl_models.data.prepared import is_prepared, write_prepared
+from ppl_models.data.prepared import is_prepared, part_names, write_prepared
 from ppl_models.data.tokenizer import Tokenizer, report_skipped
 from ppl_models.errors import InputError
 from ppl_models.models.options import DecoderOptions
@@ -24,7 +25,7 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
     tokenizer = Tokenizer(backend, context_length(config))
     kept = tokenizer.fitting(read, titles=read.has_titles, lengths=lengths)
     report_skipped(kept)
-    parts = _split(kept, given["split"]) if "split" in given else {"all": kept}
+    parts = _parts(kept, given)
     if out is not None:
         write_prepared(out, parts, kept.skipped, tokenizer.fingerprint)
     encodings = [tokenizer.encoding(document) for document in kept]
@@ -39,10 +40,21 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _split(corpus: Corpus, shares: list[float]) -> dict[str, Corpus]:
-    names = ("train", "valid", "test") if len(shares) == 3 else ("train", "test")
-    parts = zip(names, corpus.split(*shares), strict=True)
-    return {name: part for name, part in parts if part or name != "valid"}
+def _parts(kept: Corpus, given: dict[str, Any]) -> dict[str, Corpus]:
+    """By --split, or else as DATA itself is split."""
+    if shares := given.get("split"):
+        names = ("train", "valid", "test") if len(shares) == 3 else ("train", "test")
+        split = zip(names, shares, kept.split(*shares), strict=True)
+        parts = {name: part for name, share, part in split if share}
+    else:
+        parts = {}
+        for name in [] if "part" in given else part_names(Path(given["data"])):
+            rows = {document.row for document in Corpus.read(given["data"], part=name)}
+            parts[name] = Corpus(document for document in kept if document.row in rows)
+    for name, part in parts.items():
+        if not part:
+            warnings.warn(f"The {name} part would be empty, so there is none.", stacklevel=2)
+    return {name: part for name, part in parts.items() if part} or {"all": kept}
 
 
 def show(result: dict[str, Any]) -> str:

@@ -24,14 +24,21 @@ from ppl_models.errors import InputError, counted
 class Corpus(Sequence[Document]):
     """Documents from any iterable of strings, or from a file with `Corpus.read`.
 
-    An empty or missing text is left out and listed in `skipped`.
+    An empty or missing text is left out and listed in `skipped`. Documents of other corpora are
+    taken as they are, with their titles, fields and rows.
     """
 
     documents: list[Document]
     skipped: list[Skip]
 
-    def __init__(self, texts: Iterable[str], titles: Iterable[str] | None = None) -> None:
-        cells = [{"text": text} for text in _listed(texts, "texts")]
+    def __init__(
+        self, texts: Iterable[str] | Iterable[Document], titles: Iterable[str] | None = None
+    ) -> None:
+        items = _listed(texts, "texts")
+        if titles is None and items and all(isinstance(item, Document) for item in items):
+            self.documents, self.skipped = items, []
+            return
+        cells = [{"text": text} for text in items]
         if titles is not None:
             titles = _listed(titles, "titles")
             if len(titles) != len(cells):
@@ -127,7 +134,7 @@ def as_corpus(texts: Texts) -> Corpus:
     return texts if isinstance(texts, Corpus) else Corpus(texts)
 
 
-def _listed(values: Iterable[str], name: str) -> list[str]:
+def _listed(values: Iterable[Any], name: str) -> list[Any]:
     # Each of these is iterable, but over characters or column names.
     if isinstance(values, str | bytes | os.PathLike | Mapping | pd.DataFrame):
         raise InputError(

@@ -3,6 +3,7 @@
 import csv
 import gzip
 import json
+import warnings
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -87,6 +88,10 @@ def _folder(path: Path, reading: Reading) -> Iterator[Record]:
     visible = [name for name in names if not any(part.startswith(".") for part in name.parts)]
     if not visible:
         raise InputError(f"{path} is a folder with no .txt files. Name a file in it instead.")
+    if others := [
+        f.name for f in sorted(path.iterdir()) if _extension(f) in _READERS.keys() - {".txt"}
+    ]:
+        warnings.warn(f"Only the .txt files in {path} are read, not {others[0]}.", stacklevel=2)
     for name in visible:
         text = "".join(_lines(path / name, reading))
         yield Record(str(path / name), {"file": name.as_posix(), reading.text_field: text})
@@ -112,13 +117,21 @@ def _rows(path: Path, reading: Reading) -> Iterator[tuple[str, list[str]]]:
         _lines(path, reading),
         delimiter=reading.separator or ("\t" if _extension(path) == ".tsv" else ","),
         quoting=csv.QUOTE_NONE if reading.no_quotes else csv.QUOTE_MINIMAL,
-        strict=True,  # otherwise one stray quote mark swallows the rows after it
+        strict=True,  # otherwise a quote mark that is never closed swallows the rows after it
     )
-    line = 1
+    line, suspect = 1, rows.dialect.delimiter == "\t"
     try:
         for row in rows:
             if any(cell.strip() for cell in row):
                 yield f"{path}, line {line}", row
+            if suspect and rows.line_num > line:
+                # Many TSV files quote nothing, and there two stray marks join the rows between.
+                suspect = False
+                warnings.warn(
+                    f"{path}, lines {line} to {rows.line_num} are read as one row, since a quote "
+                    "mark opens a cell there. If the file quotes no cells, pass --no-quotes.",
+                    stacklevel=2,
+                )
             line = rows.line_num + 1
     except csv.Error as error:
         raise InputError(
@@ -134,7 +147,11 @@ def _header(rows: Iterator[tuple[str, list[str]]], reading: Reading) -> list[str
     while find_column(reading.text_field, header) is None:
         is_title = sum(bool(cell.strip()) for cell in header) == 1
         header = next(rows, ("", []))[1]
-        if not is_title or not header or header == [reading.text_field]:
+        if (
+            not is_title
+            or not header
+            or (len(header) == 1 and find_column(reading.text_field, header))
+        ):
             advice = "Pass --text-field with one of those."
             if len(first) == 1:
                 advice = (

@@ -19,7 +19,7 @@ class Tokens(TorchDistribution):
 
     shape: [..., documents, positions]; plans: [..., documents, sentences, plan_dim] or None;
     prompts: the ids given before each text.
-    `on_backward` is called when a gradient passes through a score.
+    `on_backward` is called when a score is trained on.
     """
 
     arg_constraints: ClassVar[dict[str, Any]] = {}
@@ -47,9 +47,12 @@ class Tokens(TorchDistribution):
 
     def log_prob(self, value: Tensor) -> Tensor:
         total = self.token_log_probs(value).sum(-1)
-        if total.requires_grad:
-            total.register_hook(self.on_backward)
-        return total
+        if not total.requires_grad:
+            return total
+        # `backward` reaches every leaf, as it does the weights. A gradient in z alone does not.
+        witness = torch.zeros((), device=total.device, requires_grad=True)
+        witness.register_hook(self.on_backward)
+        return total + witness
 
     def token_log_probs(self, value: Tensor) -> Tensor:
         """[..., documents, positions]: each token's own term, and 0 at padding."""

@@ -8,6 +8,7 @@ import torch
 from pyro.infer.importance import vectorized_importance_weights
 from torch import Tensor
 
+from ppl_models.errors import InputError
 from ppl_models.infer.terms import Guide, elbo_terms, sample_sites
 
 
@@ -47,7 +48,7 @@ def importance_estimate(
 
 def _exact(values: Tensor, shape: tuple[int, int]) -> Tensor:
     if values.dim() > len(shape) or values.shape[-1:] != shape[-1:]:
-        raise ValueError(
+        raise InputError(
             f"A site's log-density has shape {list(values.shape)}, not [particles, documents]. "
             'A guide samples inside pyro.plate("documents", len(batch)).'
         )

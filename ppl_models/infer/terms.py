@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.distributions import kl_divergence
 
 from ppl_models.distributions.normal_form import as_normal
+from ppl_models.errors import InputError
 
 Guide = Any  # any callable of one batch
 
@@ -51,7 +52,7 @@ def elbo_terms(model_trace: Trace, guide_trace: Trace) -> Terms:
 
 def _log_q(name: str, guide: dict[str, dict[str, Any]]) -> Tensor:
     if name not in guide:
-        raise ValueError(f'The guide does not sample the model\'s site "{name}".')
+        raise InputError(f'The guide does not sample the model\'s site "{name}".')
     return guide[name]["log_prob"]
 
 

@@ -47,7 +47,6 @@ class HTHVAE(TextModel):
         sizes = LatentOptions.parse({"decoder": decoder, **options})
         super().__init__(sizes, conditional, sizes.plan_dim)
         self.global_dim, self.local_dim = sizes.global_dim, sizes.local_dim
-        self.has_custom_parts = global_prior is not None or transition is not None
         if global_prior is None and conditional:
             global_prior = TitlePrior(self.global_dim, self.decoder.lm.vocabulary)
         if transition is None:
@@ -65,6 +64,11 @@ class HTHVAE(TextModel):
             z = pyro.sample("z", self._chain(self.z_0, z_t, batch.sentence_mask))
             pyro.sample("tokens", self.likelihood(batch, self.planner(z)), obs=batch.tokens)
 
+    @property
+    def has_custom_parts(self) -> bool:
+        own = (TitlePrior if self.conditional else StandardPrior, self.default_transition, Planner)
+        return tuple(map(type, (self.global_prior, self.transition, self.planner))) != own
+
     def make_encoder(self, **options: Any) -> HierarchicalEncoder:
         """A new encoder for a guide to own, from `encoder`, `encoder_width`, `encoder_layers`."""
         parsed = EncoderOptions.parse(options)
@@ -76,13 +80,22 @@ class HTHVAE(TextModel):
         return HierarchicalEncoder(words, *size).to(self.device)
 
     def generate(self, n: int, title: Title, sampling: Sampling) -> list[str]:
-        z_t = self.global_prior(self._blank_batch(n, title)).expand([n]).sample()
-        return self.decode(z_t, None, title, sampling)
+        return self.decode(self._draw_z_t(n, title), None, title, sampling)
 
     def decode(
-        self, z_t: Tensor, z: Sequence[Tensor] | Tensor | None, title: Title, sampling: Sampling
+        self,
+        z_t: Tensor | None,
+        z: Sequence[Tensor] | Tensor | None,
+        title: Title,
+        sampling: Sampling,
     ) -> list[str]:
-        """A text for each z_t. Past the z_i that are given, the chain goes on from the prior."""
+        """A text for each z_t. The prior draws z_t if it is None, and the z_i past those given."""
+        if isinstance(z, Tensor) and z.dim() == 2:
+            z = [z]  # one text's sentences
+        if z_t is None:
+            if z is None:
+                raise InputError("Give z_t, z or both. For the prior alone, use generate.")
+            z_t = self._draw_z_t(len(z), title)
         z_t = self._latents("z_t", z_t, "texts", self.global_dim)
         if z is None:
             z = z_t.new_zeros(len(z_t), 0, self.local_dim)
@@ -94,6 +107,9 @@ class HTHVAE(TextModel):
             lambda rows: self._plans(z_t[rows], [given[row] for row in rows]),
             sampling,
         )
+
+    def _draw_z_t(self, n: int, title: Title) -> Tensor:
+        return self.global_prior(self._blank_batch(n, title)).expand([n]).sample()
 
     def _chain(self, start: Tensor, z_t: Tensor, mask: Tensor) -> MarkovChain:
         return MarkovChain(self.transition, start, z_t.unsqueeze(-2), mask)

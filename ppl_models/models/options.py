@@ -3,7 +3,7 @@
 import os
 from typing import Annotated
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from ppl_models.settings import Settings
 
@@ -13,6 +13,7 @@ Name = Annotated[
     str,
     Field(min_length=1),
     BeforeValidator(lambda name: os.fspath(name) if isinstance(name, os.PathLike) else name),
+    AfterValidator(lambda name: name.rstrip("/") or name),
 ]
 
 

@@ -37,8 +37,13 @@ class TextModel(nn.Module):
         self.decoder = Decoder(lm, plan_dim)
         self.conditional = conditional
         self.options: dict[str, Any] = {**options.model_dump(), "conditional": conditional}
-        self.has_custom_parts = False
         self.trained_on: set[int] = set()  # documents' digests
+        self.last_trained_on: Sequence[Document] = ()
+
+    @property
+    def has_custom_parts(self) -> bool:
+        """Whether building it from `options` would give another model."""
+        return False
 
     @property
     def device(self) -> torch.device:
@@ -51,9 +56,12 @@ class TextModel(nn.Module):
         kept = self.keep(corpus)
         return (self.collate(group) for group in self.epoch(kept, size, seed))
 
-    def keep(self, corpus: Texts) -> Corpus:
-        """The documents that this model can take. It warns of the others."""
-        kept = self.fitting(corpus)
+    def keep(self, corpus: Texts, **lengths: int) -> Corpus:
+        """The documents that this model can take. It warns of the others.
+
+        `min_tokens` and `max_tokens` narrow them further.
+        """
+        kept = self.fitting(corpus, Lengths.parse(lengths))
         report_skipped(kept)
         return kept
 
@@ -79,8 +87,9 @@ class TextModel(nn.Module):
     def likelihood(self, batch: Batch, plans: Tensor | None = None) -> Tokens:
         # Noted here, and not in `fit`, so that a user's own training script is covered too.
         def note_training(_: Tensor) -> None:
-            if self.training:
+            if any(weight.requires_grad for weight in self.parameters()):
                 self.trained_on.update(document.digest for document in batch.documents)
+                self.last_trained_on = batch.documents
 
         return Tokens(self.decoder, batch.tokens.shape, plans, self._prompts(batch), note_training)
 
@@ -100,6 +109,8 @@ class TextModel(nn.Module):
         titles = [title or ""] * n if title is None or isinstance(title, str) else list(title)
         if len(titles) != n:
             raise InputError(f"There are {counted(len(titles), 'title')} for {counted(n, 'text')}.")
+        if not all(isinstance(title, str) for title in titles):
+            raise InputError("Every title must be a string, if only an empty one.")
         blanks = {title: Document("", normalise(title)) for title in titles}
         return self.collate([blanks[title] for title in titles])
 

@@ -47,7 +47,7 @@ def draw(log_probs: Tensor, sampling: Sampling) -> Tensor:
     """[rows, choices] -> [rows], after temperature, then top-k, then top-p."""
     if sampling.temperature == 0:
         return log_probs.argmax(-1)
-    scores = (log_probs - log_probs.amax(-1, keepdim=True)) / sampling.temperature
+    scores = (log_probs - log_probs.amax(-1, keepdim=True)) / max(sampling.temperature, 1e-30)
     if sampling.top_k:
         scores = TopKLogitsWarper(sampling.top_k)(None, scores)
     if sampling.top_p < 1:

@@ -1,6 +1,7 @@
 """A text model's likelihood and perplexity on a corpus."""
 
 import math
+import sys
 import warnings
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
@@ -108,8 +109,10 @@ def _score(
             model, no_guide if guide is None else guide, batch, particles, chunk
         )
     log_likelihood, elbo = estimate.log_likelihood.item(), estimate.elbo.item()
-    if not math.isfinite(elbo):
-        raise FloatingPointError(f"The score of the document in row {document.row} is {elbo}.")
+    if not -elbo / batch.token_count < math.log(sys.float_info.max):
+        raise FloatingPointError(
+            f"The ELBO of the document in row {document.row} is {elbo:.3g}: the model has diverged."
+        )
     return {
         "row": document.row,
         "sentences": batch.sentence_mask.shape[1],

@@ -1,6 +1,8 @@
 """Find a guide's class by its installed name, or in a user's file."""
 
+import inspect
 import sys
+from collections.abc import Mapping
 from importlib.metadata import entry_points
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
@@ -24,6 +26,21 @@ def find_guide(choice: str) -> Any:
     if not hasattr(module, name):
         raise InputError(f'{file} defines no "{name}".')
     return getattr(module, name)
+
+
+def build_guide(guide_class: Any, model: Any, options: Mapping[str, Any]) -> Any:
+    """A guide that keeps no `options` of its own is given these, so that a run saves them."""
+    try:
+        inspect.signature(guide_class).bind(model, **options)
+    except TypeError as error:
+        name = getattr(guide_class, "__name__", "The guide")
+        raise InputError(
+            f"{name} cannot be built from a model and {dict(options)}: {error}."
+        ) from None
+    guide = guide_class(model, **options)
+    if options and not hasattr(guide, "options"):
+        guide.options = dict(options)
+    return guide
 
 
 def installed_guide(name: str) -> Any:

@@ -14,7 +14,7 @@ from ppl_models.infer.terms import Guide
 from ppl_models.models.options import DecoderOptions, EncoderOptions
 from ppl_models.models.text_model import TextModel
 from ppl_models.recipes.evaluation import Evaluation, evaluate
-from ppl_models.recipes.guide_lookup import find_guide
+from ppl_models.recipes.guide_lookup import build_guide, find_guide
 from ppl_models.recipes.options import GuideChoice, Scoring
 from ppl_models.recipes.recipe import Course
 from ppl_models.seeding import derive_seed
@@ -47,7 +47,9 @@ class TextRecipe:
         model = self.model_class(
             conditional=data.has_titles, **self.options.pick(settings).model_dump()
         )
-        return model, None if guide_class is None else guide_class(model, **guide_options)
+        return model, None if guide_class is None else build_guide(
+            guide_class, model, guide_options
+        )
 
     def course(
         self, model: TextModel, guide: Any, train: Texts, valid: Texts | None, options: Training
@@ -84,7 +86,10 @@ class TextRecipe:
             "documents": len(training),
             "valid_documents": len(held_out),
             "skipped": len(given.skipped),
-            "identity": {"training": _identity(training), "validation": _identity(held_out)},
+            "identity": {
+                "validation": "held out" if valid is None else _identity(held_out),
+                "training": _identity(given),
+            },
         }
         return Course([stage], data)
 

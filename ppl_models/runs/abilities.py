@@ -25,7 +25,11 @@ class HasLatents(Protocol):
     """relate texts to latents"""
 
     def decode(
-        self, z_t: Tensor, z: Sequence[Tensor] | Tensor | None, title: Title, sampling: Sampling
+        self,
+        z_t: Tensor | None,
+        z: Sequence[Tensor] | Tensor | None,
+        title: Title,
+        sampling: Sampling,
     ) -> list[str]: ...
 
 
@@ -45,7 +49,12 @@ def generate(
 
 @torch.no_grad()
 def decode(
-    model: Any, z_t: Tensor, z: Any, title: Title, seed: int | None, sampling: Mapping[str, Any]
+    model: Any,
+    z_t: Tensor | None,
+    z: Any,
+    title: Title,
+    seed: int | None,
+    sampling: Mapping[str, Any],
 ) -> list[str]:
     with in_mode(model, training=False), seeded(seed, model.device):
         return require(model, HasLatents).decode(z_t, z, title, Sampling.parse(sampling))

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from ppl_models.hardware import pick_device
 from ppl_models.runs.run import Run
 from ppl_models.runs.store import StoredRun, describe, joined, write_run
 from ppl_models.train.logs import MetricsFile, TrainingBar
-from ppl_models.train.loop import Loop, Record
+from ppl_models.train.loop import Callback, Loop
 from ppl_models.train.options import BUDGETS, MAY_CHANGE_ON_RESUME, Training
 from ppl_models.train.snapshots import INDEX, METRICS, claim
 
@@ -24,7 +24,7 @@ def fit(
     *,
     valid: Any = None,
     out: str | os.PathLike[str] | None = None,
-    callbacks: Sequence[Callable[[Record], object]] = (),
+    callbacks: Sequence[Callback] = (),
     resume: bool = False,
     overwrite: bool = False,
     progress: bool = True,
@@ -68,7 +68,7 @@ def train_run(
     valid: Any,
     folder: Path | None,
     stored: StoredRun | None,
-    callbacks: Sequence[Callable[[Record], object]] = (),
+    callbacks: Sequence[Callback] = (),
     progress: bool = True,
     reading: Mapping[str, Any] | None = None,
 ) -> bool:
@@ -77,7 +77,9 @@ def train_run(
     `reading` is how the command read the data, kept so that it need not be told again.
     """
     options = training_options(run.settings, stored)
-    networks = joined(run.model, run.guide).to(pick_device(options.device))
+    networks = joined(run.model, run.guide)
+    if options.device != "auto" or run.model.device.type == "cpu":  # auto keeps an accelerator
+        networks.to(pick_device(options.device))
     pair = describe(run.model, run.guide)
     stages, data = run.recipe.course(run.model, run.guide, train, valid, options)
     run.settings = {**options.model_dump(), "data": data, "reading": dict(reading or {})}
@@ -86,6 +88,8 @@ def train_run(
         _check_same(stored, pair, run.settings)
         stored.load_weights(run.model, run.guide)
         stored.resume(loop)
+        if loop.finished:
+            warnings.warn("The run has used its budget. Give a larger one to go on.", stacklevel=3)
     run.history = loop.history
 
     def save() -> None:
@@ -93,7 +97,7 @@ def train_run(
             write_run(folder, run.model, run.guide, run.settings, loop.history, loop)
 
     logs = [] if folder is None else [MetricsFile(folder / METRICS, loop.history)]
-    with closing(TrainingBar(loop, shown=progress and loop.progress < 1)) as bar:
+    with closing(TrainingBar(loop, shown=progress and not loop.finished)) as bar:
         finished = loop.run([*logs, bar, *callbacks], save)
     networks.eval()
     if not finished:

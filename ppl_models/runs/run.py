@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ppl_models.data.corpus import Texts
+from ppl_models.errors import InputError
 from ppl_models.infer.terms import Guide
 from ppl_models.models.text_model import Title
 from ppl_models.recipes import recipe_for
@@ -17,7 +18,7 @@ from ppl_models.recipes.evaluation import Evaluation
 from ppl_models.recipes.options import Scoring
 from ppl_models.runs import abilities
 from ppl_models.runs.posterior import Posterior, posterior
-from ppl_models.runs.store import StoredRun, write_run
+from ppl_models.runs.store import StoredRun, check_owns_parameters, write_run
 from ppl_models.train.logs import MetricsFile
 from ppl_models.train.loop import Record
 from ppl_models.train.snapshots import METRICS, claim
@@ -36,6 +37,7 @@ class Run:
     history: list[Record] = field(default_factory=list, kw_only=True)
 
     def __post_init__(self) -> None:
+        self._lacks_its_guide = False
         self.recipe = recipe_for(self.model)
 
     def __repr__(self) -> str:
@@ -57,7 +59,7 @@ class Run:
 
     def decode(
         self,
-        z_t: Tensor,
+        z_t: Tensor | None = None,
         z: Sequence[Tensor] | Tensor | None = None,
         *,
         title: Title = None,
@@ -66,7 +68,7 @@ class Run:
     ) -> list[str]:
         """A text for each row of `z_t`, with `generate`'s options.
 
-        `z` has a [sentences, local_dim] tensor for each text. The prior draws any further z_i.
+        `z` has a [sentences, local_dim] tensor for each text. The prior draws what is not given.
         """
         return abilities.decode(self.model, z_t, z, title, seed, sampling)
 
@@ -76,6 +78,11 @@ class Run:
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write a folder that `load` and the command open."""
+        if self._lacks_its_guide and self.guide is None:
+            raise InputError(
+                "This run was loaded without its custom guide, which saving would lose."
+            )
+        check_owns_parameters(self.model, self.guide)
         folder = Path(path).expanduser()
         with claim(folder, replace=overwrite):
             write_run(folder, self.model, self.guide, self.settings, self.history)
@@ -95,6 +102,6 @@ def load(
     guide, pass its class or an instance; without it the run can still generate.
     """
     stored = StoredRun(path)
-    return Run(
-        *stored.build(model, guide, device), settings=stored.settings, history=stored.history
-    )
+    run = Run(*stored.build(model, guide, device), settings=stored.settings, history=stored.history)
+    run._lacks_its_guide = run.guide is None and stored.index["guide"] is not None
+    return run

@@ -9,6 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import pyro
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
@@ -16,11 +17,13 @@ from torch import Tensor, nn
 
 from ppl_models.errors import InputError, first_line
 from ppl_models.hardware import pick_device
+from ppl_models.infer.mode import in_mode
 from ppl_models.nets.pretrained import Pretrained, stored_networks
 from ppl_models.recipes import recipe_for, recipe_named
-from ppl_models.recipes.guide_lookup import installed_guide, installed_name
+from ppl_models.recipes.guide_lookup import build_guide, installed_guide, installed_name
 from ppl_models.seeding import seeded
 from ppl_models.train.loop import Loop, Position, Record
+from ppl_models.train.optimiser import refuse_strays
 from ppl_models.train.snapshots import INDEX, commit
 from ppl_models.train.weights import set_weights, under, weights_of
 
@@ -34,7 +37,25 @@ def joined(model: nn.Module, guide: Any) -> nn.Module:
             f"To be trained by fit or saved, a guide is an nn.Module built as Guide(model). "
             f"This is a {type(guide).__name__}."
         )
+    if guide is not None and set(model.parameters()) & set(guide.parameters()):
+        raise InputError(
+            "The guide shares parameters with the model. Have it read what it needs from the "
+            "model in __init__, and not keep the model as an attribute."
+        )
     return nn.ModuleDict({"model": model} if guide is None else {"model": model, "guide": guide})
+
+
+@torch.no_grad()
+def check_owns_parameters(model: Any, guide: Any) -> None:
+    """A user's script can train a `pyro.param` that only Pyro's store holds, and no file would."""
+    networks = joined(model, guide)
+    if guide is not None and model.last_trained_on:
+        tracing = pyro.poutine.trace(guide, param_only=True)
+        with seeded(0, model.device), in_mode(guide, training=False):
+            trace = tracing.get_trace(model.collate(model.last_trained_on))
+        refuse_strays(
+            (site["value"].unconstrained() for site in trace.nodes.values()), networks.parameters()
+        )
 
 
 def describe(model: Any, guide: Any) -> dict[str, Any]:
@@ -126,6 +147,8 @@ class StoredRun:
                 f"{self.folder} has a model with custom parts, whose code a run does not keep. "
                 "Build it as you did for training, and call load(path, model=model)."
             )
+        if model is not None:
+            self._check_alike(model)
         if about_guide is None and guide is not None:
             raise InputError(f"{self.folder} was saved with no guide, so it takes none.")
         if guide is None and about_guide is not None and not about_guide["custom"]:
@@ -134,10 +157,21 @@ class StoredRun:
             if model is None:
                 model = recipe_named(self.kind).model_class(**about_model["options"])
             if guide is not None and not isinstance(guide, nn.Module):
-                guide = guide(model, **about_guide["options"])
+                guide = build_guide(guide, model, about_guide["options"])
         self.load_weights(model, guide)
         joined(model, guide).to(target).eval()
         return model, guide
+
+    def _check_alike(self, model: Any) -> None:
+        """Weights of the right shapes do not show, for one, whether a model is conditional."""
+        saved, given = self.index["model"], describe(model, None)["model"]
+        saved, given = ({**about.pop("options"), **about} for about in (dict(saved), given))
+        for name in ("kind", "custom", "conditional"):
+            if saved.get(name) != given.get(name):
+                raise InputError(
+                    f"The model in {self.folder} has {name} = {saved.get(name)}, and the one "
+                    f"given has {given.get(name)}."
+                )
 
     def load_weights(self, model: Any, guide: Any) -> None:
         with self._reading():

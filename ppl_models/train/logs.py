@@ -43,9 +43,9 @@ def _recent(records: Sequence[Record]) -> dict[str, float]:
 
 
 def progress_bar(**options: Any) -> tqdm:
-    """On standard error. In a log file it is redrawn seldom, and a quick job draws none."""
+    """On standard error. In a log file it is redrawn seldom."""
     live = sys.stderr.isatty() or "ipykernel" in sys.modules
-    return tqdm(mininterval=0.5 if live else 30, miniters=0, delay=0 if live else 1e-3, **options)
+    return tqdm(mininterval=0.5 if live else 30, miniters=0, **options)
 
 
 class TrainingBar:

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from threading import Event
 from typing import Any
 
 from torch import Tensor, nn
@@ -15,6 +16,7 @@ from ppl_models.train.stage import Stage
 from ppl_models.train.weights import prefixed, set_weights, under, weights_of
 
 Record = dict[str, Any]
+Callback = Callable[[Record], object]
 
 _SAVE_SECONDS = 300
 
@@ -43,35 +45,24 @@ class Loop:
         self.history: list[Record] = []
         self._best: dict[str, Tensor] | None = None
 
-    def run(
-        self, callbacks: Sequence[Callable[[Record], object]], save: Callable[[], None]
-    ) -> bool:
+    def run(self, callbacks: Sequence[Callback], save: Callable[[], None]) -> bool:
         """Train, and leave the best validated weights in place. False if a signal stopped it."""
-        at = self.position
-        began, saved = time.monotonic() - at.seconds, at.seconds
-        batches = self.stage.batches(at.steps)
         with stop_requests() as stop:
-            while not stop.is_set() and not (self._in_last_stage and self.progress >= 1):
-                if self.progress >= 1:
-                    at.stage, at.steps, at.stage_began = at.stage + 1, 0, at.seconds
-                    batches = self.stage.batches(0)
-                    continue
-                self._report(self._step(batches), callbacks)
-                if at.steps % self._valid_every == 0:
-                    self._report(self._validate(), callbacks)
-                at.seconds = time.monotonic() - began
-                every = self.options.save_every
-                due = at.steps % every == 0 if every else at.seconds - saved >= _SAVE_SECONDS
-                if due and self.progress < 1:
+            try:
+                self._train(stop, callbacks, save)
+                save()
+            except FloatingPointError:
+                if self._best is not None:  # otherwise the last checkpoint is the better one
                     save()
-                    saved = at.seconds
-            finished = self._in_last_stage and self.progress >= 1
-            if finished and at.steps and self.history[-1]["split"] == "train":
-                self._report(self._validate(), callbacks)
-            save()
-        if self._best is not None:
-            set_weights(self.networks, self._best)
-        return finished
+                raise
+            finally:
+                if self._best is not None:
+                    set_weights(self.networks, self._best)
+        return self.finished
+
+    @property
+    def finished(self) -> bool:
+        return self._in_last_stage and self.progress >= 1
 
     @property
     def stage(self) -> Stage:
@@ -120,6 +111,27 @@ class Loop:
     def _valid_every(self) -> int:
         return self.options.valid_every or min(max(self.stage.steps_per_epoch, 20), 100)
 
+    def _train(self, stop: Event, callbacks: Sequence[Callback], save: Callable[[], None]) -> None:
+        at = self.position
+        began, saved = time.monotonic() - at.seconds, at.seconds
+        batches = self.stage.batches(at.steps)
+        while not (stop.is_set() or self.finished):
+            if self.progress >= 1:
+                at.stage, at.steps, at.stage_began = at.stage + 1, 0, at.seconds
+                batches = self.stage.batches(0)
+                continue
+            self._report(self._step(batches), callbacks)
+            if at.steps % self._valid_every == 0:
+                self._report(self._validate(), callbacks)
+            at.seconds = time.monotonic() - began
+            every = self.options.save_every
+            due = at.steps % every == 0 if every else at.seconds - saved >= _SAVE_SECONDS
+            if due and self.progress < 1:
+                save()
+                saved = at.seconds
+        if self.finished and at.steps and self.history[-1]["split"] == "train":
+            self._report(self._validate(), callbacks)
+
     def _step(self, batches: Any) -> Record:
         at, began = self.position, time.monotonic()
         self.stage.schedule(self.progress)
@@ -151,9 +163,7 @@ class Loop:
             name: each.to("cpu", copy=True) for name, each in weights_of(self.networks).items()
         }
 
-    def _report(
-        self, metrics: Record | None, callbacks: Sequence[Callable[[Record], object]]
-    ) -> None:
+    def _report(self, metrics: Record | None, callbacks: Sequence[Callback]) -> None:
         if metrics is not None:
             self.history.append({"stage": self.stage.name, "step": self.position.steps, **metrics})
             for callback in callbacks:

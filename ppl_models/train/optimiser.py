@@ -38,7 +38,7 @@ class FusedAdamW(PyroOptim):
     def __call__(self, params: Iterable[Tensor]) -> None:
         """Update the modules' own parameters. `params`, from Pyro's store, are only checked."""
         try:
-            self._check_owned(params)
+            refuse_strays((p for p in params if p.grad is not None), self.named.values())
             self._clip()
             self.adamw.step()
         finally:
@@ -55,15 +55,15 @@ class FusedAdamW(PyroOptim):
         stepped = {index: moments for index, moments in by_index.items() if moments}
         self.adamw.load_state_dict({**self.adamw.state_dict(), "state": stepped})
 
-    def _check_owned(self, params: Iterable[Tensor]) -> None:
-        for stray in set(params) - set(self.named.values()):
-            if stray.grad is not None:
-                raise InputError(
-                    f'The parameter "{pyro.get_param_store().param_name(stray)}" is in neither the '
-                    "model nor the guide, so `fit` cannot train or save it. Use nn.Parameter."
-                )
-
     def _clip(self) -> None:
         norm = nn.utils.clip_grad_norm_(self.named.values(), _MAX_GRADIENT_NORM)
         if not norm.isfinite():
             raise FloatingPointError("The gradient is not finite")
+
+
+def refuse_strays(from_store: Iterable[Tensor], owned: Iterable[Tensor]) -> None:
+    for stray in set(from_store) - set(owned):
+        raise InputError(
+            f'The parameter "{pyro.get_param_store().param_name(stray)}" is in neither the model '
+            "nor the guide, so it cannot be saved, nor trained by `fit`. Use nn.Parameter."
+        )

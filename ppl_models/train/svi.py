@@ -11,7 +11,6 @@ import torch
 from pyro.infer import SVI
 from torch import Tensor, nn
 
-from ppl_models.errors import InputError
 from ppl_models.hardware import pick_precision
 from ppl_models.infer.elbo import ELBO
 from ppl_models.infer.mode import in_mode
@@ -30,11 +29,6 @@ class Objective(nn.Module):
 
     def __init__(self, model: nn.Module, guide: nn.Module | None) -> None:
         super().__init__()
-        if guide is not None and set(model.parameters()) & set(guide.parameters()):
-            raise InputError(
-                "The guide shares parameters with the model. Have it read what it needs from the "
-                "model in __init__, and not keep the model as an attribute."
-            )
         self.model, self.guide, self.elbo = model, guide, ELBO()
 
     def forward(self, batch: Any) -> Tensor:

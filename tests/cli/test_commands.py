@@ -82,7 +82,7 @@ def test_a_prepared_corpus_is_data(command, train, decoder, monkeypatch):
     )
     monkeypatch.delattr(Tokenizer, "_encode")  # from here on, only the stored tokens can serve
     again = command("prepare", "corpus", "--decoder", decoder)
-    assert again | {"parts": None} == made | {"parts": None}
+    assert again == made
     trained = train(data="corpus")
     assert [trained["documents"], trained["valid_documents"]] == list(made["parts"].values())[:2]
     scores = command("evaluate", "run", "corpus", "--particles", 1)
@@ -137,13 +137,26 @@ def test_flags_win_over_the_config_file(train):
     assert run.model.global_dim == 5
 
 
+GUIDES = """
+from ppl_models.guides import MeanField
+print("noise")
+
+class Mine(MeanField):
+    def __init__(self, model, encoder_layers=2):
+        super().__init__(model, encoder_layers=encoder_layers)
+        del self.options  # as in a guide that keeps none
+"""
+
+
 def test_a_guide_from_a_file(command, train):
-    Path("guides.py").write_text(
-        "from ppl_models.guides import MeanField\nprint('noise')\nclass Mine(MeanField): ..."
-    )
-    train("ht-hvae", "--guide", "guides.py:Mine")
-    assert "--guide" in command("evaluate", "run", "test.csv", fails=True)
-    assert command("evaluate", "run", "test.csv", "--guide", "guides.py:Mine")["documents"] == 10
+    Path("guides.py").write_text(GUIDES)
+    mine, evaluate = "guides.py:Mine", ["evaluate", "run", "test.csv"]
+    assert "cannot be built" in train("ht-hvae", "--guide", mine, "--encoder", "x", fails=True)
+    train("ht-hvae", "--guide", mine, "--encoder-layers", 1)
+    assert "--guide FILE.py:Mine" in command(*evaluate, fails=True)
+    evaluate += ["--guide", mine, "--against", "run", "--particles", 2]
+    assert "--against-guide" in command(*evaluate, fails=True)
+    assert command(*evaluate, "--against-guide", mine)["against"]["ratio"] == 1
 
 
 @pytest.mark.parametrize(

@@ -52,6 +52,7 @@ FORMS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:.*read as one row")
 @pytest.mark.parametrize("name", FORMS)
 def test_every_form_gives_the_same_documents(tmp_path, name):
     content, options = FORMS[name]
@@ -66,7 +67,7 @@ FAULTS = {
     "column.csv": (table(["id", "body"]), r'no column "text" \(it has: id, body\).*--text-field'),
     "column.jsonl": ('{"id": 1, "body": "a"}', r'no column "text" \(it has: id, body\)'),
     "semicolons.csv": ("id;text\n1;a\n", "--separator"),
-    "late.csv": ("body\nfirst\ntext\nlast\n", 'no column "text"'),
+    "late.csv": ("body\nfirst\nText\nlast\n", 'no column "text"'),
     "twice.csv": ("text,text\na,b\n", 'two columns named "text"'),
     "comma.csv": ("id,text\n1,fine\n2,one, two\n", "line 3 has 3 cells"),
     "quote.tsv": ('id\ttext\n1\tfine\n2\t"open\n3\tlost\n', "line 3 .*--no-quotes"),
@@ -87,6 +88,23 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, name):
     content, message = FAULTS[name]
     with pytest.raises(InputError, match=f"{name}.*{message}"):
         read(tmp_path, name, content)
+
+
+def test_rows_that_stray_quotes_join_are_reported(tmp_path):
+    with pytest.warns(UserWarning, match="lines 2 to 3 .*--no-quotes"):
+        read(tmp_path, "a.tsv", 'id\ttext\n1\t"Best ever\n2\tIt is 15"\n')
+
+
+def test_a_folders_other_data_files_are_reported(tmp_path):
+    for name in ("train.csv", "LICENSE.txt"):
+        (tmp_path / name).write_text("text")
+    with pytest.warns(UserWarning, match=r"not train\.csv"):
+        Corpus.read(tmp_path)
+
+
+def test_chosen_documents_keep_their_fields_and_rows(tmp_path):
+    chosen = Corpus(d for d in read(tmp_path, "a.csv", table()) if d.fields["id"] == "2")
+    assert [(d.text, d.row, d.fields) for d in chosen] == [("007", 2, {"id": "2"})]
 
 
 def test_unquoted_table(tmp_path):

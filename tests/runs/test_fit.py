@@ -106,7 +106,8 @@ def test_resuming_with_a_difference_names_it_and_changes_nothing(make_pair, tmp_
     ppl.fit(*make_pair(), TEXTS, steps=2, out=tmp_path, **QUICK)
     files = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
     for pair, texts, options, message in [
-        (make_pair(), TEXTS[1:], {}, "the training data was 38 documents"),
+        (make_pair(), TEXTS[1:], {}, "the training data was 40 documents"),
+        (make_pair(), TEXTS, {"valid": ["Other."]}, "the validation data was held out"),
         (make_pair(), TEXTS, {"batch_size": 2}, "batch_size was 4, and is now 2"),
         (make_pair(local_dim=5), TEXTS, {}, "local_dim was 2, and is now 5"),
         (make_pair(ppl.HTVAE), TEXTS, {}, "model was ht-hvae, and is now ht-vae"),
@@ -161,6 +162,14 @@ def test_what_is_not_finite_never_reaches_the_weights(make_pair, fault):
     assert same_weights(snapshot(model), before)
 
 
+def test_diverging_keeps_the_best_validated_weights(make_pair, tmp_path):
+    model, guide = make_pair()
+    spoil = at_step(3, lambda: guide.global_head.mlp[-1].bias.data.fill_(math.nan))
+    with pytest.raises(FloatingPointError):
+        ppl.fit(model, guide, TEXTS, valid_every=2, out=tmp_path, callbacks=[spoil], **QUICK)
+    assert same_weights(snapshot(ppl.load(tmp_path, device="cpu").guide), snapshot(guide))  # no NaN
+
+
 def test_frozen_embeddings_stay_while_the_marker_trains(make_pair):
     model, guide = make_pair(freeze_embeddings=True)
     before = snapshot(model)
@@ -178,7 +187,7 @@ def test_fit_leaves_pyros_store_and_torchs_stream_alone(make_pair):
     assert torch.equal(torch.get_rng_state(), state)
 
 
-def test_guides_that_fit_cannot_train_are_refused(make_pair):
+def test_guides_that_cannot_be_trained_or_saved_are_refused(make_pair, tmp_path):
     class UsesTheStore(torch.nn.Module):
         def forward(self, batch):
             with pyro.plate("documents", len(batch)):
@@ -188,6 +197,11 @@ def test_guides_that_fit_cannot_train_are_refused(make_pair):
 
     model, holder = make_pair()
     holder.model = model
+    stock = pyro.infer.SVI(model, UsesTheStore(), pyro.optim.Adam({}), ppl.ELBO())
+    stock.step(next(model.batches(TEXTS)))
+    for guide, message in [(stock.guide, '"loc" is in neither'), (holder, "shares parameters")]:
+        with pytest.raises(ppl.InputError, match=message):
+            ppl.Run(model, guide).save(tmp_path)
     for guide, message in [
         (UsesTheStore(), '"loc" is in neither'),
         (holder, "shares parameters"),
@@ -205,6 +219,8 @@ def test_cuda_trains_resumes_scores_and_writes(make_pair, tmp_path):
         pair = make_pair(conditional=True)
         run = ppl.fit(*pair, corpus, steps=steps, out=tmp_path, resume=steps > 2, device="cuda")
     assert run.model.device.type == "cuda"
+    svi = pyro.infer.SVI(run.model, run.guide, pyro.optim.Adam({"lr": 0.0}), ppl.ELBO())
+    assert svi.step(next(run.model.batches(corpus))) > 0  # a backward pass in evaluation mode
     on_cpu = ppl.load(tmp_path, device="cpu").evaluate(corpus[:4], particles=64)
     assert run.evaluate(corpus[:4], particles=64).perplexity == pytest.approx(
         on_cpu.perplexity, rel=0.02

@@ -8,6 +8,7 @@ from pyro.infer import SVI
 
 import ppl_models as ppl
 from helpers import batch_of, stories
+from ppl_models.guides import MeanField
 
 TEXTS = stories(6)
 pytestmark = pytest.mark.filterwarnings("ignore:.*had not ended")
@@ -57,7 +58,11 @@ def test_skipped_documents_are_counted_and_rows_still_match(run):
 
 def test_it_warns_of_documents_that_a_users_own_script_trained_on(run, tmp_path):
     svi = SVI(run.model, run.guide, pyro.optim.Adam({"lr": 1e-3}), ppl.ELBO())
+    run.model.eval()  # as `fit` and `load` leave it
     svi.step(batch_of(run.model, TEXTS[:2]))
+    z = torch.randn(1, 1, 2, requires_grad=True)  # a gradient in the latents alone, as NUTS takes
+    other = batch_of(run.model, TEXTS[2:3])
+    torch.autograd.grad(run.model.likelihood(other, run.model.planner(z)).log_prob(other.tokens), z)
     svi.evaluate_loss(batch_of(run.model, TEXTS[2:]))
     run.save(tmp_path)
     with pytest.warns(UserWarning, match="trained on 2 of these 6 documents"):
@@ -131,6 +136,12 @@ def test_each_text_gets_its_own_latents_and_title(make_pair):
     assert len(set(together)) == 3
 
 
+def test_a_diverged_model_is_named(run):
+    run.guide.global_head.mlp[-1].bias.data[0] = 1e6
+    with pytest.raises(FloatingPointError, match=r"row 0 .* diverged"):
+        run.evaluate(TEXTS, particles=1)
+
+
 def test_mistakes_get_a_message(run, make_pair):
     titled, plain = ppl.Run(*make_pair(conditional=True)), ppl.Run(*make_pair(ppl.LM))
     for call, message in [
@@ -144,6 +155,9 @@ def test_mistakes_get_a_message(run, make_pair):
         (lambda: run.evaluate(TEXTS, particles=0), "particles cannot be 0"),
         (lambda: titled.generate(1), "needs one"),
         (lambda: titled.generate(1, title="~" * 200), "title fills"),
+        (lambda: titled.generate(2, title=["A", None]), "must be a string"),
+        (lambda: run.decode(), "Give z_t, z or both"),
+        (lambda: MeanField(plain.model), "not LM"),
         (lambda: titled.evaluate(TEXTS), "conditional on a title"),
         (lambda: plain.posterior(TEXTS), "lm cannot relate texts to latents"),
     ]:

@@ -81,6 +81,8 @@ def test_a_custom_guide_is_supplied_again_and_is_not_needed_to_generate(make_pai
     assert bare.generate(1, seed=0, max_length=9) == run.generate(1, seed=0, max_length=9)
     with pytest.raises(ppl.InputError, match="--guide"):
         bare.evaluate(TEXTS)
+    with pytest.raises(ppl.InputError, match="saving would lose"):
+        bare.save(tmp_path, overwrite=True)
     for guide in (OwnGuide, OwnGuide(model, **SMALL_GUIDE)):
         loaded = ppl.load(tmp_path, guide=guide, device="cpu")
         assert loaded.evaluate(TEXTS[:2]) == run.evaluate(TEXTS[:2])
@@ -94,6 +96,25 @@ def test_a_custom_model_is_supplied_again(make_pair, tmp_path):
         ppl.load(tmp_path)
     loaded = ppl.load(tmp_path, model=make_pair(transition=OwnTransition())[0])
     assert loaded.evaluate(TEXTS[:2]) == run.evaluate(TEXTS[:2])
+
+
+def test_a_prior_that_was_swapped_later_is_not_lost_silently(make_pair, tmp_path):
+    class Wide(nn.Module):  # with no weights, so that only its type shows it
+        def forward(self, batch):
+            return Normal(0.0, 3.0).expand([3]).to_event(1)
+
+    model, guide = make_pair()
+    model.global_prior = Wide()
+    ppl.Run(model, guide).save(tmp_path)
+    for given in (None, make_pair()[0]):
+        with pytest.raises(ppl.InputError, match="custom"):
+            ppl.load(tmp_path, model=given)
+
+
+def test_a_supplied_model_must_be_as_conditional_as_the_saved_one(make_pair, tmp_path):
+    ppl.Run(*make_pair(ppl.LM, conditional=True)).save(tmp_path)
+    with pytest.raises(ppl.InputError, match="conditional = True"):
+        ppl.load(tmp_path, model=make_pair(ppl.LM)[0])
 
 
 def edit(path, change):
