@@ -52,6 +52,7 @@ def time_hthvae(args: argparse.Namespace, texts: list[str]) -> tuple[list[float]
         MeanField(model),
         texts,
         steps=args.steps,
+        topic_steps=0,  # the cheap stage would flatter it
         batch_size=args.batch_size,
         precision=args.precision,
         device=args.device,

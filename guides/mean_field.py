@@ -10,13 +10,12 @@ from ppl_models.data.batch import Batch
 from ppl_models.distributions.padded import Padded
 from ppl_models.errors import InputError
 from ppl_models.models.ht_hvae import HTHVAE
-from ppl_models.models.options import EncoderOptions
 from ppl_models.models.parameters import register
 from ppl_models.nets.gaussian import GaussianHead
 
 
 class MeanField(nn.Module):
-    """The options are `encoder` (scratch, a hub name or a folder), `encoder_width` and
+    """The options are `encoder` (bag, scratch, a hub name or a folder), `encoder_width` and
     `encoder_layers`."""
 
     def __init__(self, model: HTHVAE, **options: Any) -> None:
@@ -25,7 +24,7 @@ class MeanField(nn.Module):
             raise InputError(
                 f"MeanField is a guide for HTHVAE and HTVAE, not {type(model).__name__}."
             )
-        self.options = EncoderOptions.parse(options).model_dump()
+        self.options = model.encoder_options(**options).model_dump()
         self.encoder = model.make_encoder(**self.options)
         self.global_head = GaussianHead(self.encoder.width, model.global_dim)
         self.local_head = GaussianHead(self.encoder.width, model.local_dim)

@@ -99,3 +99,34 @@ def snapshot(module):
 
 def same_weights(one, other):
     return one.keys() == other.keys() and all(torch.equal(one[name], other[name]) for name in one)
+
+
+TOPICS = {
+    "sea": ["boat", "rope", "sailor", "wave"],
+    "farm": ["cow", "barn", "plough", "hay"],
+    "sky": ["moon", "star", "comet", "cloud"],
+}
+
+
+def planted(n, seed=0):
+    """`n` texts, and the topic of each. A text's nouns are all of its topic."""
+    rng = random.Random(seed)
+    names = [rng.choice(list(TOPICS)) for _ in range(n)]
+
+    def sentence(name):
+        return "The {} meets the {} by the {} .".format(*rng.choices(TOPICS[name], k=3))
+
+    return [" ".join(sentence(name) for _ in range(rng.randint(3, 5))) for name in names], names
+
+
+def topic_of(text):
+    counts = {name: sum(map(text.split().count, nouns)) for name, nouns in TOPICS.items()}
+    return max(counts, key=counts.get) if any(counts.values()) else None
+
+
+def planted_tokenizer():
+    words = [END, "The", "the", "meets", "by", ".", *TOPICS]
+    words += [noun for nouns in TOPICS.values() for noun in nouns]
+    tokenizer = Tokenizer(models.WordLevel({w: i for i, w in enumerate(words)}, unk_token="by"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token=END, eos_token=END)

@@ -14,24 +14,38 @@ from ppl_models.seeding import seeded
 from ppl_models.train.options import Training
 
 _PARTICLES = 4
+_SCORED = 40
+_SETTINGS = {"rate": 30, "batch_size": 12}  # the paragraphs are short
+_SOURCES = (
+    "Connect the socket to the server at this host and port. If it times out, close it.",
+    "Round the decimal number to the given precision. The exponent decides how many digits remain.",
+    "Draw a button in the window. The widget calls its command when the user clicks on it.",
+)
 
 
 def run(given: dict[str, Any]) -> dict[str, Any]:
-    options = Training.pick(given)
-    device = pick_device(options.device)
+    options = Training.pick(_SETTINGS | given)
+    device, seed = pick_device(options.device), options.seed
     corpus = python_docs()
-    train, test = corpus.split(0.88, 0.12)
-    print(f"{len(corpus)} paragraphs of Python's reference; {len(test)} are held out.")
-    with seeded(options.seed, torch.device("cpu")):
+    train, test = corpus.split(0.97, 0.03)
+    print(f"{len(corpus):,} paragraphs of Python's documentation; {len(test)} are held out.")
+    with seeded(seed, torch.device("cpu")):
         model, guide = recipe_named("ht-hvae").build(given, train)
-    print("Training HT-HVAE.")
+    print("Training HT-HVAE: first its latents alone, then with the decoder.")
     trained = fit(model, guide, train, out=given.get("out"), **options.model_dump())
-    print("Scoring the held-out paragraphs under HT-HVAE, then under the untrained decoder.")
-    scores = trained.evaluate(test, particles=_PARTICLES, seed=options.seed)
+    print("Scoring held-out paragraphs under HT-HVAE, then under the untrained decoder.")
+    test = test[:: max(1, len(test) // _SCORED)]
+    scores = trained.evaluate(test, particles=_PARTICLES, seed=seed)
     plain, _ = recipe_named("lm").build(given, train)
     untrained = Run(plain.to(device)).evaluate(test)
-    texts = trained.generate(3, seed=options.seed, max_length=256)
-    return {**scores.to_dict(), "untrained_perplexity": untrained.perplexity, "texts": texts}
+    writing: dict[str, Any] = {"seed": seed, "max_length": 160}
+    steered = trained.generate(like=_SOURCES, **writing)
+    return {
+        **scores.to_dict(),
+        "untrained_perplexity": untrained.perplexity,
+        "texts": trained.generate(2, **writing),
+        "steered": [{"source": a, "text": b} for a, b in zip(_SOURCES, steered, strict=True)],
+    }
 
 
 def show(result: dict[str, Any]) -> str:
@@ -40,8 +54,14 @@ def show(result: dict[str, Any]) -> str:
         "  the plain decoder, untrained": f"{result['untrained_perplexity']:.1f}",
         "  HT-HVAE": f"{result['perplexity']:.1f}",
     }
+    pairs = "\n\n".join(
+        numbered([pair["source"]], ["given"]) + "\n" + numbered([pair["text"]], ["wrote"])
+        for pair in result["steered"]
+    )
     return (
         f"\nPerplexity on {n} held-out paragraphs (lower is better):\n{table(rows)}\n"
         f"KL: {kl_levels(result['kl_global'] / n, result['kl_local'] / n)}\n\n"
-        f"New paragraphs, from the prior:\n\n{numbered(result['texts'])}"
+        f"New paragraphs, from the prior:\n\n{numbered(result['texts'])}\n\n"
+        "Steering. The decoder sees the given text's latents, and none of its words:\n\n"
+        f"{pairs}"
     )

@@ -3,15 +3,10 @@
 from pathlib import Path
 from typing import Any
 
+from ppl_models.cli.opening import open_run, read_for
 from ppl_models.cli.printing import kl_levels, table
-from ppl_models.data.corpus import Corpus
-from ppl_models.data.options import Lengths
-from ppl_models.data.prepared import part_names
 from ppl_models.errors import InputError
-from ppl_models.recipes.guide_lookup import find_guide
 from ppl_models.recipes.options import Scoring
-from ppl_models.runs.run import Run, load
-from ppl_models.runs.store import StoredRun
 
 _HEADER = b"row,sentences,tokens,"
 
@@ -21,9 +16,9 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
     out = Path(given["out"]) if "out" in given else None
     if out is not None:
         _check_table_path(out)
-    ours = _load(given, "run", "guide")
-    theirs = _load(given, "against", "against_guide") if "against" in given else None
-    corpus = _read(given, [each for each in (ours, theirs) if each is not None])
+    ours = open_run(given)
+    theirs = open_run(given, "against", "against_guide") if "against" in given else None
+    corpus = read_for([each for each in (ours, theirs) if each is not None], given["data"], given)
     evaluation = ours.evaluate(corpus, **scoring)
     result = evaluation.to_dict() | {"skipped_reasons": corpus.skipped_reasons}
     if out is not None:
@@ -39,17 +34,6 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
     return result
 
 
-def _load(given: dict[str, Any], run: str, guide: str) -> Run:
-    about = StoredRun(given[run]).index["guide"]
-    if about and about["custom"] and guide not in given:
-        raise InputError(
-            f"{given[run]} has the custom guide {about['name']}, whose code a run does not keep. "
-            f"Pass --{guide.replace('_', '-')} FILE.py:{about['name']}."
-        )
-    guide_class = find_guide(given[guide]) if guide in given else None
-    return load(given[run], guide=guide_class, device=given.get("device", "auto"))
-
-
 def _check_table_path(out: Path) -> None:
     """Before the work, and so that a slip of the hand cannot replace someone's data."""
     if out.exists():
@@ -59,21 +43,6 @@ def _check_table_path(out: Path) -> None:
                     f"{out} exists, and is not a table of scores. Choose another --out."
                 )
     out.parent.mkdir(parents=True, exist_ok=True)
-
-
-def _read(given: dict[str, Any], runs: list[Run]) -> Corpus:
-    """The documents that every run keeps. Columns default to those that the runs trained on."""
-    defaults: dict[str, Any] = {"part": "test"} if part_names(Path(given["data"])) else {}
-    for each in reversed(runs):
-        trained = each.settings.get("reading", {})
-        defaults |= {
-            name: trained[name] for name in ("text_field", "title_field") if trained.get(name)
-        }
-    corpus = runs[0].recipe.read(given["data"], defaults | given)
-    corpus = runs[0].model.fitting(corpus, Lengths.pick(given))
-    for other in runs[1:]:
-        corpus = other.model.fitting(corpus)
-    return corpus.head(given.get("limit", len(corpus)))
 
 
 def show(result: dict[str, Any]) -> str:

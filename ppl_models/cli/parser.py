@@ -25,7 +25,7 @@ class _Parser(ArgumentParser):
 def build_parser() -> ArgumentParser:
     parser = _Parser(prog="ppl-models", description="Latent-variable models of text, in Pyro.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for add_flags in (_demo, _prepare, _train, _evaluate, _generate):
+    for add_flags in (_demo, _prepare, _train, _evaluate, _generate, _interpolate, _rewrite):
         command = commands.add_parser(
             add_flags.__name__[1:],
             help=add_flags.__doc__,
@@ -91,12 +91,52 @@ def _evaluate(command: ArgumentParser) -> None:
 
 
 def _generate(command: ArgumentParser) -> None:
-    """write new texts from the prior"""
+    """write new texts: from the prior, like given documents, or after an opening"""
     command.add_argument("run", metavar="RUN", help="a run's folder")
-    command.add_argument("-n", type=_count, default=3, help="how many (default: 3)")
-    command.add_argument("--title", help="for a run that was trained with --title-field")
-    _add(command, Sampling)
-    _add(command, Training, only=["seed", "device"])
+    command.add_argument("-n", type=_count, help="how many (default: 3)")
+    command.add_argument("--opening", metavar="TEXT", help="each text begins with this")
+    like = command.add_argument_group("from posteriors")
+    like.add_argument("--like", metavar="DATA", help="write one text for each of these documents")
+    like.add_argument("--keep", choices=["all", "global"], help="all latents (default), or z_t")
+    like.add_argument("--limit", type=_count, metavar="N", help="use the first N that are kept")
+    along = command.add_argument_group("moving z_t from one group of documents towards another")
+    along.add_argument("--groups", metavar="DATA", help="the documents")
+    along.add_argument("--by", metavar="FIELD", help="the column that groups them")
+    along.add_argument("--from", metavar="VALUE", help="its value in the first group")
+    along.add_argument("--to", metavar="VALUE", help="and in the second")
+    along.add_argument("--strength", type=float, help="times their distance (default: 1)")
+    _add_writing(command)
+    _add_reading(command)
+
+
+def _interpolate(command: ArgumentParser) -> None:
+    """write texts along the line between two values of z_t"""
+    command.add_argument("run", metavar="RUN", help="a run's folder")
+    command.add_argument("-n", type=_count, default=5, help="texts, with both ends (default: 5)")
+    command.add_argument("--from", metavar="TEXT", help="the first end; if not set, a prior draw")
+    command.add_argument("--to", metavar="TEXT", help="the other end")
+    command.add_argument("--between", metavar="DATA", help="or a file of two documents")
+    _add_writing(command)
+    _add_reading(command)
+
+
+def _rewrite(command: ArgumentParser) -> None:
+    """write one sentence of a text anew"""
+    command.add_argument("run", metavar="RUN", help="a run's folder")
+    command.add_argument("text", metavar="TEXT", help="the text itself")
+    command.add_argument(
+        "--sentence", type=int, required=True, metavar="I", help="0 is the first, and -1 the last"
+    )
+    command.add_argument("-n", type=_count, default=3, help="how many versions (default: 3)")
+    _add_writing(command)
+
+
+def _add_writing(command: ArgumentParser) -> None:
+    writing = command.add_argument_group("writing")
+    writing.add_argument("--title", help="for a run that was trained with --title-field")
+    writing.add_argument("--guide", metavar="FILE.py:Class", help="the run's custom guide")
+    _add(writing, Sampling)
+    _add(writing, Training, only=["seed", "device"])
 
 
 def _add_reading(command: ArgumentParser) -> None:

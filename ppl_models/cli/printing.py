@@ -11,10 +11,11 @@ def table(rows: Mapping[str, object]) -> str:
     return "\n".join(f"{name:<{width}}  {value}" for name, value in rows.items())
 
 
-def numbered(texts: Sequence[str]) -> str:
+def numbered(texts: Sequence[str], labels: Sequence[object] | None = None) -> str:
     """A model can write control characters, which a terminal would obey: show them instead."""
     shown = [_CONTROL.sub(lambda found: repr(found[0])[1:-1], text) for text in texts]
-    return "\n\n".join(f"[{number}] {text}" for number, text in enumerate(shown, start=1))
+    labels = labels or range(1, len(texts) + 1)
+    return "\n\n".join(f"[{label}] {text}" for label, text in zip(labels, shown, strict=True))
 
 
 def kl_levels(kl_global: float, kl_local: float) -> str:

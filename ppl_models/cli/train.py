@@ -108,6 +108,8 @@ def show(result: dict[str, Any]) -> str:
         "trained": f"{counted(result['steps'], 'step')}, {counted(result['tokens'], 'token')}, "
         f"{result['seconds']:,.0f} s",
     }
+    if result["stage"] == "topics":
+        rows["trained"] += ", all in the stage without the decoder"
     if result["loss"] is not None:
         rows["loss"] = f"{result['loss']:.3f} nats a token, over the last steps"
     if "kl_global" in result:

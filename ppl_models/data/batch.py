@@ -40,6 +40,11 @@ class Batch:
         ]
 
     @property
+    def sentence_tokens(self) -> list[np.ndarray]:
+        """The ids of every sentence of every document, in order, with no markers."""
+        return [part for e in self.encodings for part in np.split(e.tokens, e.token_breaks)]
+
+    @property
     def titles(self) -> list[str | None]:
         return [document.title for document in self.documents]
 
@@ -56,15 +61,19 @@ class Batch:
 def collate(
     documents: Sequence[Document], tokenizer: Tokenizer, marker: int | None, device: torch.device
 ) -> Batch:
-    """Every sentence but a document's last ends in `marker`, if there is one."""
     encodings = [tokenizer.encoding(document) for document in documents]
-    rows = [
-        e.tokens if marker is None else np.insert(e.tokens, e.token_breaks, marker)
-        for e in encodings
-    ]
-    tokens, _ = pad([np.append(row, tokenizer.end) for row in rows], device, fill=tokenizer.end)
+    rows = [marked(encoding, marker, tokenizer.end) for encoding in encodings]
+    tokens, _ = pad(rows, device, fill=tokenizer.end)
     counts = torch.tensor([len(encoding.token_breaks) + 1 for encoding in encodings])
     return Batch(documents, encodings, tokens, _prefix_mask(counts).to(device))
+
+
+def marked(encoding: Encoding, marker: int | None, end: int) -> np.ndarray:
+    """The last sentence ends in `end`, and every other in `marker`, if there is one."""
+    tokens = encoding.tokens
+    if marker is not None:
+        tokens = np.insert(tokens, encoding.token_breaks, marker)
+    return np.append(tokens, end)
 
 
 def pad(rows: Sequence[np.ndarray], device: torch.device, fill: int = 0) -> tuple[Tensor, Tensor]:

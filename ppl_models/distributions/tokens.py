@@ -9,6 +9,7 @@ from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
 
 from ppl_models.data.batch import pad
+from ppl_models.nets.counts import CountDecoder
 from ppl_models.nets.decoder import Decoder
 
 
@@ -27,7 +28,7 @@ class Tokens(TorchDistribution):
 
     def __init__(
         self,
-        decoder: Decoder,
+        decoder: Decoder | CountDecoder,
         shape: tuple[int, ...],
         plans: Tensor | None,
         prompts: list[np.ndarray],

@@ -10,16 +10,18 @@ from torch import Tensor, nn
 from ppl_models.data.batch import Batch
 from ppl_models.distributions.chain import MarkovChain
 from ppl_models.errors import InputError
-from ppl_models.models.options import DEFAULT_DECODER, EncoderOptions, LatentOptions
+from ppl_models.models.options import DEFAULT_DECODER, PAPER_ENCODER, EncoderOptions, LatentOptions
 from ppl_models.models.parameters import register
+from ppl_models.models.planning import GrowingPlans
 from ppl_models.models.priors import MarkovTransition, StandardPrior, TitlePrior
 from ppl_models.models.text_model import TextModel, Title
+from ppl_models.nets.bag import Bag, BagEncoder
 from ppl_models.nets.encoder import HierarchicalEncoder
 from ppl_models.nets.options import Sampling
-from ppl_models.nets.planner import Planner
+from ppl_models.nets.planner import Planner, TopicPlanner
 from ppl_models.nets.pretrained import Source
 from ppl_models.nets.word_encoders import PretrainedWords, ScratchWords
-from ppl_models.nets.writing import Plans
+from ppl_models.nets.writing import FREE, Script
 
 
 class HTHVAE(TextModel):
@@ -28,7 +30,7 @@ class HTHVAE(TextModel):
     conditional: whether a title steers the prior of z_t and the decoder.
     global_prior: a module, batch -> the distribution of z_t. It must not read the texts.
     transition: a module, (z_{i-1}, z_t) -> the distribution of z_i.
-    options: `global_dim`, `local_dim`, `plan_dim`, `dropout` and `freeze_embeddings`.
+    options: `preset`, `global_dim`, `local_dim`, `plan_dim`, `dropout` and `freeze_embeddings`.
     """
 
     kind = "ht-hvae"
@@ -47,31 +49,46 @@ class HTHVAE(TextModel):
         sizes = LatentOptions.parse({"decoder": decoder, **options})
         super().__init__(sizes, conditional, sizes.plan_dim)
         self.global_dim, self.local_dim = sizes.global_dim, sizes.local_dim
+        as_paper, vocabulary = sizes.preset == "paper", self.decoder.lm.vocabulary
         if global_prior is None and conditional:
-            global_prior = TitlePrior(self.global_dim, self.decoder.lm.vocabulary)
+            reader = ScratchWords(vocabulary, 128, layers=2) if as_paper else Bag(vocabulary, 128)
+            global_prior = TitlePrior(self.global_dim, reader)
         if transition is None:
             transition = type(self).default_transition(self.global_dim, self.local_dim)
         self.global_prior = StandardPrior(self.global_dim) if global_prior is None else global_prior
         self.transition = transition
-        self.planner = Planner(self.local_dim, sizes.plan_dim)
+        self.planner = (
+            Planner(self.local_dim, sizes.plan_dim)
+            if as_paper
+            else TopicPlanner(self.global_dim, self.local_dim, sizes.plan_dim)
+        )
         self.register_buffer("z_0", torch.zeros(self.local_dim), persistent=False)
 
     def forward(self, batch: Batch) -> None:
-        """p(z_t) prod_i p(z_i | z_{i-1}, z_t) p(x_i | x_<i, z_1..i)"""
+        """p(z_t) prod_i p(z_i | z_{i-1}, z_t) p(x_i | x_<i, z_1..i, z_t)"""
         register(self)
         with pyro.plate("documents", len(batch)):
             z_t = pyro.sample("z_t", self.global_prior(batch))
             z = pyro.sample("z", self._chain(self.z_0, z_t, batch.sentence_mask))
-            pyro.sample("tokens", self.likelihood(batch, self.planner(z)), obs=batch.tokens)
+            pyro.sample("tokens", self.likelihood(batch, self.planner(z_t, z)), obs=batch.tokens)
 
     @property
     def has_custom_parts(self) -> bool:
-        own = (TitlePrior if self.conditional else StandardPrior, self.default_transition, Planner)
+        prior = TitlePrior if self.conditional else StandardPrior
+        planner = Planner if self.decoder.topics is None else TopicPlanner
+        own = (prior, self.default_transition, planner)
         return tuple(map(type, (self.global_prior, self.transition, self.planner))) != own
 
-    def make_encoder(self, **options: Any) -> HierarchicalEncoder:
+    def encoder_options(self, **options: Any) -> EncoderOptions:
+        """With the preset's defaults for those that are not given."""
+        paper = PAPER_ENCODER if self.options["preset"] == "paper" else {}
+        return EncoderOptions.parse(paper | options)
+
+    def make_encoder(self, **options: Any) -> BagEncoder | HierarchicalEncoder:
         """A new encoder for a guide to own, from `encoder`, `encoder_width`, `encoder_layers`."""
-        parsed = EncoderOptions.parse(options)
+        parsed = self.encoder_options(**options)
+        if parsed.encoder == "bag":
+            return BagEncoder(self.decoder.lm.vocabulary, parsed.encoder_width).to(self.device)
         size = (parsed.encoder_width, parsed.encoder_layers)
         if parsed.encoder == "scratch":
             words: nn.Module = ScratchWords(self.decoder.lm.vocabulary, *size)
@@ -79,8 +96,8 @@ class HTHVAE(TextModel):
             words = PretrainedWords(parsed.encoder)
         return HierarchicalEncoder(words, *size).to(self.device)
 
-    def generate(self, n: int, title: Title, sampling: Sampling) -> list[str]:
-        return self.decode(self._draw_z_t(n, title), None, title, sampling)
+    def generate(self, n: int, title: Title, sampling: Sampling, script: Script) -> list[str]:
+        return self.decode(self.draw_z_t(n, title), None, title, sampling, script)
 
     def decode(
         self,
@@ -88,6 +105,7 @@ class HTHVAE(TextModel):
         z: Sequence[Tensor] | Tensor | None,
         title: Title,
         sampling: Sampling,
+        script: Script = FREE,
     ) -> list[str]:
         """A text for each z_t. The prior draws z_t if it is None, and the z_i past those given."""
         if isinstance(z, Tensor) and z.dim() == 2:
@@ -95,43 +113,35 @@ class HTHVAE(TextModel):
         if z_t is None:
             if z is None:
                 raise InputError("Give z_t, z or both. For the prior alone, use generate.")
-            z_t = self._draw_z_t(len(z), title)
+            z_t = self.draw_z_t(len(z), title)
         z_t = self._latents("z_t", z_t, "texts", self.global_dim)
         if z is None:
             z = z_t.new_zeros(len(z_t), 0, self.local_dim)
         if len(z) != len(z_t):
             raise InputError(f"z is for {len(z)} texts, and z_t for {len(z_t)}.")
         given = [self._latents("Each text's z", one, "sentences", self.local_dim) for one in z]
-        return self._write(
-            self._blank_batch(len(z_t), title),
-            lambda rows: self._plans(z_t[rows], [given[row] for row in rows]),
-            sampling,
-        )
 
-    def _draw_z_t(self, n: int, title: Title) -> Tensor:
-        return self.global_prior(self._blank_batch(n, title)).expand([n]).sample()
+        def plans(rows: list[int]) -> GrowingPlans:
+            chains = [[self.z_0, *given[row]] for row in rows]
+            return GrowingPlans(self._draw_next, self.planner, z_t[rows], chains, script.noise)
+
+        return self._write(self.blank_batch(len(z_t), title), plans, sampling, script)
+
+    def shifted(self, z_t: Tensor, shift: Tensor) -> Tensor:
+        shift = self._latents("shift", shift, "1 or texts", self.global_dim)
+        if len(shift) not in (1, len(z_t)):
+            raise InputError(f"shift is for {len(shift)} texts, and there are {len(z_t)}.")
+        return z_t + shift
+
+    def draw_z_t(self, n: int, title: Title) -> Tensor:
+        return self.global_prior(self.blank_batch(n, title)).expand([n]).sample()
 
     def _chain(self, start: Tensor, z_t: Tensor, mask: Tensor) -> MarkovChain:
         return MarkovChain(self.transition, start, z_t.unsqueeze(-2), mask)
 
-    def _plans(self, z_t: Tensor, given: list[Tensor]) -> Plans:
-        """Plans for as many sentences as the decoder turns out to write."""
-        chains = [[self.z_0, *one] for one in given]
+    def _draw_next(self, z_previous: Tensor, z_t: Tensor) -> Tensor:
         one_more = z_t.new_ones(len(z_t), 1, dtype=torch.bool)
-        plans = z_t.new_zeros(len(z_t), 0, 0)
-
-        def at_least(sentences: int) -> Tensor:
-            nonlocal plans
-            for i in range(plans.shape[1] + 1, sentences + 1):
-                previous = torch.stack([chain[i - 1] for chain in chains])
-                drawn = self._chain(previous, z_t, one_more).sample()[:, 0]
-                for chain, z_i in zip(chains, drawn, strict=True):
-                    if len(chain) == i:
-                        chain.append(z_i)
-                plans = self.planner(torch.stack([torch.stack(c[1 : i + 1]) for c in chains]))
-            return plans
-
-        return at_least
+        return self._chain(z_previous, z_t, one_more).sample()[:, 0]
 
     def _latents(self, name: str, values: Tensor, rows: str, dim: int) -> Tensor:
         values = torch.atleast_2d(torch.as_tensor(values).to(self.z_0))

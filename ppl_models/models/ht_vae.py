@@ -5,7 +5,7 @@ from ppl_models.models.priors import IndependentTransition
 
 
 class HTVAE(HTHVAE):
-    """p(z_t) prod_i p(z_i | z_t) p(x_i | x_<i, z_1..i), with HTHVAE's arguments and sites."""
+    """p(z_t) prod_i p(z_i | z_t) p(x_i | x_<i, z_1..i, z_t), with HTHVAE's arguments and sites."""
 
     kind = "ht-vae"
     default_transition = IndependentTransition

@@ -10,6 +10,7 @@ from ppl_models.models.parameters import register
 from ppl_models.models.text_model import TextModel, Title
 from ppl_models.nets.options import Sampling
 from ppl_models.nets.pretrained import Source
+from ppl_models.nets.writing import Script
 
 
 class LM(TextModel):
@@ -29,5 +30,5 @@ class LM(TextModel):
         with pyro.plate("documents", len(batch)):
             pyro.sample("tokens", self.likelihood(batch), obs=batch.tokens)
 
-    def generate(self, n: int, title: Title, sampling: Sampling) -> list[str]:
-        return self._write(self._blank_batch(n, title), None, sampling)
+    def generate(self, n: int, title: Title, sampling: Sampling, script: Script) -> list[str]:
+        return self._write(self.blank_batch(n, title), None, sampling, script)

@@ -1,13 +1,16 @@
 """The settings that build a text model and its guide."""
 
 import os
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from ppl_models.settings import Settings
 
 DEFAULT_DECODER = "distilbert/distilgpt2"
+# What the preset `paper` has in place of the defaults below.
+PAPER_MODEL = {"global_dim": 32, "plan_dim": 256}
+PAPER_ENCODER = {"encoder": "scratch", "encoder_width": 128}
 
 Name = Annotated[
     str,
@@ -19,6 +22,9 @@ Name = Annotated[
 
 class DecoderOptions(Settings):
     decoder: Name = Field(DEFAULT_DECODER, description="a causal model's hub name or folder")
+    preset: Literal["topics", "paper"] = Field(
+        "topics", description="or paper: the paper's networks, trained in one stage"
+    )
     dropout: float = Field(0.0, ge=0, lt=1, description="in the decoder, while it trains")
     freeze_embeddings: bool = Field(
         False, description="do not train the decoder's token embeddings and output layer"
@@ -26,14 +32,19 @@ class DecoderOptions(Settings):
 
 
 class LatentOptions(DecoderOptions):
-    global_dim: int = Field(32, ge=1, description="dimensions of z_t")
+    global_dim: int = Field(64, ge=1, description="dimensions of z_t")
     local_dim: int = Field(32, ge=1, description="dimensions of each z_i")
-    plan_dim: int = Field(256, ge=1, description="width of the planner's GRU")
+    plan_dim: int = Field(128, ge=1, description="width of a sentence's plan")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_preset(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return PAPER_MODEL | given if given.get("preset") == "paper" else given
 
 
 class EncoderOptions(Settings):
     encoder: Name = Field(
-        "scratch", description="the guide's word level: scratch, a hub name or a folder"
+        "bag", description="the guide's: bag, scratch (the paper's), a hub name or a folder"
     )
-    encoder_width: int = Field(128, ge=4, multiple_of=4, description="of the guide's Transformers")
-    encoder_layers: int = Field(2, ge=1, description="in each of the guide's Transformers")
+    encoder_width: int = Field(256, ge=4, multiple_of=4, description="of the guide's features")
+    encoder_layers: int = Field(2, ge=1, description="in each Transformer; a bag has none")

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from ppl_models.data.batch import Batch
+from ppl_models.nets.bag import Bag
 from ppl_models.nets.gaussian import GaussianHead
 from ppl_models.nets.word_encoders import ScratchWords
 
@@ -26,13 +27,13 @@ class StandardPrior(nn.Module):
 class TitlePrior(nn.Module):
     """p(z_t | title), section 5.5. The model owns this encoder, to generate with no guide."""
 
-    def __init__(self, global_dim: int, vocabulary: int) -> None:
+    def __init__(self, global_dim: int, encoder: Bag | ScratchWords) -> None:
         super().__init__()
-        self.words = ScratchWords(vocabulary, width=128, layers=2)
-        self.head = GaussianHead(self.words.width, global_dim)
+        self.encoder = encoder
+        self.head = GaussianHead(encoder.width, global_dim)
 
     def forward(self, batch: Batch) -> Distribution:
-        code = self.words.encode([encoding.title for encoding in batch.encodings])
+        code = self.encoder.encode([encoding.title for encoding in batch.encodings])
         return Normal(*self.head(code)).to_event(1)
 
 

@@ -3,13 +3,14 @@
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ppl_models.data.batch import Batch, collate, shuffled_groups
+from ppl_models.data.batch import Batch, collate, marked, shuffled_groups
 from ppl_models.data.corpus import Corpus, Texts, as_corpus
 from ppl_models.data.document import Document, normalise
 from ppl_models.data.options import Lengths
@@ -18,9 +19,10 @@ from ppl_models.distributions.tokens import Tokens
 from ppl_models.errors import InputError, counted
 from ppl_models.models.options import DecoderOptions
 from ppl_models.nets.causal_lm import CausalLM
+from ppl_models.nets.counts import CountDecoder
 from ppl_models.nets.decoder import Decoder
 from ppl_models.nets.options import Sampling
-from ppl_models.nets.writing import Plans, write
+from ppl_models.nets.writing import Plans, Script, write
 
 Title = str | Sequence[str] | None
 
@@ -34,7 +36,8 @@ class TextModel(nn.Module):
         if options.freeze_embeddings:
             lm.embedding.requires_grad_(False)
             lm.head.requires_grad_(False)
-        self.decoder = Decoder(lm, plan_dim)
+        self.decoder = Decoder(lm, plan_dim, topics=options.preset == "topics")
+        self._stand_in: CountDecoder | None = None
         self.conditional = conditional
         self.options: dict[str, Any] = {**options.model_dump(), "conditional": conditional}
         self.trained_on: set[int] = set()  # documents' digests
@@ -81,8 +84,21 @@ class TextModel(nn.Module):
         return [[kept[i] for i in group] for group in shuffled_groups(lengths, size, seed)]
 
     def collate(self, documents: Sequence[Document]) -> Batch:
-        marker = None if self.decoder.planning is None else self.decoder.marker
-        return collate(documents, self.decoder.tokenizer, marker, self.device)
+        return collate(documents, self.decoder.tokenizer, self._marker, self.device)
+
+    def marked(self, document: Document) -> np.ndarray:
+        """The document's row of `batch.tokens`, without padding."""
+        tokenizer = self.decoder.tokenizer
+        return marked(tokenizer.encoding(document), self._marker, tokenizer.end)
+
+    @contextmanager
+    def scored_by(self, stand_in: CountDecoder) -> Iterator[None]:
+        """In this block the site `tokens` has the stand-in's likelihood, not the decoder's."""
+        self._stand_in = stand_in
+        try:
+            yield
+        finally:
+            self._stand_in = None
 
     def likelihood(self, batch: Batch, plans: Tensor | None = None) -> Tokens:
         # Noted here, and not in `fit`, so that a user's own training script is covered too.
@@ -91,12 +107,17 @@ class TextModel(nn.Module):
                 self.trained_on.update(document.digest for document in batch.documents)
                 self.last_trained_on = batch.documents
 
-        return Tokens(self.decoder, batch.tokens.shape, plans, self._prompts(batch), note_training)
+        decoder = self._stand_in or self.decoder
+        return Tokens(decoder, batch.tokens.shape, plans, self._prompts(batch), note_training)
+
+    @property
+    def _marker(self) -> int | None:
+        return None if self.decoder.planning is None else self.decoder.marker
 
     def _prompts(self, batch: Batch) -> list[np.ndarray]:
         return [self.decoder.tokenizer.prompt(each, self.conditional) for each in batch.documents]
 
-    def _blank_batch(self, n: int, title: Title) -> Batch:
+    def blank_batch(self, n: int, title: Title) -> Batch:
         """`n` documents that have a title at most, and are yet to be written."""
         if n < 1:
             raise InputError(f"The number of texts must be 1 or more, not {n}.")
@@ -115,9 +136,16 @@ class TextModel(nn.Module):
         return self.collate([blanks[title] for title in titles])
 
     def _write(
-        self, blank: Batch, plans: Callable[[list[int]], Plans] | None, sampling: Sampling
+        self,
+        blank: Batch,
+        plans: Callable[[list[int]], Plans] | None,
+        sampling: Sampling,
+        script: Script,
     ) -> list[str]:
-        """A text for each document of `blank`. `plans` gives the plans of some of its rows."""
+        """A text for each document of `blank`, or the one sentence that the script asks for.
+
+        `plans` gives the plans of some of its rows.
+        """
         by_prompt = defaultdict(list)  # rows that are written together need no padding
         for row, prompt in enumerate(self._prompts(blank)):
             by_prompt[tuple(prompt.tolist())].append(row)
@@ -127,16 +155,16 @@ class TextModel(nn.Module):
             for at in range(0, len(alike), sampling.batch_size):
                 rows = alike[at : at + sampling.batch_size]
                 planned = None if plans is None else plans(rows)
-                drawn = write(self.decoder, len(rows), planned, prefix, sampling)
+                drawn = write(self.decoder, len(rows), planned, prefix, sampling, script)
                 written.update(zip(rows, drawn, strict=True))
         tokenizer, marker = self.decoder.tokenizer, self.decoder.marker
-        if cut := [len(tokens) for tokens in written.values() if tokens[-1] != tokenizer.end]:
+        ends = (tokenizer.end, marker) if script.one_sentence else (tokenizer.end,)
+        if cut := [len(tokens) for tokens in written.values() if tokens[-1] not in ends]:
             warnings.warn(
                 f"{len(cut)} of {counted(len(blank), 'text')} had not ended at the limit of "
                 f"{counted(max(cut), 'token')}.",
                 stacklevel=2,
             )
-        return [
-            tokenizer.decode([token for token in written[row] if token != marker]).strip()
-            for row in range(len(blank))
-        ]
+        opening = [] if script.one_sentence else list(script.opening)
+        texts = (opening + written[row] for row in range(len(blank)))
+        return [tokenizer.decode([t for t in text if t != marker]).strip() for text in texts]

@@ -7,9 +7,10 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
 from ppl_models.errors import InputError
-from ppl_models.nets.cross_entropy import capped_logits, target_log_probs
+from ppl_models.nets.cross_entropy import capped, target_log_probs
 from ppl_models.nets.precision import autocast
 from ppl_models.nets.pretrained import Pretrained, Source, context_length
+from ppl_models.nets.topics import TopicTerm
 
 
 class CausalLM(Pretrained):
@@ -41,14 +42,17 @@ class CausalLM(Pretrained):
         states, output = self._run(inputs, use_cache=True, cache=cache)
         return states[:, -1], output.get("cache")
 
-    def logits(self, states: Tensor) -> Tensor:
-        return capped_logits(states * self.scale, self.head.weight, self.head.bias, self.cap)
+    def logits(self, states: Tensor, added: Tensor | float = 0.0) -> Tensor:
+        own = nn.functional.linear(states * self.scale, self.head.weight, self.head.bias)
+        return capped(own + added, self.cap)
 
-    def log_probs(self, states: Tensor, targets: Tensor) -> Tensor:
-        """log softmax(self.logits(states))[targets], in bounded memory."""
+    def log_probs(self, states: Tensor, targets: Tensor, added: TopicTerm | None = None) -> Tensor:
+        """log softmax(self.logits(states, added))[targets], in bounded memory."""
+        states, weights = states * self.scale, [self.head.weight]
+        if added is not None:
+            states, weights = torch.cat([states, added.vectors], 1), [*weights, added.table]
         with autocast(states.device):
-            head = self.head
-            return target_log_probs(states * self.scale, head.weight, head.bias, targets, self.cap)
+            return target_log_probs(states, weights, self.head.bias, targets, self.cap)
 
     def _run(self, inputs: Tensor, **options: Any) -> tuple[Tensor, Any]:
         taken = []

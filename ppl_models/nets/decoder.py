@@ -4,10 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import logsigmoid
+from torch.nn.functional import logsigmoid, normalize
 
 from ppl_models.data.tokenizer import Tokenizer
 from ppl_models.nets.causal_lm import CausalLM
+from ppl_models.nets.topics import TopicHead
 
 
 class Planning(nn.Module):
@@ -31,15 +32,18 @@ class Decoder(nn.Module):
 
     At each position it first decides whether the sentence ends, then draws a token if not:
     p(marker) = sigmoid(m), p(token) = sigmoid(-m) softmax(logits). The marker's id is the one
-    after the vocabulary's last.
+    after the vocabulary's last. With `topics`, the plan also has a term of its own in the logits.
     """
 
-    def __init__(self, lm: CausalLM, plan_dim: int | None) -> None:
+    def __init__(self, lm: CausalLM, plan_dim: int | None, topics: bool = False) -> None:
         super().__init__()
         self.lm = lm
         self.tokenizer = Tokenizer(lm.tokenizer, lm.context)
         self.marker: int = lm.vocabulary
         self.planning = None if plan_dim is None else Planning(lm, plan_dim, self._full_stop())
+        self.topics: TopicHead | None = None
+        if topics and plan_dim is not None:
+            self.topics = TopicHead(lm.vocabulary, plan_dim, lm.output_width)
 
     def token_log_probs(
         self, tokens: Tensor, plans: Tensor | None, prompt: Tensor, prompt_mask: Tensor
@@ -75,7 +79,8 @@ class Decoder(nn.Module):
         if self.planning is None:
             return self.lm.logits(states).log_softmax(-1), cache
         states, m = self._planned(self.planning, states, plan)
-        words = logsigmoid(-m) + self.lm.logits(states).log_softmax(-1)
+        added = 0.0 if self.topics is None or plan is None else self.topics.logits(states, plan)
+        words = logsigmoid(-m) + self.lm.logits(states, added).log_softmax(-1)
         return torch.cat([words, logsigmoid(m)], -1), cache
 
     def _inputs(self, previous: Tensor, plan: Tensor | None) -> Tensor:
@@ -85,7 +90,7 @@ class Decoder(nn.Module):
         is_marker = previous == self.marker
         words = self.lm.embedding(previous.masked_fill(is_marker, 0))
         embedded = torch.where(is_marker[..., None], self.planning.marker_embedding, words)
-        return embedded + self.planning.to_input(plan)
+        return embedded + self.planning.to_input(self._bounded(plan))
 
     def _states_after(self, title: Tensor, lengths: Tensor, inputs: Tensor) -> Tensor:
         """The states at `inputs`, when each row first reads that many tokens of its title."""
@@ -104,13 +109,19 @@ class Decoder(nn.Module):
             return self.lm.log_probs(states, targets)
         states, m = self._planned(self.planning, states, plan)
         is_marker = targets == self.marker
-        words = logsigmoid(-m[:, 0]) + self.lm.log_probs(states, targets.masked_fill(is_marker, 0))
-        return torch.where(is_marker, logsigmoid(m[:, 0]), words)
+        added = None if self.topics is None or plan is None else self.topics.term(states, plan)
+        words = self.lm.log_probs(states, targets.masked_fill(is_marker, 0), added)
+        return torch.where(is_marker, logsigmoid(m[:, 0]), logsigmoid(-m[:, 0]) + words)
 
-    @staticmethod
-    def _planned(planning: Planning, states: Tensor, plan: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _bounded(self, plan: Any) -> Tensor:
+        """A GRU's output is bounded as it is. A topic plan is as large as its logits need."""
+        return plan if self.topics is None else 2 * normalize(plan, dim=-1)
+
+    def _planned(
+        self, planning: Planning, states: Tensor, plan: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         """The states with the plan added (section 4.2.2), and the marker's logit m."""
-        states = states + planning.to_output(plan)
+        states = states + planning.to_output(self._bounded(plan))
         return states, planning.marker_logit(states)
 
     @torch.no_grad()

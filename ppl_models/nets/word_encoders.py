@@ -26,7 +26,7 @@ class ScratchWords(nn.Module):
         self.transformer = SummaryTransformer(width, layers)
 
     def forward(self, batch: Batch) -> Tensor:
-        return self.encode([s for e in batch.encodings for s in np.split(e.tokens, e.token_breaks)])
+        return self.encode(batch.sentence_tokens)
 
     def encode(self, rows: Sequence[np.ndarray]) -> Tensor:
         """Rows of token ids -> [rows, width]."""

@@ -1,6 +1,7 @@
 """Draw texts from a decoder, token by token, with a key/value cache."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -9,32 +10,61 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 from ppl_models.errors import InputError
 from ppl_models.nets.decoder import Decoder
 from ppl_models.nets.options import Sampling
+from ppl_models.seeding import derive_seed, seeded
 
 # Given a number of sentences, [rows, at least that many, plan_dim]. Earlier plans never change.
 Plans = Callable[[int], Tensor]
 
 
+@dataclass(frozen=True)
+class Script:
+    """What is fixed in the texts that are written together."""
+
+    opening: Sequence[int] = ()  # the tokens and markers that each begins with
+    one_sentence: bool = False  # after the opening, stop where the sentence ends
+    noise: int | None = None  # a seed: all texts share every random number, drawn from it
+
+
+FREE = Script()
+
+
 @torch.no_grad()
 def write(
-    decoder: Decoder, rows: int, plans: Plans | None, prompt: Tensor, sampling: Sampling
+    decoder: Decoder,
+    rows: int,
+    plans: Plans | None,
+    prompt: Tensor,
+    sampling: Sampling,
+    script: Script = FREE,
 ) -> list[list[int]]:
-    """The tokens and markers of `rows` texts. One that ended by itself ends in end-of-text."""
-    room = decoder.lm.context - len(prompt) + 1
+    """The tokens and markers of `rows` texts, after the script's opening.
+
+    One that ended by itself ends in end-of-text, or in a marker if the script stops there.
+    """
+    room = decoder.lm.context - len(prompt) + 1 - len(script.opening)
     if room < 1:
-        raise InputError(f"The title fills the decoder's {decoder.lm.context:,} positions.")
+        given = "opening" if script.opening else "title"
+        raise InputError(f"The {given} fills the decoder's {decoder.lm.context:,} positions.")
     written: list[list[int]] = [[] for _ in range(rows)]
     active = torch.arange(rows, device=prompt.device)
     sentence = torch.zeros_like(active)
     new = prompt.expand(rows, -1)
     cache = None
-    for _ in range(min(sampling.max_length, room)):
+    for at in range(-len(script.opening), min(sampling.max_length, room)):
         plan = None if plans is None else plans(int(sentence.max()) + 1)[active, sentence]
         log_probs, cache = decoder.next_log_probs(new, plan, cache)
-        drawn = draw(log_probs, sampling)
+        if at < 0:
+            new = torch.full_like(new[:, :1], script.opening[at])
+            sentence += script.opening[at] == decoder.marker
+            continue
+        noise = None if script.noise is None else derive_seed(script.noise, "token", at)
+        drawn = draw(log_probs, sampling, noise)
         for row, token in zip(active.tolist(), drawn.tolist(), strict=True):
             written[row].append(token)
-        sentence += drawn == decoder.marker
-        going = (drawn != decoder.tokenizer.end).nonzero()[:, 0]
+        ends_sentence = drawn == decoder.marker
+        sentence += ends_sentence
+        stops = (drawn == decoder.tokenizer.end) | (ends_sentence & script.one_sentence)
+        going = (~stops).nonzero()[:, 0]
         if not len(going):
             break
         if len(going) < len(active):
@@ -43,8 +73,11 @@ def write(
     return written
 
 
-def draw(log_probs: Tensor, sampling: Sampling) -> Tensor:
-    """[rows, choices] -> [rows], after temperature, then top-k, then top-p."""
+def draw(log_probs: Tensor, sampling: Sampling, noise: int | None = None) -> Tensor:
+    """[rows, choices] -> [rows], after temperature, then top-k, then top-p.
+
+    With the seed `noise`, all rows share one Gumbel draw, so like rows make like choices.
+    """
     if sampling.temperature == 0:
         return log_probs.argmax(-1)
     scores = (log_probs - log_probs.amax(-1, keepdim=True)) / max(sampling.temperature, 1e-30)
@@ -52,4 +85,8 @@ def draw(log_probs: Tensor, sampling: Sampling) -> Tensor:
         scores = TopKLogitsWarper(sampling.top_k)(None, scores)
     if sampling.top_p < 1:
         scores = TopPLogitsWarper(sampling.top_p)(None, scores)
-    return torch.multinomial(scores.softmax(-1), 1)[:, 0]
+    if noise is None:
+        return torch.multinomial(scores.softmax(-1), 1)[:, 0]
+    with seeded(noise, scores.device):
+        gumbel = -torch.empty_like(scores[0]).exponential_().clamp(min=1e-30).log()
+    return (scores + gumbel).argmax(-1)

@@ -27,8 +27,13 @@ class Recipe(Protocol):
     def build(self, settings: Mapping[str, Any], data: Any) -> tuple[Any, nn.Module | None]:
         """A new model for `data`, and its guide."""
 
-    def course(self, model: Any, guide: Any, train: Any, valid: Any, options: Training) -> Course:
-        """The stages that train the pair. `valid` may be None."""
+    def course(
+        self, model: Any, guide: Any, train: Any, valid: Any, options: Training, resuming: bool
+    ) -> Course:
+        """The stages that train the pair. `valid` may be None.
+
+        It may start weights from the data, unless it is `resuming` from stored ones.
+        """
 
     def evaluate(self, model: Any, guide: Any, data: Any, scoring: Scoring) -> Any:
         """The pair's scores on `data`."""

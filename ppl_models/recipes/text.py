@@ -17,10 +17,10 @@ from ppl_models.recipes.evaluation import Evaluation, evaluate
 from ppl_models.recipes.guide_lookup import build_guide, find_guide
 from ppl_models.recipes.options import GuideChoice, Scoring
 from ppl_models.recipes.recipe import Course
+from ppl_models.recipes.text_stages import text_stages
 from ppl_models.seeding import derive_seed
 from ppl_models.settings import Settings
 from ppl_models.train.options import Training
-from ppl_models.train.svi import SVIStage
 
 _HELD_OUT_SHARE = 0.05
 
@@ -52,7 +52,13 @@ class TextRecipe:
         )
 
     def course(
-        self, model: TextModel, guide: Any, train: Texts, valid: Texts | None, options: Training
+        self,
+        model: TextModel,
+        guide: Any,
+        train: Texts,
+        valid: Texts | None,
+        options: Training,
+        resuming: bool,
     ) -> Course:
         self._check_guide(guide)
         given = model.keep(train)
@@ -71,17 +77,7 @@ class TextRecipe:
                 "cannot show overfitting.",
                 stacklevel=4,
             )
-        size = options.batch_size
-        tokens = sum(len(model.decoder.tokenizer.encoding(d).tokens) + 1 for d in training)
-        stage = SVIStage(
-            model,
-            guide,
-            epoch=lambda seed: model.epoch(training, size, seed),
-            valid=model.epoch(held_out, size, 0) if held_out else [],
-            kl_names=self.kl_names,
-            typical_tokens=size * tokens / len(training),
-            options=options,
-        )
+        stages = text_stages(model, guide, training, held_out, self.kl_names, options, resuming)
         data = {
             "documents": len(training),
             "valid_documents": len(held_out),
@@ -91,7 +87,7 @@ class TextRecipe:
                 "training": _identity(given),
             },
         }
-        return Course([stage], data)
+        return Course(stages, data)
 
     def evaluate(
         self, model: TextModel, guide: Guide | None, data: Texts, scoring: Scoring

@@ -10,6 +10,7 @@ from ppl_models.errors import InputError
 from ppl_models.infer.mode import in_mode
 from ppl_models.models.text_model import Title
 from ppl_models.nets.options import Sampling
+from ppl_models.nets.writing import Script
 from ppl_models.seeding import seeded
 
 
@@ -17,7 +18,7 @@ from ppl_models.seeding import seeded
 class Generates(Protocol):
     """generate text"""
 
-    def generate(self, n: int, title: Title, sampling: Sampling) -> list[str]: ...
+    def generate(self, n: int, title: Title, sampling: Sampling, script: Script) -> list[str]: ...
 
 
 @runtime_checkable
@@ -30,6 +31,7 @@ class HasLatents(Protocol):
         z: Sequence[Tensor] | Tensor | None,
         title: Title,
         sampling: Sampling,
+        script: Script,
     ) -> list[str]: ...
 
 
@@ -37,14 +39,6 @@ def require(model: Any, ability: type) -> Any:
     if not isinstance(model, ability):
         raise InputError(f"A model of the kind {model.kind} cannot {ability.__doc__}.")
     return model
-
-
-@torch.no_grad()
-def generate(
-    model: Any, n: int, title: Title, seed: int | None, sampling: Mapping[str, Any]
-) -> list[str]:
-    with in_mode(model, training=False), seeded(seed, model.device):
-        return require(model, Generates).generate(n, title, Sampling.parse(sampling))
 
 
 @torch.no_grad()

@@ -11,6 +11,7 @@ from ppl_models.errors import InputError
 from ppl_models.hardware import pick_device
 from ppl_models.runs.run import Run
 from ppl_models.runs.store import StoredRun, describe, joined, write_run
+from ppl_models.train.kl_weights import check_rate
 from ppl_models.train.logs import MetricsFile, TrainingBar
 from ppl_models.train.loop import Callback, Loop
 from ppl_models.train.options import BUDGETS, MAY_CHANGE_ON_RESUME, Training
@@ -81,11 +82,15 @@ def train_run(
     if options.device != "auto" or run.model.device.type == "cpu":  # auto keeps an accelerator
         networks.to(pick_device(options.device))
     pair = describe(run.model, run.guide)
-    stages, data = run.recipe.course(run.model, run.guide, train, valid, options)
+    resuming = stored is not None and bool(stored.history)  # a run of no steps starts anew
+    if stored is not None and not resuming:
+        stored.load_weights(run.model, run.guide)
+    stages, data = run.recipe.course(run.model, run.guide, train, valid, options, resuming)
     run.settings = {**options.model_dump(), "data": data, "reading": dict(reading or {})}
     loop = Loop(stages, networks, options)
     if stored is not None:
         _check_same(stored, pair, run.settings)
+    if stored is not None and resuming:
         stored.load_weights(run.model, run.guide)
         stored.resume(loop)
         if loop.finished:
@@ -101,7 +106,10 @@ def train_run(
         finished = loop.run([*logs, bar, *callbacks], save)
     networks.eval()
     if not finished:
-        warnings.warn(f"Training was stopped at step {loop.position.steps}.", stacklevel=3)
+        where = f"step {loop.position.steps} of the stage {loop.stage.name}"
+        warnings.warn(f"Training was stopped at {where}.", stacklevel=3)
+    elif options.rate is not None:
+        check_rate(loop.history, options.rate)
     return finished
 
 

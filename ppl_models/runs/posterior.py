@@ -35,10 +35,17 @@ class Posterior:
         return f"<Posterior of {counted(len(self.corpus), 'document')} and {sentences}>"
 
 
+def require_guide(guide: Guide | None) -> Guide:
+    if guide is None:
+        raise InputError(
+            "A posterior needs the guide: pass --guide FILE.py:Class, or load(path, guide=Class)."
+        )
+    return guide
+
+
 def posterior(model: Any, guide: Guide | None, texts: Texts, seed: int) -> Posterior:
     corpus = require(model, HasLatents).keep(texts)
-    if guide is None:
-        raise InputError("A posterior needs the guide: load(path, guide=Class).")
+    require_guide(guide)
     by_sentences = defaultdict(list)  # no padding, so a guide need not know of it
     for index, document in enumerate(corpus):
         by_sentences[len(model.decoder.tokenizer.encoding(document).token_breaks)].append(index)

@@ -16,8 +16,9 @@ from ppl_models.models.text_model import Title
 from ppl_models.recipes import recipe_for
 from ppl_models.recipes.evaluation import Evaluation
 from ppl_models.recipes.options import Scoring
-from ppl_models.runs import abilities
+from ppl_models.runs import abilities, steering
 from ppl_models.runs.posterior import Posterior, posterior
+from ppl_models.runs.steering import Keep, Text
 from ppl_models.runs.store import StoredRun, check_owns_parameters, write_run
 from ppl_models.train.logs import MetricsFile
 from ppl_models.train.loop import Record
@@ -49,13 +50,62 @@ class Run:
         return self.recipe.evaluate(self.model, self.guide, texts, Scoring.parse(scoring))
 
     def generate(
-        self, n: int = 1, *, title: Title = None, seed: int | None = None, **sampling: Any
+        self,
+        n: int | None = None,
+        *,
+        title: Title = None,
+        like: Texts | None = None,
+        keep: Keep = "all",
+        opening: str | None = None,
+        shift: Tensor | None = None,
+        seed: int | None = None,
+        **sampling: Any,
     ) -> list[str]:
-        """Texts from the prior.
+        """`n` texts (one, if not given) from the prior.
+
+        like: instead, a text from each of these documents' posteriors; with keep="global", from
+            its z_t alone.
+        opening: each text begins with this. Without `like`, the latents are from its posterior.
+        shift: is added to z_t. See `direction`.
 
         The options are `temperature`, `top_k`, `top_p`, `max_length` and `batch_size`.
         """
-        return abilities.generate(self.model, n, title, seed, sampling)
+        return steering.generate(
+            self.model, self.guide, n, title, like, keep, opening, shift, seed, sampling
+        )
+
+    def interpolate(
+        self,
+        start: Text | None = None,
+        end: Text | None = None,
+        *,
+        n: int = 5,
+        title: str | None = None,
+        seed: int | None = None,
+        **sampling: Any,
+    ) -> list[str]:
+        """`n` texts along the line between two documents' z_t. The prior draws an end not given.
+
+        The texts share all other random numbers, so they differ by z_t alone.
+        """
+        return steering.interpolate(self.model, self.guide, (start, end), n, title, seed, sampling)
+
+    def rewrite(
+        self,
+        text: Text,
+        sentence: int,
+        *,
+        n: int = 1,
+        title: str | None = None,
+        seed: int | None = None,
+        **sampling: Any,
+    ) -> list[str]:
+        """`n` copies of the text, each with this sentence (from 0) written from a new z_i."""
+        return steering.rewrite(self.model, self.guide, text, sentence, n, title, seed, sampling)
+
+    def direction(self, start: Texts, end: Texts) -> Tensor:
+        """The mean z_t of the documents `end`, less that of `start`: a `shift` for `generate`."""
+        return steering.direction(self.model, self.guide, start, end)
 
     def decode(
         self,

@@ -17,9 +17,9 @@ def summarise(history: Sequence[Record]) -> dict[str, Any]:
     """The last stage's totals, its recent losses, and its best validation."""
     last = [record for record in history if record["stage"] == history[-1]["stage"]]
     steps = [record for record in last if record["split"] == "train"]
-    valid = [record for record in last if record["split"] == "valid"]
-    best = min(valid, key=lambda record: record["loss"], default={})
+    best = next((record for record in reversed(last) if record.get("best")), {})
     return {
+        "stage": last[0]["stage"] if last else None,
         "steps": len(steps),
         "tokens": sum(record["tokens"] for record in steps),
         "seconds": sum(record["seconds"] for record in steps),
@@ -52,7 +52,7 @@ class TrainingBar:
     """A callback that shows the budget used, the loss, each level's KL and the speed."""
 
     def __init__(self, loop: Loop, shown: bool) -> None:
-        self.loop = loop
+        self.loop, self.stage = loop, loop.stage
         layout = "{percentage:3.0f}%|{bar:8}| {elapsed}<{remaining} {desc}"
         self.bar = progress_bar(
             total=1.0, initial=loop.progress, bar_format=layout, disable=not shown
@@ -61,12 +61,16 @@ class TrainingBar:
     def __call__(self, record: Record) -> None:
         if self.bar.disable:
             return
+        if self.stage is not self.loop.stage:
+            self.stage = self.loop.stage
+            self.bar.reset()
         if record["split"] == "valid":
-            self.bar.write(f"validation at {_describe(record['step'], record)}", file=sys.stderr)
+            if self.stage is self.loop.stages[-1]:  # an earlier one's would fill the screen
+                self.bar.write(f"validation at {_describe(record, record)}", file=sys.stderr)
             return
         recent = _recent([r for r in self.loop.history[-_RECENT:] if r["stage"] == record["stage"]])
         speed = f", {recent['tokens_per_second']:,.0f} tokens/s"
-        self.bar.set_description_str(_describe(record["step"], recent) + speed, refresh=False)
+        self.bar.set_description_str(_describe(record, recent) + speed, refresh=False)
         self.bar.update(self.loop.progress - self.bar.n)
 
     def close(self) -> None:
@@ -75,12 +79,12 @@ class TrainingBar:
         self.bar.close()
 
 
-def _describe(step: int, metrics: Record) -> str:
+def _describe(record: Record, metrics: Record) -> str:
     levels = [
         f"{name[3:]} {value:.2f}" for name, value in metrics.items() if name.startswith("kl_")
     ]
     kl = f", KL {' '.join(levels)}" if levels else ""
-    return f"step {step}: loss {metrics['loss']:.3f}{kl}"
+    return f"{record['stage']} step {record['step']}: loss {metrics['loss']:.3f}{kl}"
 
 
 class MetricsFile:

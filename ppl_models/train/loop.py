@@ -30,7 +30,7 @@ class Position:
     seconds: float = 0.0  # of all stages
     stage_began: float = 0.0
     best_step: int | None = None
-    best_loss: float | None = None
+    best_score: float | None = None
 
 
 class Loop:
@@ -74,8 +74,8 @@ class Loop:
         at, options = self.position, self.options
         if not self._in_last_stage:
             done, total = float(at.steps), float(self.stage.steps or 0)
-            if options.minutes is not None and at.seconds >= 30 * options.minutes:
-                return 1.0  # the last stage keeps at least half of the time
+            if options.minutes is not None:  # the last stage keeps at least half of the time
+                done = max(done, total * at.seconds / (30 * options.minutes))
         elif options.minutes is not None:
             done, total = at.seconds - at.stage_began, 60 * options.minutes - at.stage_began
         elif options.steps is not None:
@@ -109,7 +109,8 @@ class Loop:
 
     @property
     def _valid_every(self) -> int:
-        return self.options.valid_every or min(max(self.stage.steps_per_epoch, 20), 100)
+        chosen = self.options.valid_every if self._in_last_stage else None
+        return chosen or min(max(self.stage.steps_per_epoch, 20), 100)
 
     def _train(self, stop: Event, callbacks: Sequence[Callback], save: Callable[[], None]) -> None:
         at = self.position
@@ -117,14 +118,17 @@ class Loop:
         batches = self.stage.batches(at.steps)
         while not (stop.is_set() or self.finished):
             if self.progress >= 1:
+                trained = at.steps > 0
                 at.stage, at.steps, at.stage_began = at.stage + 1, 0, at.seconds
+                if trained:
+                    save()
                 batches = self.stage.batches(0)
                 continue
             self._report(self._step(batches), callbacks)
             if at.steps % self._valid_every == 0:
                 self._report(self._validate(), callbacks)
             at.seconds = time.monotonic() - began
-            every = self.options.save_every
+            every = self.options.save_every if self._in_last_stage else None
             due = at.steps % every == 0 if every else at.seconds - saved >= _SAVE_SECONDS
             if due and self.progress < 1:
                 save()
@@ -149,13 +153,14 @@ class Loop:
     def _validate(self) -> Record | None:
         if (metrics := self.stage.validate()) is None:
             return None
-        at = self.position
-        if self._in_last_stage and metrics["loss"] < (
-            math.inf if at.best_loss is None else at.best_loss
-        ):
-            at.best_step, at.best_loss = at.steps, metrics["loss"]
+        at, score = self.position, metrics.get("score", metrics["loss"])
+        best = self._in_last_stage and score < (
+            math.inf if at.best_score is None else at.best_score
+        )
+        if best:
+            at.best_step, at.best_score = at.steps, score
             self._keep_as_best()
-        return {"split": "valid", **metrics}
+        return {"split": "valid", **metrics, "best": best}
 
     def _keep_as_best(self) -> None:
         self._best = None  # free the old copy first

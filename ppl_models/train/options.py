@@ -16,8 +16,14 @@ class Training(Settings):
     batch_size: int = Field(4, ge=1, description="documents a step")
     learning_rate: float = Field(2e-4, gt=0, description="the peak, for pretrained weights")
     new_learning_rate: float = Field(1e-3, gt=0, description="the peak, for all other weights")
+    topic_steps: int | None = Field(
+        None, ge=0, description="of the stage without the decoder; if not set, by the corpus's size"
+    )
+    rate: float | None = Field(
+        None, gt=0, description="hold the KL at this many nats a document; if not set, the ELBO's"
+    )
     kl_warmup: float = Field(
-        0.5, ge=0, le=1, description="the share of the budget in which beta rises from 0 to 1"
+        0.5, ge=0, le=1, description="the share of the first stage in which beta rises from 0 to 1"
     )
     valid_every: int | None = Field(
         None, ge=1, description="steps between validations; if not set, an epoch, within 20 to 100"

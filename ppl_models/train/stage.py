@@ -23,7 +23,10 @@ class Stage(Protocol):
         """Update the weights. The metrics have `loss`, and the batch's size in `tokens`."""
 
     def validate(self) -> dict[str, float] | None:
-        """Metrics with a `loss`, or None if there is no data to validate on."""
+        """Metrics with a `loss`, or None if there is no data to validate on.
+
+        The best weights are those with the lowest `score`, or `loss` if there is none.
+        """
 
     def state_dict(self) -> dict[str, Tensor]: ...
 

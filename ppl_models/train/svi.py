@@ -1,10 +1,11 @@
 """The stage that trains a model and its guide with Pyro's SVI."""
 
 import math
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyro
 import torch
@@ -16,12 +17,13 @@ from ppl_models.infer.elbo import ELBO
 from ppl_models.infer.mode import in_mode
 from ppl_models.infer.terms import no_guide
 from ppl_models.nets.precision import allow_precision
-from ppl_models.nets.pretrained import Pretrained
 from ppl_models.seeding import derive_seed, seeded
+from ppl_models.train.kl_weights import KLWeights
 from ppl_models.train.optimiser import FusedAdamW
 from ppl_models.train.options import Training
+from ppl_models.train.weights import prefixed, under
 
-_RATE_WARMUP = 0.05  # the share of the budget in which the learning rates rise
+_RATE_WARMUP = 0.05  # the share of a stage in which the learning rates rise
 
 
 class Objective(nn.Module):
@@ -36,45 +38,58 @@ class Objective(nn.Module):
         return self.elbo.differentiable_loss(self.model, guide, batch)
 
 
+class Feed(NamedTuple):
+    """A stage's data, as lists of documents. The model's `collate` makes batches of them."""
+
+    epoch: Callable[[int], Sequence[Any]]  # from a seed
+    valid: Sequence[Any]
+    typical_tokens: float  # in a batch, on average
+
+
 class SVIStage:
-    """epoch: a seed -> the documents of each batch. The model's `collate` makes batches of them.
+    """kl_names: the metric's name for each site's KL.
 
-    kl_names: the metric's name for each site's KL. typical_tokens: in a batch, on average.
+    rates: the peak learning rate of each parameter that trains.
+    within: a context in which the model is called.
     """
-
-    name = "svi"
-    steps: int | None = None
 
     def __init__(
         self,
+        name: str,
         model: Any,
         guide: nn.Module | None,
-        epoch: Callable[[int], Sequence[Any]],
-        valid: Sequence[Any],
+        feed: Feed,
         kl_names: dict[str, str],
-        typical_tokens: float,
+        kl_weights: KLWeights,
+        rates: Mapping[nn.Parameter, float],
         options: Training,
+        steps: int | None = None,
+        within: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> None:
-        self.model, self.epoch, self.valid = model, epoch, valid
-        self.kl_names, self.typical_tokens, self.options = kl_names, typical_tokens, options
-        self.steps_per_epoch = len(epoch(0))
+        self.name, self.steps, self.within = name, steps, within
+        self.model, self.feed, self.options = model, feed, options
+        self.kl_names, self.kl_weights = kl_names, kl_weights
+        self.steps_per_epoch = len(feed.epoch(0))
         self.precision = pick_precision(options.precision, model.device)
         self.objective = Objective(model, guide)
-        self.optimiser = FusedAdamW(_rate_groups(self.objective, options))
+        self.optimiser = FusedAdamW(_rate_groups(self.objective, rates))
         self.svi = SVI(model, guide, self.optimiser, self._loss, self._loss_and_grads)
+        self._betas: dict[str, float] = {}
         self._checked = False
 
     def batches(self, start: int) -> Iterator[Any]:
         first, done = divmod(start, self.steps_per_epoch)
         for number in count(first):
-            groups = self.epoch(derive_seed(self.options.seed, "epoch", number))
+            groups = self.feed.epoch(derive_seed(self.options.seed, "epoch", number))
             yield from map(self.model.collate, groups[done if number == first else 0 :])
 
     def schedule(self, progress: float) -> None:
         rise = 0.1 + progress / _RATE_WARMUP
         self.optimiser.scale_rates(min(1.0, rise, (1 - progress) / (1 - _RATE_WARMUP)))
-        warmup = self.options.kl_warmup
-        self.objective.elbo.beta = min(1.0, progress / warmup) if warmup else 1.0
+        self._betas = self.kl_weights.betas(progress)
+        # One number where it can be, since that also covers a guide's auxiliary sites.
+        alike = set(self._betas.values())
+        self.objective.elbo.beta = alike.pop() if len(alike) == 1 else self._betas
 
     def step(self, batch: Any) -> dict[str, float]:
         with (
@@ -82,15 +97,19 @@ class SVIStage:
             pyro.validation_enabled(not self._checked),  # shapes and sites need checking once
             allow_precision(self.precision),
             in_mode(self.objective, training=True),
+            self.within(),
         ):
             self.svi.step(batch)
         self._checked = True
-        beta = {"beta": self.objective.elbo.beta} if self.kl_names else {}
-        return _averages(self._totals(batch)) | beta
+        metrics = _averages(self._totals(batch))
+        self.kl_weights.observe({site: metrics[name] for site, name in self.kl_names.items()})
+        return metrics | {
+            name.replace("kl_", "beta_"): self._betas[site] for site, name in self.kl_names.items()
+        }
 
     @torch.no_grad()
     def validate(self) -> dict[str, float] | None:
-        if not self.valid:
+        if not self.feed.valid:
             return None
         totals: Counter[str] = Counter()
         with (
@@ -98,21 +117,26 @@ class SVIStage:
             pyro.get_param_store().scope(),
             allow_precision(self.precision),
             in_mode(self.objective, training=False),
+            self.within(),
         ):
-            for batch in map(self.model.collate, self.valid):
+            for batch in map(self.model.collate, self.feed.valid):
                 self.objective(batch)
                 totals.update(self._totals(batch))
-        return _averages(totals)
+        metrics = _averages(totals)
+        kl = sum(metrics[name] for name in self.kl_names.values())
+        extra = (self.kl_weights.cost(kl) - kl) * metrics["documents"] / metrics["tokens"]
+        return metrics | {"score": metrics["loss"] + extra}
 
     def state_dict(self) -> dict[str, Tensor]:
-        return self.optimiser.state_dict()
+        return self.optimiser.state_dict() | prefixed("kl_weights", self.kl_weights.state_dict())
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
         self.optimiser.load_state_dict(state)
+        self.kl_weights.load_state_dict(under("kl_weights", state))
 
     def _loss(self, model: Any, guide: Any, batch: Any) -> Tensor:
         # Over a constant, not this batch's count, which would make short documents weigh more.
-        return self.objective(batch) / self.typical_tokens
+        return self.objective(batch) / self.feed.typical_tokens
 
     def _loss_and_grads(self, model: Any, guide: Any, batch: Any) -> Tensor:
         loss = self._loss(model, guide, batch)
@@ -143,15 +167,10 @@ def _averages(totals: dict[str, Any]) -> dict[str, float]:
 
 
 def _rate_groups(
-    networks: nn.Module, options: Training
+    networks: nn.Module, rates: Mapping[nn.Parameter, float]
 ) -> list[tuple[dict[str, nn.Parameter], float]]:
-    parts = [part for part in networks.modules() if isinstance(part, Pretrained)]
-    pretrained = {parameter for part in parts for parameter in part.parameters()}
-    named = {name: each for name, each in networks.named_parameters() if each.requires_grad}
-    return [
-        ({n: each for n, each in named.items() if each in pretrained}, options.learning_rate),
-        (
-            {n: each for n, each in named.items() if each not in pretrained},
-            options.new_learning_rate,
-        ),
-    ]
+    groups: dict[float, dict[str, nn.Parameter]] = defaultdict(dict)
+    for name, parameter in networks.named_parameters():
+        if parameter.requires_grad and parameter in rates:
+            groups[rates[parameter]][name] = parameter
+    return [(named, rate) for rate, named in groups.items()]

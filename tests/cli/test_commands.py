@@ -119,7 +119,7 @@ def test_a_killed_training_resumes_to_the_same_weights(command, decoder):
     )
     metrics = Path("killed/metrics.jsonl")
     with subprocess.Popen([sys.executable, "-c", script, *words, "--out", "killed"]) as process:
-        while not (metrics.exists() and metrics.read_text().count("\n") >= 4):
+        while not (metrics.exists() and metrics.read_text().count('"decoder"') >= 4):
             with pytest.raises(subprocess.TimeoutExpired):
                 process.wait(0.01)
         process.kill()
@@ -127,6 +127,65 @@ def test_a_killed_training_resumes_to_the_same_weights(command, decoder):
     command(*words, "--out", "killed", "--resume")
     command(*words, "--out", "whole")
     assert same_weights(*(snapshot(ppl.load(out).model) for out in ("killed", "whole")))
+
+
+@pytest.mark.parametrize("flags", [["--preset", "paper"], ["--title-field", "title", "--rate", 3]])
+def test_steering_commands_give_what_python_does(command, train, flags):
+    train("ht-hvae", *flags)
+    title = {"title": "A dog"} if "--title-field" in flags else {}
+    run, short = ppl.load("run"), {"max_length": 6, "seed": 0}
+    frame = pd.DataFrame({"text": TEXTS[:4], "title": "The cat", "stars": [1, 5, 5, 1]})
+    frame.to_csv("four.csv", index=False)
+    frame[:2].to_csv("two.csv", index=False)
+    four = ppl.Corpus.read("four.csv", title_field="title" if title else None)
+    shift = 40 * run.direction([four[0], four[3]], four[1:3])
+    groups = [
+        "--groups",
+        "four.csv",
+        "--by",
+        "stars",
+        "--from",
+        "1",
+        "--to",
+        "5",
+        "--strength",
+        "40",
+    ]
+    for words, wanted in [
+        (
+            ["generate", "--like", "four.csv", "--limit", 3],
+            run.generate(like=four[:3], **title, **short),
+        ),
+        (
+            ["generate", "--like", "two.csv", "--keep", "global"],
+            run.generate(like=four[:2], keep="global", **title, **short),
+        ),
+        (["generate", "--opening", "A dog"], run.generate(3, opening="A dog", **title, **short)),
+        (["generate", *groups], run.generate(3, shift=shift, **title, **short)),
+        (["interpolate"], run.interpolate(**title, **short)),
+        (["interpolate", "--between", "two.csv"], run.interpolate(*four[:2], **title, **short)),
+        (["interpolate", "--to", TEXTS[0]], run.interpolate(end=TEXTS[0], **title, **short)),
+        (["rewrite", TEXTS[0], "--sentence", -1], run.rewrite(TEXTS[0], -1, n=3, **title, **short)),
+    ]:
+        titled = ["--title", "A dog"] * bool(title)
+        assert command(words[0], "run", *words[1:], "--max-length", 6, *titled)["texts"] == wanted
+    assert command("generate", "run", "--like", "two.csv", "--max-length", 2)["rows"] == [0, 1]
+    for words, message in [
+        (["generate", *groups, "--by", "genre"], 'no field "genre"'),
+        (["generate", *groups, "--to", "3"], "Its values: 1, 5."),
+        (["generate", *groups[:4]], "takes all of"),
+        (["generate", "--keep", "global"], "goes with --like"),
+        (["interpolate", "--between", "four.csv"], "this has 4"),
+    ]:
+        assert message in command(words[0], "run", *words[1:], fails=True)
+
+
+def test_the_paper_preset_has_the_papers_parts_and_one_stage(train):
+    train("ht-hvae", "--preset", "paper", "--plan-dim", 16)
+    run = ppl.load("run")
+    assert (run.model.global_dim, run.model.planner.gru.hidden_size) == (32, 16)
+    assert (run.model.decoder.topics, run.guide.options["encoder"]) == (None, "scratch")
+    assert {record["stage"] for record in run.history} == {"decoder"}
 
 
 def test_flags_win_over_the_config_file(train):
@@ -169,6 +228,9 @@ def test_a_guide_from_a_file(command, train):
         ("train lm test.csv --out x --steps -1", "steps cannot be"),
         ("train lm test.csv --out x --learning-rate nan", "learning_rate cannot be"),
         ("train lm test.csv --out x --local-dim 4", "local_dim is not a setting"),
+        ("train lm test.csv --out x --rate 5", "has no rate"),
+        ("train ht-hvae test.csv --out x --rate 0", "rate cannot be"),
+        ("train ht-hvae test.csv --out x --preset paper --topic-steps 5", "no topic head"),
         ("train lm test.csv --out x --device tpu", 'no device "tpu"'),
         ("train lm test.csv --out x --min-tokens 900", "10 under 900 tokens"),
         ("train lm test.csv --out x --config test.csv", "is not TOML"),
@@ -214,5 +276,5 @@ def test_demo(command, capsys, tmp_path):
     decoder = save_network(tmp_path / "d", "gpt2", byte_tokenizer(), max_position_embeddings=1024)
     assert main(["demo", "--decoder", decoder, "--minutes", "0.03", "--out", "demo"]) == 0
     printed = capsys.readouterr().out
-    assert all(part in printed for part in ("untrained", "HT-HVAE", "[3]"))
+    assert all(part in printed for part in ("untrained", "HT-HVAE", "[2]", "[wrote]"))
     assert json.loads(Path("demo/run.json").read_text())["position"]["steps"] > 0

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from helpers import stories
@@ -41,3 +42,42 @@ def test_tuning_runs_each_trial_once(tmp_path, data, decoder, command, monkeypat
     for _ in range(2):
         trials = runpy.run_path(EXPERIMENTS / "tune.py", run_name="__main__")["TRIALS"]
     assert [json.loads(line)["trial"] for line in out.read_text().splitlines()] == trials
+
+
+def test_the_steering_measures():
+    script = runpy.run_path(EXPERIMENTS / "steering.py")
+    sources = np.eye(4)
+    # Right; wrong; nearest to another group's, but first in its own; a tie.
+    written = np.array([[1, 0, 0, 0], [1, 0, 0, 0], [0.8, 0, 0.6, 0], [0, 0, 0, 0]])
+    assert script["source_first"](sources, written, 2) == 0.5
+    assert script["repeated_trigrams"]("a b c A b c") == 0.25
+    assert script["repeated_trigrams"]("a b") == 0
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_steering_makes_its_table_and_plot(
+    tmp_path, data, decoder, encoder, command, monkeypatch, capsys
+):
+    for model, flags in {"lm": [], "ht-hvae": ["--rate", 9]}.items():
+        command(
+            "train",
+            model,
+            data,
+            "--out",
+            tmp_path / model,
+            "--decoder",
+            decoder,
+            "--steps",
+            2,
+            *flags,
+        )
+    monkeypatch.setattr(subprocess, "check_output", lambda words: json.dumps(command(*words[3:-1])))
+    words = f"{data} lm ht-hvae --out out --min-tokens 1 --limit 3 --groups 2 --group-size 2"
+    monkeypatch.setattr(
+        sys, "argv", ["", *words.split(), "--judge", decoder, "--embedder", encoder]
+    )
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(EXPERIMENTS / "steering.py", run_name="__main__")
+    assert "| 1.000 (1.000 to 1.000) |" in capsys.readouterr().out
+    assert len(json.loads(Path("out/ht-hvae.texts.json").read_text())["global"]) == 4
+    assert Path("out/steering.png").read_bytes().startswith(b"\x89PNG")

@@ -6,10 +6,10 @@ from helpers import SMALL_GUIDE, batch_of, shake, stories
 from ppl_models.guides import MeanField
 
 
-@pytest.fixture(params=["scratch", "pretrained"])
+@pytest.fixture(params=["bag", "scratch", "pretrained"])
 def pair(request, make_pair, encoder):
     model, _ = make_pair()
-    words = "scratch" if request.param == "scratch" else encoder
+    words = encoder if request.param == "pretrained" else request.param
     guide = MeanField(model, encoder=words, **SMALL_GUIDE)
     shake(guide)
     return model, guide
@@ -20,12 +20,14 @@ def means(model, guide, texts):
     return nodes["z_t"]["fn"].mean, nodes["z"]["fn"].mean
 
 
-def test_z_i_reads_its_own_sentence_and_z_t_all_of_them_in_order(pair):
+def test_z_i_reads_its_own_sentence_and_z_t_all_of_them(pair):
     a, b, c = "A dog finds a boat.", " The cat paints the map.", " Her brother finds the map."
     z_t, z = means(*pair, [a + b + c, a + c + b, a + b + b])
     torch.testing.assert_close(z[0, [0, 1, 2]], z[1, [0, 2, 1]], atol=1e-5, rtol=0)
     assert (z[0, 2] - z[2, 2]).abs().max() > 1e-4
-    assert (z_t[0] - z_t[1]).abs().max() > 1e-5 < (z_t[0] - z_t[2]).abs().max()
+    assert (z_t[0] - z_t[2]).abs().max() > 1e-5
+    sees_order = pair[1].options["encoder"] != "bag"
+    assert ((z_t[0] - z_t[1]).abs().max() > 1e-5) == sees_order
 
 
 def test_a_posterior_does_not_depend_on_its_batch(pair):

@@ -1,6 +1,8 @@
 """The likelihood is a distribution, and no position sees what comes after it."""
 
 import itertools
+import re
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pyro
@@ -20,8 +22,11 @@ from helpers import (
     two_word_tokenizer,
 )
 from ppl_models.data.batch import pad
+from ppl_models.nets.counts import CountDecoder
 
 LIMIT = 5
+PRESETS = ["topics", "paper"]
+Z_T = torch.tensor([0.5, -1.0, 0.3])
 
 
 @pytest.fixture(scope="module")
@@ -29,18 +34,21 @@ def micro(tmp_path_factory):
     return save_network(tmp_path_factory.mktemp("micro"), "gpt2", two_word_tokenizer())
 
 
-@pytest.fixture(scope="module")
-def model(decoder):
+@pytest.fixture(scope="module", params=PRESETS)
+def model(decoder, request):
     torch.manual_seed(0)
-    model = ppl.HTHVAE(decoder, conditional=True, **SMALL)
+    model = ppl.HTHVAE(decoder, conditional=True, preset=request.param, **SMALL)
     shake(model)
     return model
 
 
 @pytest.mark.parametrize("conditional", [False, True])
-@pytest.mark.parametrize("model_class", [ppl.HTHVAE, ppl.HTVAE, ppl.LM])
-def test_all_sequences_sum_to_one(micro, model_class, conditional):
-    model = model_class(micro, conditional=conditional)
+@pytest.mark.parametrize(
+    ("model_class", "variant"),
+    [*itertools.product([ppl.HTHVAE, ppl.HTVAE], [*PRESETS, "counts"]), (ppl.LM, "topics")],
+)
+def test_all_sequences_sum_to_one(micro, model_class, variant, conditional):
+    model = model_class(micro, conditional=conditional, preset=variant.replace("counts", "topics"))
     shake(model)
     symbols = [1, 2] if model_class is ppl.LM else [1, 2, model.decoder.marker]
     # Every text that ends within the limit, and every opening that passes it.
@@ -50,9 +58,14 @@ def test_all_sequences_sum_to_one(micro, model_class, conditional):
     sentences = 1 + (tokens == model.decoder.marker).sum(1, keepdim=True)
     batch = batch_of(model, ["a"] * len(tokens), ["b a"] * len(tokens))
     batch = replace(batch, tokens=tokens, sentence_mask=torch.arange(LIMIT + 1) < sentences)
-    z = {"z_t": torch.randn(32).expand(len(tokens), -1)}
+    z = {"z_t": torch.randn(model.options.get("global_dim", 1)).expand(len(tokens), -1)}
     z["z"] = (3 * torch.randn(LIMIT + 1, 32)).expand(len(tokens), -1, -1)
-    trace = pyro.poutine.trace(pyro.condition(model, z)).get_trace(batch)
+    likelihood = nullcontext()
+    if variant == "counts":
+        likelihood = model.scored_by(CountDecoder(model.decoder.topics.words, ended[:30], end=0))
+    with likelihood:
+        trace = pyro.poutine.trace(pyro.condition(model, z)).get_trace(batch)
+    assert isinstance(trace.nodes["tokens"]["fn"].decoder, CountDecoder) == (variant == "counts")
     trace.compute_log_prob()
     mass = trace.nodes["tokens"]["log_prob"].double().exp()
     assert mass.sum().item() == pytest.approx(1, abs=1e-5)
@@ -80,7 +93,7 @@ def test_z_i_reaches_its_own_sentence_and_not_the_marker_before_it(model, senten
     batch, z = batch_of(model, [TEXT], ["A title"]), torch.randn(1, 3, 2)
     moved = z.clone()
     moved[0, sentence] += 2
-    before, after = (token_log_probs(model, batch, z=each)[0] for each in (z, moved))
+    before, after = (token_log_probs(model, batch, z_t=Z_T[None], z=each)[0] for each in (z, moved))
     first = (batch.tokens[0] == model.decoder.marker).nonzero()[sentence - 1].item() + 1
     assert torch.equal(before[:first], after[:first])
     assert (before[first] - after[first]).abs() > 1e-3
@@ -88,16 +101,23 @@ def test_z_i_reaches_its_own_sentence_and_not_the_marker_before_it(model, senten
 
 def test_the_number_of_later_sentences_changes_no_earlier_token(model):
     z = torch.randn(1, 3, 2)
-    short = token_log_probs(model, batch_of(model, [TEXT[:43]], ["A title"]), z=z[:, :2])
-    long = token_log_probs(model, batch_of(model, [TEXT], ["A title"]), z=z)
+    short = token_log_probs(
+        model, batch_of(model, [TEXT[:43]], ["A title"]), z_t=Z_T[None], z=z[:, :2]
+    )
+    long = token_log_probs(model, batch_of(model, [TEXT], ["A title"]), z_t=Z_T[None], z=z)
     shared = short.shape[1] - 1  # all but end-of-text, which stands where the other has a marker
     torch.testing.assert_close(short[:, :shared], long[:, :shared], atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("silenced", ["to_input", "to_output"])
-def test_the_plan_enters_at_the_input_and_at_the_output(make_pair, silenced):
-    model, _ = make_pair(shaken=True)
-    getattr(model.decoder.planning, silenced).weight.data.zero_()
+@pytest.mark.parametrize(
+    ("preset", "way"),
+    [*itertools.product(PRESETS, ["to_input", "to_output"]), ("topics", "topics.words")],
+)
+def test_the_plan_enters_by_each_way_alone(make_pair, preset, way):
+    model, _ = make_pair(shaken=True, preset=preset)
+    for name, weight in model.decoder.named_parameters():
+        if re.search("to_input|to_output|topics.words", name) and way not in name:
+            weight.data.zero_()
     batch = batch_of(model, [TEXT])
     one, other = (token_log_probs(model, batch, z=torch.randn(1, 3, 2)) for _ in range(2))
     assert (one - other).abs().max() > 0.01
@@ -108,11 +128,11 @@ def test_a_documents_score_does_not_depend_on_its_batch(model):
     texts, titles = [*stories(3), "~" * 110], ["~" * 70, "", "A dog", "A"]
     batch = batch_of(model, texts, titles)
     z = torch.randn(*batch.sentence_mask.shape, 2)
-    together = token_log_probs(model, batch, z=z).sum(1)
+    together = token_log_probs(model, batch, z_t=Z_T.expand(4, -1), z=z).sum(1)
     priors = model.global_prior(batch).mean
     for d, n in enumerate(batch.sentence_mask.sum(1)):
         single = batch_of(model, [texts[d]], [titles[d]])
-        alone = token_log_probs(model, single, z=z[d : d + 1, :n])
+        alone = token_log_probs(model, single, z_t=Z_T[None], z=z[d : d + 1, :n])
         assert alone.sum().item() == pytest.approx(together[d].item(), abs=1e-3)
         torch.testing.assert_close(model.global_prior(single).mean[0], priors[d], atol=1e-4, rtol=0)
     assert not torch.allclose(priors[0], priors[2], atol=1e-2)

@@ -45,11 +45,12 @@ def test_only_hthvae_links_a_sentence_to_the_one_before(make_pair, model_class, 
     assert by_z[0].any(1).tolist() == [False, linked, False]
 
 
-def test_render_model_shows_the_graph(make_pair):
-    model, _ = make_pair()
+@pytest.mark.parametrize(("preset", "latents"), [("topics", ["z_t", "z"]), ("paper", ["z"])])
+def test_render_model_shows_the_graph(make_pair, preset, latents):
+    model, _ = make_pair(preset=preset)
     batch = batch_of(model, TEXTS)
     parents = get_model_relations(model, (batch,))["sample_sample"]
-    assert parents == {"z_t": [], "z": ["z_t"], "tokens": ["z"]}
+    assert parents == {"z_t": [], "z": ["z_t"], "tokens": latents}
     source = pyro.render_model(model, (batch,), render_distributions=True).source
     assert all(part in source for part in ("z_t -> z", "z -> tokens", "documents", "MarkovChain"))
 
@@ -67,8 +68,9 @@ def test_predictive_draws_the_latents(make_pair, parallel, from_guide):
 
 
 @pytest.mark.parametrize("conditional", [False, True])
-def test_stock_svi_trains_every_parameter(make_pair, conditional):
-    model, guide = make_pair(conditional=conditional)
+@pytest.mark.parametrize("preset", ["topics", "paper"])
+def test_stock_svi_trains_every_parameter(make_pair, conditional, preset):
+    model, guide = make_pair(conditional=conditional, preset=preset)
     corpus = ppl.Corpus(stories(32), ["A title"] * 32)
     before = [snapshot(model), snapshot(guide)]
     svi = stock_svi(model, guide)
@@ -76,7 +78,7 @@ def test_stock_svi_trains_every_parameter(make_pair, conditional):
     assert losses[-1] < 0.7 * losses[0]
     for module, weights in zip((model, guide), before, strict=True):
         assert not [
-            name for name, now in module.state_dict().items() if torch.equal(now, weights[name])
+            name for name, now in module.named_parameters() if torch.equal(now, weights[name])
         ]
     assert model.decoder.lm.head.weight is model.decoder.lm.embedding.weight
 

@@ -20,22 +20,26 @@ def values_and_gradients(function, leaves, upstream):
     cap=st.sampled_from([None, 2.0]),
     with_bias=st.booleans(),
     frozen=st.booleans(),
+    more=st.sampled_from([0, 3]),
 )
-def test_matches_torch_however_it_is_chunked(positions, chunk, kept, cap, with_bias, frozen):
-    states = torch.randn(positions, 5, dtype=torch.float64, requires_grad=True)
+def test_matches_torch_however_it_is_chunked(positions, chunk, kept, cap, with_bias, frozen, more):
+    states = torch.randn(positions, 5 + more, dtype=torch.float64, requires_grad=True)
     weight = torch.randn(11, 5, dtype=torch.float64, requires_grad=not frozen)
     bias = torch.randn(11, dtype=torch.float64, requires_grad=True) if with_bias else None
+    blocks = [weight, torch.randn(11, more, dtype=torch.float64, requires_grad=True)][
+        : 1 + bool(more)
+    ]
     targets, upstream = torch.randint(11, [positions]), torch.randn(positions)
-    leaves = [each for each in (states, weight, bias) if each is not None and each.requires_grad]
+    leaves = [each for each in (states, *blocks, bias) if each is not None and each.requires_grad]
 
     def plain():
-        logits = states @ weight.T + (bias if with_bias else 0)
+        logits = states @ torch.cat(blocks, 1).T + (bias if with_bias else 0)
         logits = logits if cap is None else cap * (logits / cap).tanh()
         return -cross_entropy(logits, targets, reduction="none")
 
     with patch.multiple(chunked, CHUNK_LOGITS=chunk, KEPT_BYTES=kept):
         ours = values_and_gradients(
-            lambda: chunked.target_log_probs(states, weight, bias, targets, cap), leaves, upstream
+            lambda: chunked.target_log_probs(states, blocks, bias, targets, cap), leaves, upstream
         )
     torch.testing.assert_close(ours, values_and_gradients(plain, leaves, upstream))
 
@@ -48,7 +52,7 @@ def test_bfloat16_stays_close_where_all_logits_are_far_from_zero():
 
     def ours():
         with torch.autocast("cpu", torch.bfloat16):
-            return chunked.target_log_probs(states, weight, None, targets)
+            return chunked.target_log_probs(states, [weight], None, targets)
 
     def exact():
         return -cross_entropy(states @ weight.T, targets, reduction="none")
@@ -63,5 +67,7 @@ def test_bfloat16_stays_close_where_all_logits_are_far_from_zero():
 def test_what_is_kept_for_the_backward_pass_is_bounded():
     states, weight = torch.randn(1000, 2, requires_grad=True), torch.randn(500, 2)
     with patch.multiple(chunked, CHUNK_LOGITS=5000, KEPT_BYTES=40_000):
-        result = chunked.target_log_probs(states, weight, None, torch.zeros(1000, dtype=torch.long))
+        result = chunked.target_log_probs(
+            states, [weight], None, torch.zeros(1000, dtype=torch.long)
+        )
     assert sum(t.nbytes for t in result.grad_fn.saved_tensors if t is not None) <= 60_000

@@ -13,16 +13,17 @@ PLAIN = Sampling(top_k=0, max_length=25)
 
 @pytest.mark.parametrize("network", ["decoder", "llama"])
 @pytest.mark.parametrize("prompt", [[0], [0, 7, 8, 9]])
+@pytest.mark.parametrize("preset", ["topics", "paper"])
 @torch.no_grad()
-def test_writing_and_scoring_give_the_same_logits(request, monkeypatch, network, prompt):
-    model = ppl.HTHVAE(request.getfixturevalue(network), **SMALL)
+def test_writing_and_scoring_give_the_same_logits(request, monkeypatch, network, prompt, preset):
+    model = ppl.HTHVAE(request.getfixturevalue(network), preset=preset, **SMALL)
     shake(model)
     decoder, prompt, plans = model.decoder, torch.tensor(prompt), torch.randn(3, 9, 8)
     m, end = decoder.marker, decoder.tokenizer.end
     texts = [[5, m, 6, 7, m, m, 8, end], [9, end], [m, 4, 4, m, 3, end]]  # rows end and drop out
     steps = []
 
-    def forced(log_probs, _):
+    def forced(log_probs, *_):
         steps.append(log_probs)
         return torch.tensor([text[len(steps) - 1] for text in texts if len(text) >= len(steps)])
 
@@ -64,3 +65,26 @@ def test_draws_follow_the_filtered_distribution(options, weights):
     log_probs = torch.tensor([0.5, 0.3, 0.15, 0.05]).log().expand(40_000, -1)
     shares = writing.draw(log_probs, Sampling(**options)).bincount(minlength=4) / 40_000
     assert shares.tolist() == pytest.approx([w / sum(weights) for w in weights], abs=0.01)
+
+
+def test_shared_noise_gives_like_rows_one_choice_from_the_right_distribution():
+    weights = torch.tensor([0.6, 0.3, 0.1])
+    drawn = torch.stack([writing.draw(weights.log().expand(2, -1), PLAIN, s) for s in range(3000)])
+    assert torch.equal(drawn[:, 0], drawn[:, 1])
+    assert (drawn[:, 0].bincount() / 3000).tolist() == pytest.approx(weights.tolist(), abs=0.03)
+
+
+@torch.no_grad()
+def test_writing_after_an_opening_goes_on_as_if_it_had_been_drawn(decoder):
+    model = ppl.HTHVAE(decoder, **SMALL)
+    shake(model)
+    plans, start = 3 * torch.randn(1, 30, 8), torch.tensor([0])
+
+    def write(*script):
+        greedy = Sampling(temperature=0, max_length=25)
+        return writing.write(model.decoder, 1, lambda _: plans, start, greedy, *script)[0]
+
+    model.decoder.planning.marker_logit.bias.fill_(-2.5)
+    whole = write()
+    assert 0 < whole[:12].count(model.decoder.marker) < 12
+    assert write(writing.Script(opening=whole[:12]))[:13] == whole[12:]

@@ -16,16 +16,17 @@ QUICK = {"progress": False, "learning_rate": 3e-3, "device": "cpu"}
 KINDS = [ppl.HTHVAE, ppl.HTVAE, ppl.LM]
 
 
-def records(run, split="train"):
-    return [record for record in run.history if record["split"] == split]
+def records(run, split="train", stage="decoder"):
+    return [r for r in run.history if (r["stage"], r["split"]) == (stage, split)]
 
 
 def weights(run):
     return snapshot(store.joined(run.model, run.guide))
 
 
-def at_step(step, action):
-    return lambda record: action() if (record["step"], record["split"]) == (step, "train") else None
+def at_step(step, action, stage="decoder"):
+    wanted = {"stage": stage, "step": step, "split": "train"}
+    return lambda record: action() if wanted.items() <= record.items() else None
 
 
 def crash():
@@ -42,12 +43,15 @@ def test_training_lowers_held_out_perplexity(make_pair, model_class, precision):
     assert run.evaluate(test, particles=2).perplexity < 0.2 * before
 
 
-def test_beta_warms_up_and_the_reported_loss_is_the_true_elbo(make_pair, tmp_path):
-    seen = []
-    run = ppl.fit(
-        *make_pair(shaken=True), TEXTS, steps=8, out=tmp_path, callbacks=[seen.append], **QUICK
-    )
-    assert [record["beta"] for record in records(run)] == [0, 0.25, 0.5, 0.75, 1, 1, 1, 1]
+@pytest.mark.parametrize(
+    ("preset", "budget"), [("topics", {"topic_steps": 8, "steps": 2}), ("paper", {"steps": 8})]
+)
+def test_beta_warms_up_and_the_reported_loss_is_the_true_elbo(make_pair, tmp_path, preset, budget):
+    seen, pair = [], make_pair(shaken=True, preset=preset)
+    run = ppl.fit(*pair, TEXTS, out=tmp_path, callbacks=[seen.append], **budget, **QUICK)
+    for level in ("beta_global", "beta_local"):
+        betas = [record[level] for record in run.history if record["split"] == "train"]
+        assert betas == [0, 0.25, 0.5, 0.75] + [1] * (sum(budget.values()) - 4)
     for r in run.history:
         nats = (r["kl_global"] + r["kl_local"] - r["reconstruction"]) * r["documents"]
         assert r["loss"] == pytest.approx(nats / r["tokens"])
@@ -57,7 +61,7 @@ def test_beta_warms_up_and_the_reported_loss_is_the_true_elbo(make_pair, tmp_pat
 
 def test_every_model_sees_the_same_documents_and_never_the_held_out_ones(make_pair):
     runs = [ppl.fit(*make_pair(kind), TEXTS * 2, epochs=1, **QUICK) for kind in KINDS]
-    assert len({tuple(record["tokens"] for record in run.history) for run in runs}) == 1
+    assert len({tuple(record["tokens"] for record in records(run)) for run in runs}) == 1
     assert [len(run.model.trained_on) for run in runs] == [38] * 3
     assert records(runs[0], "valid")[0]["documents"] == 4  # two texts, each with its copy
 
@@ -100,6 +104,38 @@ def test_a_resumed_run_equals_one_that_never_stopped(make_pair, tmp_path, model_
     assert [r["loss"] for r in resumed.history] == [r["loss"] for r in whole.history]
     assert len((tmp_path / "parts/metrics.jsonl").read_text().splitlines()) == len(whole.history)
     assert resumed.model.trained_on == whole.model.trained_on
+
+
+@pytest.mark.filterwarnings("ignore:The KL on validation")
+@pytest.mark.parametrize("stage", ["topics", "decoder"])
+def test_a_run_with_a_rate_resumes_exactly_in_either_stage(make_pair, tmp_path, stage):
+    settings = {"steps": 6, "rate": 3, **QUICK}
+    whole = ppl.fit(*make_pair(), TEXTS, **settings)
+    stop = at_step(3, lambda: signal.raise_signal(signal.SIGINT), stage)
+    with pytest.warns(UserWarning, match=f"step 3 of the stage {stage}"):
+        ppl.fit(*make_pair(), TEXTS, out=tmp_path, callbacks=[stop], **settings)
+    resumed = ppl.fit(*make_pair(), TEXTS, out=tmp_path, resume=True, progress=False, device="cpu")
+    assert same_weights(weights(resumed), weights(whole))
+
+
+def test_the_first_stage_never_runs_the_decoder_and_comes_only_once(make_pair):
+    model, guide = make_pair()
+    before, calls = snapshot(model.decoder.lm), []
+    model.decoder.lm.network.register_forward_hook(lambda *_: calls.append(1))
+    run = ppl.fit(model, guide, TEXTS, steps=0, topic_steps=5, **QUICK)
+    assert (len(records(run, stage="topics")), len(model.trained_on), calls) == (5, 38, [])
+    assert same_weights(snapshot(model.decoder.lm), before)
+    table = snapshot(model.decoder.topics.words)
+    again = ppl.fit(model, guide, stories(30, seed=5), steps=1, **QUICK)
+    assert {record["stage"] for record in again.history} == {"decoder"}
+    torch.testing.assert_close(snapshot(model.decoder.topics.words), table, atol=0.01, rtol=0)
+
+
+def test_no_steps_leave_the_model_untrained_and_resuming_has_both_stages(make_pair, tmp_path):
+    run = ppl.fit(*make_pair(), TEXTS, steps=0, out=tmp_path, **QUICK)
+    assert same_weights(weights(run), weights(ppl.Run(*make_pair())))
+    resumed = ppl.fit(*make_pair(), TEXTS, steps=2, out=tmp_path, resume=True, **QUICK)
+    assert same_weights(weights(resumed), weights(ppl.fit(*make_pair(), TEXTS, steps=2, **QUICK)))
 
 
 def test_resuming_with_a_difference_names_it_and_changes_nothing(make_pair, tmp_path):

@@ -62,7 +62,8 @@ def test_it_warns_of_documents_that_a_users_own_script_trained_on(run, tmp_path)
     svi.step(batch_of(run.model, TEXTS[:2]))
     z = torch.randn(1, 1, 2, requires_grad=True)  # a gradient in the latents alone, as NUTS takes
     other = batch_of(run.model, TEXTS[2:3])
-    torch.autograd.grad(run.model.likelihood(other, run.model.planner(z)).log_prob(other.tokens), z)
+    plans = run.model.planner(torch.zeros(1, 3), z)
+    torch.autograd.grad(run.model.likelihood(other, plans).log_prob(other.tokens), z)
     svi.evaluate_loss(batch_of(run.model, TEXTS[2:]))
     run.save(tmp_path)
     with pytest.warns(UserWarning, match="trained on 2 of these 6 documents"):
@@ -109,7 +110,7 @@ def test_decode_follows_the_given_latents_and_then_the_prior(run):
     run.model.decoder.planning.marker_logit.weight.data.zero_()
     run.model.decoder.planning.marker_logit.bias.data.fill_(50)  # every step starts a sentence
     z_t, given, chains = torch.randn(2, 3), [torch.randn(3, 2), torch.randn(1, 2)], []
-    run.model.planner.register_forward_pre_hook(lambda _, args: chains.append(args[0]))
+    run.model.planner.register_forward_pre_hook(lambda _, args: chains.append(args[1]))
     run.model.transition.head.mlp[-1].bias.data[2:] = -50  # no noise, so the chain can be checked
     run.decode(z_t, z=given, max_length=5)
     for row, z in enumerate(chains[-1]):

@@ -1,0 +1,28 @@
+"""`ppl-models interpolate`"""
+
+from typing import Any
+
+from ppl_models.cli.opening import open_run, read_for
+from ppl_models.cli.printing import numbered
+from ppl_models.errors import InputError
+from ppl_models.nets.options import Sampling
+from ppl_models.train.options import Training
+
+
+def run(given: dict[str, Any]) -> dict[str, Any]:
+    sampling, seed = Sampling.pick(given).model_dump(), Training.pick(given).seed
+    ends = [given.get("from"), given.get("to")]
+    if "between" in given and ends != [None, None]:
+        raise InputError("Give the ends by --between, or by --from and --to.")
+    loaded = open_run(given, needs_guide="between" in given or ends != [None, None])
+    if "between" in given:
+        ends = list(loaded.model.keep(read_for([loaded], given["between"], given)))
+        if len(ends) != 2:
+            raise InputError(f"--between takes two documents, and this has {len(ends):,}.")
+    n = given["n"]
+    texts = loaded.interpolate(*ends, n=n, title=given.get("title"), seed=seed, **sampling)
+    return {"texts": texts, "positions": [step / (n - 1) for step in range(n)], "seed": seed}
+
+
+def show(result: dict[str, Any]) -> str:
+    return numbered(result["texts"], [f"{position:.2f}" for position in result["positions"]])

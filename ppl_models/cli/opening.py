@@ -1,0 +1,42 @@
+"""How the commands that use a run open it, and read documents for it."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ppl_models.data.corpus import Corpus
+from ppl_models.data.options import Lengths
+from ppl_models.data.prepared import part_names
+from ppl_models.errors import InputError
+from ppl_models.recipes.guide_lookup import find_guide
+from ppl_models.runs.run import Run, load
+from ppl_models.runs.store import StoredRun
+
+
+def open_run(
+    given: Mapping[str, Any], run: str = "run", guide: str = "guide", *, needs_guide: bool = True
+) -> Run:
+    """`run` and `guide` name the arguments that hold the folder and any custom guide."""
+    about = StoredRun(given[run]).index["guide"]
+    if needs_guide and about and about["custom"] and guide not in given:
+        raise InputError(
+            f"{given[run]} has the custom guide {about['name']}, whose code a run does not keep. "
+            f"Pass --{guide.replace('_', '-')} FILE.py:{about['name']}."
+        )
+    guide_class = find_guide(given[guide]) if guide in given else None
+    return load(given[run], guide=guide_class, device=given.get("device", "auto"))
+
+
+def read_for(runs: Sequence[Run], path: str, given: Mapping[str, Any]) -> Corpus:
+    """The documents that every run keeps. Columns default to those that the runs trained on."""
+    defaults: dict[str, Any] = {"part": "test"} if part_names(Path(path)) else {}
+    for each in reversed(runs):
+        trained = each.settings.get("reading", {})
+        defaults |= {
+            name: trained[name] for name in ("text_field", "title_field") if trained.get(name)
+        }
+    corpus = runs[0].recipe.read(path, {**defaults, **given})
+    corpus = runs[0].model.fitting(corpus, Lengths.pick(given))
+    for other in runs[1:]:
+        corpus = other.model.fitting(corpus)
+    return corpus.head(given.get("limit", len(corpus)))

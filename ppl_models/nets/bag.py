@@ -1,0 +1,45 @@
+"""A guide's encoder that is cheap enough to see a whole corpus: sums of token vectors."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import embedding_bag
+
+from ppl_models.data.batch import Batch
+from ppl_models.nets.encoder import Features
+from ppl_models.nets.lexicon import WordTable
+
+
+class Bag(nn.Module):
+    """Rows of token ids -> [rows, width]: each row's summed vectors, normalised."""
+
+    def __init__(self, vocabulary: int, width: int) -> None:
+        super().__init__()
+        self.width = width
+        self.words = WordTable(vocabulary, width, scale=1.0)
+        self.norm = nn.LayerNorm(width)
+
+    def encode(self, rows: Sequence[np.ndarray]) -> Tensor:
+        return self.norm(self.sums(rows))
+
+    def sums(self, rows: Sequence[np.ndarray]) -> Tensor:
+        device = self.words.rows.device
+        tokens = torch.tensor(np.concatenate(rows), dtype=torch.long, device=device)
+        starts = torch.tensor(np.cumsum([0, *map(len, rows[:-1])]), device=device)
+        return embedding_bag(self.words.rows[tokens], self.words.weight, starts, mode="sum")
+
+
+class BagEncoder(Bag):
+    """A sentence is the bag of its tokens, and a document the bag of all of them."""
+
+    def __init__(self, vocabulary: int, width: int) -> None:
+        super().__init__(vocabulary, width)
+        self.document_norm = nn.LayerNorm(width)
+
+    def forward(self, batch: Batch) -> Features:
+        mask = batch.sentence_mask[..., None]
+        sums = self.sums(batch.sentence_tokens)
+        sums = sums.new_zeros(*mask.shape[:2], self.width).masked_scatter(mask, sums)
+        return Features(self.norm(sums) * mask, self.document_norm(sums.sum(1)))

@@ -1,0 +1,75 @@
+"""A corpus's commonest tokens, and tables that have a vector for each of them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import normalize
+
+_MOST_WORDS = 12_000
+_LEAST_DOCUMENTS = 3  # a rarer token's vector could only learn its documents by heart
+_SVD_DOCUMENTS = 10_000
+
+
+class Lexicon(NamedTuple):
+    rows: Tensor  # [vocabulary]: each token's row. All the rare ones share row 0.
+    vectors: Tensor  # [rows, dimensions]: alike for tokens that occur in the same documents
+
+
+class WordTable(nn.Module):
+    """Until it is started from a corpus, it takes the lowest ids for the commonest tokens."""
+
+    rows: Tensor
+
+    def __init__(self, vocabulary: int, width: int, scale: float) -> None:
+        super().__init__()
+        self.scale = scale
+        rows = torch.arange(1, vocabulary + 1)
+        self.register_buffer("rows", rows.masked_fill(rows > _MOST_WORDS, 0))
+        self.weight = nn.Parameter(
+            torch.randn(min(vocabulary, _MOST_WORDS) + 1, width) * scale / width**0.5
+        )
+
+    @torch.no_grad()
+    def start_from(self, lexicon: Lexicon) -> None:
+        vectors = normalize(lexicon.vectors[:, : self.weight.shape[1]])
+        self.rows.copy_(lexicon.rows)
+        self.weight[: len(vectors), : vectors.shape[1]] = self.scale * vectors
+
+
+def start_tables(networks: nn.Module, documents: Sequence[np.ndarray]) -> None:
+    """Start every table in `networks` from these documents' token ids."""
+    tables = [part for part in networks.modules() if isinstance(part, WordTable)]
+    width = max(table.weight.shape[1] for table in tables)
+    lexicon = make_lexicon(documents, len(tables[0].rows), width)
+    for table in tables:
+        table.start_from(lexicon)
+
+
+def make_lexicon(documents: Sequence[np.ndarray], vocabulary: int, dimensions: int) -> Lexicon:
+    """The vectors are from a truncated SVD of the documents' TF-IDF matrix."""
+    distinct = [np.unique(tokens) for tokens in documents]
+    in_documents = np.bincount(np.concatenate(distinct), minlength=vocabulary)
+    common = np.argsort(-in_documents, kind="stable")[:_MOST_WORDS]
+    common = common[in_documents[common] >= _LEAST_DOCUMENTS]
+    rows = np.zeros(vocabulary, dtype=np.int64)
+    rows[common] = np.arange(1, len(common) + 1)
+    idf = np.concatenate([[0], np.log(len(documents) / in_documents[common])])
+
+    spaced = documents[:: -(-len(documents) // _SVD_DOCUMENTS)]
+    cells, values = [], []
+    for number, tokens in enumerate(spaced):
+        present, counts = np.unique(rows[tokens], return_counts=True)
+        weights = (1 + np.log(counts)) * idf[present]
+        cells.append(np.stack([np.full_like(present, number), present]))
+        values.append(weights / max(float(np.linalg.norm(weights)), 1e-12))
+    tf_idf = torch.sparse_coo_tensor(
+        torch.from_numpy(np.concatenate(cells, 1)),
+        torch.from_numpy(np.concatenate(values)).float(),
+        (len(spaced), len(idf)),
+        check_invariants=True,
+    )
+    _, sizes, directions = torch.svd_lowrank(tf_idf, q=min(dimensions, *tf_idf.shape))
+    return Lexicon(torch.from_numpy(rows), directions * sizes)

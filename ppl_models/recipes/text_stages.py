@@ -1,0 +1,113 @@
+"""A text model's stages: the latents get their meaning cheaply, and then the decoder trains."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from ppl_models.data.corpus import Corpus
+from ppl_models.data.document import Document
+from ppl_models.errors import InputError
+from ppl_models.models.text_model import TextModel
+from ppl_models.nets.counts import CountDecoder
+from ppl_models.nets.lexicon import start_tables
+from ppl_models.nets.pretrained import Pretrained
+from ppl_models.seeding import seeded
+from ppl_models.train.kl_weights import KLWeights, RateControl, WarmUp
+from ppl_models.train.options import Training
+from ppl_models.train.svi import Feed, SVIStage
+
+_TOPIC_BATCH_SIZE = 32
+_TOPIC_LEARNING_RATE = 3e-3
+_TOPIC_EPOCHS = 10
+_MOST_TOPIC_STEPS = 4000
+_TOPIC_STEPS_A_STEP = 12  # so that a trial of a few steps stays quick
+_SETTLED = 0.5  # of the pretrained weights' learning rate, for those that the first stage trained
+_RATE_SHARES = {"z_t": 0.55, "z": 0.45}
+
+
+def text_stages(
+    model: TextModel,
+    guide: Any,
+    training: Corpus,
+    held_out: Corpus,
+    kl_names: dict[str, str],
+    options: Training,
+    resuming: bool,
+) -> list[SVIStage]:
+    networks = nn.ModuleList([model] if guide is None else [model, guide])
+    topics = model.decoder.topics
+    if options.rate is not None and not kl_names:
+        raise InputError("This model has no latents, so it has no rate.")
+    if options.topic_steps and topics is None:
+        raise InputError("This model has no topic head, so it takes no topic_steps.")
+    control = None
+    if options.rate is not None:  # one for both stages, so that the second goes on from the first
+        control = RateControl({site: _RATE_SHARES[site] * options.rate for site in kl_names})
+
+    def kl_weights(warmup: float) -> KLWeights:
+        return control or WarmUp(kl_names, warmup)
+
+    def stage(name: str, size: int, warmup: float, rates: Any, **more: Any) -> SVIStage:
+        feed = _feed(model, training, held_out, size)
+        weights = kl_weights(warmup)
+        return SVIStage(name, model, guide, feed, kl_names, weights, rates, options, **more)
+
+    pretrained = {
+        parameter: options.learning_rate
+        for part in networks.modules()
+        if isinstance(part, Pretrained)
+        for parameter in part.parameters()
+    }
+    new = dict.fromkeys(networks.parameters(), options.new_learning_rate)
+    is_new = not (resuming or model.trained_on)
+    if topics is None:
+        return [stage("decoder", options.batch_size, options.kl_warmup, new | pretrained)]
+
+    steps = options.topic_steps
+    if steps is None:
+        steps = _topic_steps(len(training), options) if is_new or resuming else 0
+    if is_new and (steps or options.steps != 0):
+        with seeded(options.seed, torch.device("cpu")):
+            start_tables(networks, [_words(model, document) for document in training])
+
+    @cache  # made when it is first needed: on resuming, that is after the weights have loaded
+    def counts() -> CountDecoder:
+        rows = [model.marked(document) for document in training]
+        return CountDecoder(topics.words, rows, model.decoder.tokenizer.end)
+
+    latent = {*networks.parameters()} - {*model.decoder.parameters()} | {topics.words.weight}
+    first = dict.fromkeys(latent, _TOPIC_LEARNING_RATE) | pretrained
+    second = new | dict.fromkeys(latent, _SETTLED * options.learning_rate) | pretrained
+    return [
+        stage(
+            "topics",
+            _TOPIC_BATCH_SIZE,
+            options.kl_warmup,
+            first,
+            steps=steps,
+            within=lambda: model.scored_by(counts()),
+        ),
+        stage("decoder", options.batch_size, 0, second),
+    ]
+
+
+def _words(model: TextModel, document: Document) -> np.ndarray:
+    encoding = model.decoder.tokenizer.encoding(document)
+    return np.append(encoding.title, encoding.tokens) if model.conditional else encoding.tokens
+
+
+def _topic_steps(documents: int, options: Training) -> int:
+    steps = min(_TOPIC_EPOCHS * -(-documents // _TOPIC_BATCH_SIZE), _MOST_TOPIC_STEPS)
+    return steps if options.steps is None else min(steps, _TOPIC_STEPS_A_STEP * options.steps)
+
+
+def _feed(model: TextModel, training: Corpus, held_out: Corpus, size: int) -> Feed:
+    tokens = sum(len(model.decoder.tokenizer.encoding(d).tokens) + 1 for d in training)
+    return Feed(
+        epoch=lambda seed: model.epoch(training, size, seed),
+        valid=model.epoch(held_out, size, 0) if held_out else [],
+        typical_tokens=size * tokens / len(training),
+    )
