@@ -77,11 +77,11 @@ def scores(args: argparse.Namespace, run: Path) -> dict:
     return json.loads(subprocess.check_output([*command, "--json"]))
 
 
-def write(folder: Path, sources: ppl.Corpus) -> dict[str, list[str]]:
-    run = ppl.load(folder)
+def write(folder: Path, sources: ppl.Corpus, max_length: int) -> dict[str, list[str]]:
+    run, options = ppl.load(folder), {"seed": 0, "max_length": max_length}
     if run.guide is None:
-        return {"all": run.generate(len(sources), seed=0)}
-    return {keep: run.generate(like=sources, keep=keep, seed=0) for keep in ("all", "global")}
+        return {"all": run.generate(len(sources), **options)}
+    return {keep: run.generate(like=sources, keep=keep, **options) for keep in ("all", "global")}
 
 
 def measure(args: argparse.Namespace) -> tuple[dict[str, dict], dict]:
@@ -102,7 +102,8 @@ def measure(args: argparse.Namespace) -> tuple[dict[str, dict], dict]:
         }
 
     def steering(folder: Path) -> dict:
-        written = kept(args.out / f"{folder.name}.texts.json", lambda: write(folder, sources))
+        path = args.out / f"{folder.name}.texts.json"
+        written = kept(path, lambda: write(folder, sources, args.max_length))
         return fluency(written["all"]) | {
             f"{keep} {name}": source_first(embed(sources.texts), embed(texts), args.group_size)
             for keep, texts in written.items()
@@ -186,6 +187,7 @@ def main() -> None:
     parser.add_argument("--particles", type=int, default=8)
     parser.add_argument("--groups", type=int, default=3)
     parser.add_argument("--group-size", type=int, default=32)
+    parser.add_argument("--max-length", type=int, default=512, help="of a written text")
     parser.add_argument("--judge", default="openai-community/gpt2")
     parser.add_argument("--embedder", default="sentence-transformers/all-MiniLM-L6-v2")
     args = parser.parse_args()

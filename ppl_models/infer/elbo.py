@@ -16,9 +16,8 @@ class ELBO(TraceMeanField_ELBO):
     """reconstruction - beta * KL, with the chain's KL in closed form (eq. 12 and 13).
 
     Set `beta` between steps for a schedule; it may be 0, or a dict by site. After a step,
-    `terms` has that step's
-    `reconstruction` and the `kl` of each site, for each document, not weighted by beta.
-    Other arguments are those of Pyro's ELBO classes.
+    `terms` has that step's `reconstruction` and the `kl` of each site, for each document, not
+    weighted by beta. Other arguments are those of Pyro's ELBO classes.
     """
 
     def __init__(self, beta: float | Mapping[str, float] = 1.0, **options: Any) -> None:

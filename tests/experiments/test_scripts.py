@@ -58,21 +58,12 @@ def test_the_steering_measures():
 def test_steering_makes_its_table_and_plot(
     tmp_path, data, decoder, encoder, command, monkeypatch, capsys
 ):
+    short = ["--decoder", decoder, "--steps", 2]
     for model, flags in {"lm": [], "ht-hvae": ["--rate", 9]}.items():
-        command(
-            "train",
-            model,
-            data,
-            "--out",
-            tmp_path / model,
-            "--decoder",
-            decoder,
-            "--steps",
-            2,
-            *flags,
-        )
+        command("train", model, data, *flags, "--out", tmp_path / model, *short)
     monkeypatch.setattr(subprocess, "check_output", lambda words: json.dumps(command(*words[3:-1])))
     words = f"{data} lm ht-hvae --out out --min-tokens 1 --limit 3 --groups 2 --group-size 2"
+    words += " --max-length 20"
     monkeypatch.setattr(
         sys, "argv", ["", *words.split(), "--judge", decoder, "--embedder", encoder]
     )

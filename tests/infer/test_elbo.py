@@ -39,8 +39,8 @@ def guides(mean_field):
 
     def backwards(batch):
         with pyro.plate("documents", len(batch)):
-            z = pyro.sample("z", Normal(torch.zeros(3, 2), 2.0).to_event(2))
-            pyro.sample("z_t", Normal(3 * z[..., 0], 0.3).to_event(1))
+            z = pyro.sample("z", Normal(torch.zeros(3, 2), 1.0).to_event(2))
+            pyro.sample("z_t", Normal(z[..., 0], 0.3).to_event(1))
 
     return {"mean_field": mean_field} | {
         f.__name__: f for f in (chain, ignores_padding, laplace, backwards)

@@ -51,17 +51,18 @@ def test_the_text_models_likelihood_matches_quadrature(make_pair):
     model.decoder.planning.to_output.weight *= 4
     text = "A dog. The cat."
     # p(x) = sum over a grid of (z_t, z_1, z_2) of p(z_t) p(z_1 | z_t) p(z_2 | z_1, z_t) p(x | z)
-    grid = torch.linspace(-7, 7, 57)
+    grid = torch.linspace(-7, 7, 36)
     z = torch.cartesian_prod(grid, grid)[..., None]
     batch = batch_of(model, [text])
-    likelihood = model.likelihood(batch, model.planner(z[:, None])).log_prob(batch.tokens)[:, 0]
     terms = []
     for z_t in grid:
         context = z_t.expand(len(z), 1)
+        plans = model.planner(context[:, None], z[:, None])
+        likelihood = model.likelihood(batch, plans).log_prob(batch.tokens)[:, 0]
         first = model.transition(0 * context, context).log_prob(z[:, 0])
         second = model.transition(z[:, 0], context).log_prob(z[:, 1])
         terms.append(stats.norm.logpdf(z_t) + first + second + likelihood)
-    exact = torch.cat(terms).logsumexp(0).item() + 3 * math.log(0.25)
+    exact = torch.cat(terms).logsumexp(0).item() + 3 * math.log(0.4)
     scores = ppl.Run(model, guide).evaluate([text], particles=8000)
     assert scores.log_likelihood == pytest.approx(exact, abs=0.06)
     assert scores.elbo < exact - 0.5

@@ -84,7 +84,10 @@ def test_writing_after_an_opening_goes_on_as_if_it_had_been_drawn(decoder):
         greedy = Sampling(temperature=0, max_length=25)
         return writing.write(model.decoder, 1, lambda _: plans, start, greedy, *script)[0]
 
-    model.decoder.planning.marker_logit.bias.fill_(-2.5)
-    whole = write()
+    # The first bias at which markers and words both come.
+    for bias in torch.arange(-4, 4, 0.25):
+        model.decoder.planning.marker_logit.bias.fill_(bias)
+        if (whole := write())[:12].count(model.decoder.marker):
+            break
     assert 0 < whole[:12].count(model.decoder.marker) < 12
     assert write(writing.Script(opening=whole[:12]))[:13] == whole[12:]

@@ -122,7 +122,7 @@ def test_decode_follows_the_given_latents_and_then_the_prior(run):
 
 
 def test_each_text_gets_its_own_latents_and_title(make_pair):
-    run = ppl.Run(*make_pair(shaken=True, conditional=True))
+    run = ppl.Run(*make_pair(shaken=True, conditional=True, preset="paper"))
     z_t, z, titles = (
         torch.randn(3, 3),
         3 * torch.randn(3, 9, 2),

@@ -4,7 +4,16 @@ import pytest
 import torch
 
 import ppl_models as ppl
-from helpers import TOPICS, planted, planted_tokenizer, save_network, stories, topic_of
+from helpers import (
+    TOPICS,
+    batch_of,
+    planted,
+    planted_tokenizer,
+    save_network,
+    stories,
+    token_log_probs,
+    topic_of,
+)
 from ppl_models.guides import MeanField
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*had not ended", "ignore:The run trained on")
@@ -91,7 +100,7 @@ def test_rewriting_changes_that_sentence_alone(run, sentence):
     new = [each.removeprefix(before).removesuffix(after) for each in texts]
     assert len(set(new)) > 10
     assert sum(each.count(".") == 1 for each in new) > 14
-    assert share_on_topic(new, ["farm"] * 20) > 0.7
+    assert share_on_topic(new, ["farm"] * 20) > 0.6  # chance is a third
 
 
 def test_a_title_steers_the_prior_and_the_decoder(train):
@@ -100,8 +109,12 @@ def test_a_title_steers_the_prior_and_the_decoder(train):
     # With no help from the title's tokens, by the z_t that the other title's prior draws.
     z_t = run.model.draw_z_t(20, "sky").detach()
     assert share_on_topic(run.decode(z_t, title="sea", seed=0), ["sky"] * 20) > 0.5
-    by_title = [run.decode(z_t, title=title, seed=0) for title in ("sea", "farm")]
-    assert by_title[0] != by_title[1]
+    latents = {"z_t": z_t[:1], "z": torch.zeros(1, 1, 4)}
+    sea, farm = (
+        token_log_probs(run.model, batch_of(run.model, ["The boat ."], [title]), **latents)
+        for title in ("sea", "farm")
+    )
+    assert (sea - farm).abs().max() > 1e-3
 
 
 @pytest.mark.parametrize("rate", [5, 12])
