@@ -26,8 +26,9 @@ class MeanField(nn.Module):
             )
         self.options = model.encoder_options(**options).model_dump()
         self.encoder = model.make_encoder(**self.options)
-        self.global_head = GaussianHead(self.encoder.width, model.global_dim)
-        self.local_head = GaussianHead(self.encoder.width, model.local_dim)
+        width, shortcut = self.encoder.width, self.options["encoder"] == "bag"
+        self.global_head = GaussianHead(width, model.global_dim, shortcut=shortcut)
+        self.local_head = GaussianHead(width, model.local_dim, shortcut=shortcut)
         self.to(model.device)
 
     def forward(self, batch: Batch) -> None:

@@ -30,7 +30,7 @@ class TitlePrior(nn.Module):
     def __init__(self, global_dim: int, encoder: Bag | ScratchWords) -> None:
         super().__init__()
         self.encoder = encoder
-        self.head = GaussianHead(encoder.width, global_dim)
+        self.head = GaussianHead(encoder.width, global_dim, shortcut=isinstance(encoder, Bag))
 
     def forward(self, batch: Batch) -> Distribution:
         code = self.encoder.encode([encoding.title for encoding in batch.encodings])

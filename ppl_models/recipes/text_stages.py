@@ -1,5 +1,6 @@
 """A text model's stages: the latents get their meaning cheaply, and then the decoder trains."""
 
+from collections.abc import Collection
 from functools import cache
 from typing import Any
 
@@ -15,14 +16,14 @@ from ppl_models.nets.counts import CountDecoder
 from ppl_models.nets.lexicon import start_tables
 from ppl_models.nets.pretrained import Pretrained
 from ppl_models.seeding import seeded
-from ppl_models.train.kl_weights import KLWeights, RateControl, WarmUp
+from ppl_models.train.kl_weights import RateControl, WarmUp
 from ppl_models.train.options import Training
 from ppl_models.train.svi import Feed, SVIStage
 
 _TOPIC_BATCH_SIZE = 32
-_TOPIC_LEARNING_RATE = 3e-3
+_TOPIC_LEARNING_RATE = 6e-3
 _TOPIC_EPOCHS = 10
-_MOST_TOPIC_STEPS = 4000
+_MOST_TOPIC_STEPS = 5000
 _TOPIC_STEPS_A_STEP = 12  # so that a trial of a few steps stays quick
 _SETTLED = 0.5  # of the pretrained weights' learning rate, for those that the first stage trained
 _RATE_SHARES = {"z_t": 0.55, "z": 0.45}
@@ -47,12 +48,11 @@ def text_stages(
     if options.rate is not None:  # one for both stages, so that the second goes on from the first
         control = RateControl({site: _RATE_SHARES[site] * options.rate for site in kl_names})
 
-    def kl_weights(warmup: float) -> KLWeights:
-        return control or WarmUp(kl_names, warmup)
-
-    def stage(name: str, size: int, warmup: float, rates: Any, **more: Any) -> SVIStage:
+    def stage(name: str, size: int, warming: Collection[str], rates: Any, **more: Any) -> SVIStage:
         feed = _feed(model, training, held_out, size)
-        weights = kl_weights(warmup)
+        weights = control or WarmUp(
+            {site: options.kl_warmup * (site in warming) for site in kl_names}
+        )
         return SVIStage(name, model, guide, feed, kl_names, weights, rates, options, **more)
 
     pretrained = {
@@ -64,7 +64,7 @@ def text_stages(
     new = dict.fromkeys(networks.parameters(), options.new_learning_rate)
     is_new = not (resuming or model.trained_on)
     if topics is None:
-        return [stage("decoder", options.batch_size, options.kl_warmup, new | pretrained)]
+        return [stage("decoder", options.batch_size, kl_names, new | pretrained)]
 
     steps = options.topic_steps
     if steps is None:
@@ -76,7 +76,9 @@ def text_stages(
     @cache  # made when it is first needed: on resuming, that is after the weights have loaded
     def counts() -> CountDecoder:
         rows = [model.marked(document) for document in training]
-        return CountDecoder(topics.words, rows, model.decoder.tokenizer.end)
+        return CountDecoder(
+            topics.words, rows, model.decoder.tokenizer.end, context=control is None
+        )
 
     latent = {*networks.parameters()} - {*model.decoder.parameters()} | {topics.words.weight}
     first = dict.fromkeys(latent, _TOPIC_LEARNING_RATE) | pretrained
@@ -85,12 +87,12 @@ def text_stages(
         stage(
             "topics",
             _TOPIC_BATCH_SIZE,
-            options.kl_warmup,
+            ["z_t"],  # if both are cheap at first, the z_i take what z_t should hold
             first,
             steps=steps,
             within=lambda: model.scored_by(counts()),
         ),
-        stage("decoder", options.batch_size, 0, second),
+        stage("decoder", options.batch_size, [], second),
     ]
 
 

@@ -32,13 +32,16 @@ class KLWeights(Protocol):
 
 
 class WarmUp:
-    """Beta rises from 0 to 1 over the first `share` of the stage."""
+    """Each site's beta rises from 0 to 1 over its share of the stage."""
 
-    def __init__(self, sites: Mapping[str, object], share: float) -> None:
-        self.sites, self.share = list(sites), share
+    def __init__(self, shares: Mapping[str, float]) -> None:
+        self.shares = dict(shares)
 
     def betas(self, progress: float) -> dict[str, float]:
-        return dict.fromkeys(self.sites, min(1.0, progress / self.share) if self.share else 1.0)
+        return {
+            site: progress / share if progress < share else 1.0
+            for site, share in self.shares.items()
+        }
 
     def observe(self, kl: Mapping[str, float]) -> None:
         """The schedule is fixed."""
