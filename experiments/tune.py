@@ -13,14 +13,11 @@ import tempfile
 from pathlib import Path
 
 # Spelled out, so that the trials stay the same when a default moves. A later flag wins.
-START = "--learning-rate 2e-4 --new-learning-rate 1e-3 --global-dim 32 --local-dim 32"
+START = "--preset paper --learning-rate 2e-4 --new-learning-rate 1e-3"
 TRIALS = [
     *(f"ht-hvae {START} --learning-rate {rate}" for rate in ("2e-4", "5e-4", "1e-4")),
     *(f"lm --learning-rate {rate}" for rate in ("2e-4", "5e-4", "1e-4")),
     f"ht-hvae {START} --new-learning-rate 3e-3",
-    f"ht-hvae {START} --freeze-embeddings",
-    f"ht-hvae {START} --global-dim 8 --local-dim 8",
-    f"ht-hvae {START} --encoder-width 256 --encoder-layers 4",
 ]
 
 

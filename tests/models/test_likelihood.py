@@ -45,10 +45,14 @@ def model(decoder, request):
 @pytest.mark.parametrize("conditional", [False, True])
 @pytest.mark.parametrize(
     ("model_class", "variant"),
-    [*itertools.product([ppl.HTHVAE, ppl.HTVAE], [*PRESETS, "counts"]), (ppl.LM, "topics")],
+    [
+        *itertools.product([ppl.HTHVAE, ppl.HTVAE], [*PRESETS, "unigrams", "bigrams"]),
+        (ppl.LM, "topics"),
+    ],
 )
 def test_all_sequences_sum_to_one(micro, model_class, variant, conditional):
-    model = model_class(micro, conditional=conditional, preset=variant.replace("counts", "topics"))
+    is_counts = variant not in PRESETS
+    model = model_class(micro, conditional=conditional, preset="topics" if is_counts else variant)
     shake(model)
     symbols = [1, 2] if model_class is ppl.LM else [1, 2, model.decoder.marker]
     # Every text that ends within the limit, and every opening that passes it.
@@ -61,11 +65,12 @@ def test_all_sequences_sum_to_one(micro, model_class, variant, conditional):
     z = {"z_t": torch.randn(model.options.get("global_dim", 1)).expand(len(tokens), -1)}
     z["z"] = (3 * torch.randn(LIMIT + 1, 32)).expand(len(tokens), -1, -1)
     likelihood = nullcontext()
-    if variant == "counts":
-        likelihood = model.scored_by(CountDecoder(model.decoder.topics.words, ended[:30], end=0))
+    if is_counts:
+        counts = CountDecoder(model.decoder.topics.words, ended[:30], 0, variant == "bigrams")
+        likelihood = model.scored_by(counts)
     with likelihood:
         trace = pyro.poutine.trace(pyro.condition(model, z)).get_trace(batch)
-    assert isinstance(trace.nodes["tokens"]["fn"].decoder, CountDecoder) == (variant == "counts")
+    assert isinstance(trace.nodes["tokens"]["fn"].decoder, CountDecoder) == is_counts
     trace.compute_log_prob()
     mass = trace.nodes["tokens"]["log_prob"].double().exp()
     assert mass.sum().item() == pytest.approx(1, abs=1e-5)
