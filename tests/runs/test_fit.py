@@ -49,9 +49,10 @@ def test_training_lowers_held_out_perplexity(make_pair, model_class, precision):
 def test_beta_warms_up_and_the_reported_loss_is_the_true_elbo(make_pair, tmp_path, preset, budget):
     seen, pair = [], make_pair(shaken=True, preset=preset)
     run = ppl.fit(*pair, TEXTS, out=tmp_path, callbacks=[seen.append], **budget, **QUICK)
-    for level in ("beta_global", "beta_local"):
-        betas = [record[level] for record in run.history if record["split"] == "train"]
-        assert betas == [0, 0.25, 0.5, 0.75] + [1] * (sum(budget.values()) - 4)
+    rising = [0, 0.25, 0.5, 0.75] + [1] * (sum(budget.values()) - 4)
+    steps = [record for record in run.history if record["split"] == "train"]
+    assert [step["beta_global"] for step in steps] == rising
+    assert [step["beta_local"] for step in steps] == (rising if preset == "paper" else [1] * 10)
     for r in run.history:
         nats = (r["kl_global"] + r["kl_local"] - r["reconstruction"]) * r["documents"]
         assert r["loss"] == pytest.approx(nats / r["tokens"])
