@@ -22,6 +22,7 @@ from ppl_models.train.svi import Feed, SVIStage
 
 _TOPIC_BATCH_SIZE = 32
 _TOPIC_LEARNING_RATE = 6e-3
+_TOPIC_WEIGHT_DECAY = 0.2  # over several epochs, the tables would learn documents by heart
 _TOPIC_EPOCHS = 10
 _MOST_TOPIC_STEPS = 5000
 _TOPIC_STEPS_A_STEP = 12  # so that a trial of a few steps stays quick
@@ -91,6 +92,7 @@ def text_stages(
             first,
             steps=steps,
             within=lambda: model.scored_by(counts()),
+            weight_decay=_TOPIC_WEIGHT_DECAY,
         ),
         stage("decoder", options.batch_size, [], second),
     ]

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ppl_models.errors import InputError
 from ppl_models.train.weights import prefixed, under
 
+WEIGHT_DECAY = 0.01
 _MAX_GRADIENT_NORM = 1.0
 
 
@@ -19,14 +20,18 @@ class FusedAdamW(PyroOptim):
     `pyro.optim` would keep an optimiser for each tensor, and clip each one alone.
     """
 
-    def __init__(self, groups: Iterable[tuple[Mapping[str, nn.Parameter], float]]) -> None:
+    def __init__(
+        self,
+        groups: Iterable[tuple[Mapping[str, nn.Parameter], float]],
+        weight_decay: float = WEIGHT_DECAY,
+    ) -> None:
         super().__init__(torch.optim.AdamW, {})
         groups = [(named, rate) for named, rate in groups if named]
         self.named = {name: tensor for named, _ in groups for name, tensor in named.items()}
         self.adamw = torch.optim.AdamW(
             [{"params": list(named.values()), "lr": rate, "peak": rate} for named, rate in groups],
             betas=(0.9, 0.98),
-            weight_decay=0.01,
+            weight_decay=weight_decay,
             fused=True,
         )
         self.adamw.zero_grad()

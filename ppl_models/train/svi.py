@@ -19,7 +19,7 @@ from ppl_models.infer.terms import no_guide
 from ppl_models.nets.precision import allow_precision
 from ppl_models.seeding import derive_seed, seeded
 from ppl_models.train.kl_weights import KLWeights
-from ppl_models.train.optimiser import FusedAdamW
+from ppl_models.train.optimiser import WEIGHT_DECAY, FusedAdamW
 from ppl_models.train.options import Training
 from ppl_models.train.weights import prefixed, under
 
@@ -65,6 +65,7 @@ class SVIStage:
         options: Training,
         steps: int | None = None,
         within: Callable[[], AbstractContextManager[object]] = nullcontext,
+        weight_decay: float = WEIGHT_DECAY,
     ) -> None:
         self.name, self.steps, self.within = name, steps, within
         self.model, self.feed, self.options = model, feed, options
@@ -72,7 +73,7 @@ class SVIStage:
         self.steps_per_epoch = len(feed.epoch(0))
         self.precision = pick_precision(options.precision, model.device)
         self.objective = Objective(model, guide)
-        self.optimiser = FusedAdamW(_rate_groups(self.objective, rates))
+        self.optimiser = FusedAdamW(_rate_groups(self.objective, rates), weight_decay)
         self.svi = SVI(model, guide, self.optimiser, self._loss, self._loss_and_grads)
         self._betas: dict[str, float] = {}
         self._checked = False
