@@ -1,13 +1,18 @@
 import json
+import re
 import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
+import pyro
 import pytest
+import torch
 
+import ppl_models as ppl
 from helpers import stories
+from ppl_models.guides import MeanField
 
 EXPERIMENTS = Path(__file__).parents[2] / "experiments"
 
@@ -72,3 +77,34 @@ def test_steering_makes_its_table_and_plot(
     assert "| 1.000 (1.000 to 1.000) |" in capsys.readouterr().out
     assert len(json.loads(Path("out/ht-hvae.texts.json").read_text())["global"]) == 4
     assert Path("out/steering.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_ablation_tells_an_idle_part_from_a_busy_one(tmp_path, data, decoder, monkeypatch, capsys):
+    pyro.set_rng_seed(0)
+    model = ppl.HTHVAE(decoder)
+    with torch.no_grad():  # the gate starts as a constant, and this map is made to matter
+        model.decoder.planning.to_output.weight.normal_(std=3)
+    ppl.Run(model, MeanField(model)).save(tmp_path / "run")
+    monkeypatch.setattr(sys, "argv", ["", str(tmp_path / "run"), str(data), "--limit", "4"])
+    runpy.run_path(EXPERIMENTS / "ablate.py", run_name="__main__")
+    lost = dict(re.findall(r"\| (the .+) \| (\S+) ±", capsys.readouterr().out))
+    assert float(lost["the gate"]) == 0
+    assert abs(float(lost["the map to its output"])) > 0.1
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_samples_of_each_kind_stay_text(tmp_path, decoder, monkeypatch, capsys):
+    for name in ("plain", "titled"):
+        model = ppl.HTHVAE(decoder, conditional=name == "titled")
+        ppl.Run(model, MeanField(model)).save(tmp_path / name)
+    rows = zip(stories(4), ["math.AP", "cs.CV"] * 2, strict=True)
+    records = [{"text": text, "title": "A\n# <b>", "category": c} for text, c in rows]
+    (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, records)))
+    monkeypatch.chdir(tmp_path)
+    words = ["", "plain", "plain", "titled", "data.jsonl", "--max-length", "8"]
+    monkeypatch.setattr(sys, "argv", words)
+    runpy.run_path(EXPERIMENTS / "samples.py", run_name="__main__")
+    lines = capsys.readouterr().out.split("\n")
+    outside_blocks = [line for line in lines if line.strip() and not line.startswith("    ")]
+    assert [line[:3] for line in outside_blocks] == ["## "] * 8
