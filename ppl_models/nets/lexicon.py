@@ -65,11 +65,11 @@ def make_lexicon(documents: Sequence[np.ndarray], vocabulary: int, dimensions: i
         weights = (1 + np.log(counts)) * idf[present]
         cells.append(np.stack([np.full_like(present, number), present]))
         values.append(weights / max(float(np.linalg.norm(weights)), 1e-12))
-    tf_idf = torch.sparse_coo_tensor(
-        torch.from_numpy(np.concatenate(cells, 1)),
-        torch.from_numpy(np.concatenate(values)).float(),
-        (len(spaced), len(idf)),
-        check_invariants=True,
-    )
-    _, sizes, directions = torch.svd_lowrank(tf_idf, q=min(dimensions, *tf_idf.shape))
+    with torch.sparse.check_sparse_tensor_invariants():  # torch 2.11 warns unless it is told
+        tf_idf = torch.sparse_coo_tensor(
+            torch.from_numpy(np.concatenate(cells, 1)),
+            torch.from_numpy(np.concatenate(values)).float(),
+            (len(spaced), len(idf)),
+        )
+        _, sizes, directions = torch.svd_lowrank(tf_idf, q=min(dimensions, *tf_idf.shape))
     return Lexicon(torch.from_numpy(rows), directions * sizes)
