@@ -170,7 +170,7 @@ def plot(results: dict[str, dict], texts: int, chance: float) -> Figure:
     cost.axhline(1, color="grey", linewidth=0.8, linestyle=":")
     steering.set(ylabel="source ranked first by TF-IDF, %", ylim=(-3, 100))
     cost.set(ylabel="perplexity, times lm's")
-    steering.legend(frameon=False)
+    steering.legend(loc="lower right", bbox_to_anchor=(1, 0.08))
     figure.supxlabel("KL on held-out documents, nats a document", fontsize="medium")
     return figure
 
