@@ -31,7 +31,9 @@ def vectors(output: Output) -> Tensor:
     return output[0] if isinstance(output, tuple) else output
 
 
-def mean_outputs(parts: dict[str, nn.Module], work: Callable[[], object]) -> dict[str, Tensor]:
+def with_mean_outputs(
+    parts: dict[str, nn.Module], work: Callable[[], Tensor]
+) -> tuple[Tensor, dict[str, Tensor]]:
     seen: dict[str, list[Tensor]] = {name: [] for name in parts}
     hooks = [
         part.register_forward_hook(
@@ -39,10 +41,10 @@ def mean_outputs(parts: dict[str, nn.Module], work: Callable[[], object]) -> dic
         )
         for name, part in parts.items()
     ]
-    work()
+    result = work()
     for hook in hooks:
         hook.remove()
-    return {name: torch.cat(outputs).mean(0) for name, outputs in seen.items()}
+    return result, {name: torch.cat(outputs).mean(0) for name, outputs in seen.items()}
 
 
 def hold(part: nn.Module, value: Tensor) -> torch.utils.hooks.RemovableHandle:
@@ -67,7 +69,7 @@ def main() -> None:
     def elbo() -> Tensor:
         return torch.tensor(run.evaluate(corpus, particles=1).per_document.elbo)
 
-    whole, means = elbo(), mean_outputs(parts, elbo)
+    whole, means = with_mean_outputs(parts, elbo)
     print("| held at its mean | nats a document lost, with the standard error |\n|---|---|")
     for name, part in parts.items():
         with hold(part, means[name]):

@@ -80,8 +80,7 @@ def shake(*modules):
         for module in modules:
             for name, parameter in module.named_parameters():
                 if not name.startswith("decoder.lm."):
-                    inputs = parameter.shape[0 if name.endswith("shortcut") else -1]
-                    parameter += torch.randn_like(parameter) * 0.7 / inputs**0.5
+                    parameter += torch.randn_like(parameter) * 0.7 / parameter.shape[-1] ** 0.5
 
 
 def batch_of(model, texts, titles=None):

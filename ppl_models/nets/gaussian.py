@@ -4,7 +4,7 @@ import math
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import softplus
+from torch.nn.functional import linear, softplus
 
 _MIN_SCALE = 1e-4
 _UNIT_SCALE = math.log(math.e - 1)  # softplus of this is 1
@@ -18,7 +18,7 @@ class GaussianHead(nn.Module):
 
     def __init__(self, features: int, dim: int, hidden: int = 256, shortcut: bool = False) -> None:
         super().__init__()
-        self.shortcut = nn.Parameter(torch.zeros(features, dim)) if shortcut else None
+        self.shortcut = nn.Parameter(torch.zeros(dim, features)) if shortcut else None
         last = nn.Linear(hidden, 2 * dim)
         nn.init.normal_(last.weight, std=0.01)
         nn.init.zeros_(last.bias)
@@ -29,5 +29,5 @@ class GaussianHead(nn.Module):
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
         loc, raw_scale = self.mlp(features).to(features.dtype).chunk(2, dim=-1)
         if self.shortcut is not None:
-            loc = loc + features @ self.shortcut
+            loc = loc + linear(features, self.shortcut)
         return loc, softplus(raw_scale + _UNIT_SCALE) + _MIN_SCALE

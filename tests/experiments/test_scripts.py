@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import pyro
 import pytest
 import torch
 
@@ -81,7 +80,6 @@ def test_steering_makes_its_table_and_plot(
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_ablation_tells_an_idle_part_from_a_busy_one(tmp_path, data, decoder, monkeypatch, capsys):
-    pyro.set_rng_seed(0)
     model = ppl.HTHVAE(decoder)
     with torch.no_grad():  # the gate starts as a constant, and this map is made to matter
         model.decoder.planning.to_output.weight.normal_(std=3)
