@@ -15,7 +15,7 @@ demo: install
 	$(BIN)/ppl-models demo
 
 test: install
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2
 
 lint: install
 	$(BIN)/ruff check .

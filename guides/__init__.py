@@ -1,5 +1,10 @@
 """Variational guides, one a file. This folder installs as `ppl_models.guides`."""
 
+from .base import EncoderGuide
+from .exact import Exact
+from .flow import Flow
+from .low_rank import LowRank
 from .mean_field import MeanField
+from .structured import Structured
 
-__all__ = ["MeanField"]
+__all__ = ["EncoderGuide", "Exact", "Flow", "LowRank", "MeanField", "Structured"]

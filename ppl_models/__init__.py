@@ -8,10 +8,20 @@ if TYPE_CHECKING:
     from ppl_models.distributions.chain import MarkovChain
     from ppl_models.distributions.padded import Padded
     from ppl_models.errors import InputError
+    from ppl_models.infer.check import check_guide
     from ppl_models.infer.elbo import ELBO
+    from ppl_models.infer.estimators import estimate
+    from ppl_models.infer.faults import GuideError
+    from ppl_models.infer.iwae import IWAE
+    from ppl_models.infer.schedules import CyclicalSchedule, LinearSchedule
     from ppl_models.models.ht_hvae import HTHVAE
     from ppl_models.models.ht_vae import HTVAE
+    from ppl_models.models.linear_gaussian import LinearGaussian
     from ppl_models.models.lm import LM
+    from ppl_models.models.priors import MixturePrior
+    from ppl_models.nets.gaussian import GaussianHead
+    from ppl_models.recipes.scores import LooseWarning
+    from ppl_models.runs.comparing import compare
     from ppl_models.runs.fitting import fit
     from ppl_models.runs.run import Run, load
 
@@ -19,12 +29,23 @@ __all__ = [
     "ELBO",
     "HTHVAE",
     "HTVAE",
+    "IWAE",
     "LM",
     "Corpus",
+    "CyclicalSchedule",
+    "GaussianHead",
+    "GuideError",
     "InputError",
+    "LinearGaussian",
+    "LinearSchedule",
+    "LooseWarning",
     "MarkovChain",
+    "MixturePrior",
     "Padded",
     "Run",
+    "check_guide",
+    "compare",
+    "estimate",
     "fit",
     "load",
 ]
@@ -32,14 +53,25 @@ __all__ = [
 # Each name is imported on first use, so that `ppl-models --help` does not wait for torch.
 _MODULES = {
     "Corpus": "data.corpus",
+    "CyclicalSchedule": "infer.schedules",
     "ELBO": "infer.elbo",
+    "GaussianHead": "nets.gaussian",
+    "GuideError": "infer.faults",
     "HTHVAE": "models.ht_hvae",
     "HTVAE": "models.ht_vae",
+    "IWAE": "infer.iwae",
     "InputError": "errors",
     "LM": "models.lm",
+    "LinearGaussian": "models.linear_gaussian",
+    "LinearSchedule": "infer.schedules",
+    "LooseWarning": "recipes.scores",
     "MarkovChain": "distributions.chain",
+    "MixturePrior": "models.priors",
     "Padded": "distributions.padded",
     "Run": "runs.run",
+    "check_guide": "infer.check",
+    "compare": "runs.comparing",
+    "estimate": "infer.estimators",
     "fit": "runs.fitting",
     "load": "runs.run",
 }

@@ -5,7 +5,7 @@ from typing import Any
 
 from ppl_models.cli.opening import open_run, read_for
 from ppl_models.cli.printing import kl_levels, table
-from ppl_models.errors import InputError
+from ppl_models.errors import InputError, counted
 from ppl_models.recipes.options import Scoring
 
 _HEADER = b"row,sentences,tokens,"
@@ -47,9 +47,10 @@ def _check_table_path(out: Path) -> None:
 
 def show(result: dict[str, Any]) -> str:
     n, has_latents = result["documents"], bool(result["kl_global"] or result["kl_local"])
-    method = f" (an upper bound, from {result['particles']} particles)" if has_latents else ""
+    error = "" if result["perplexity_se"] is None else f" ± {result['perplexity_se']:.2f}"
+    method = f" (an upper bound, by {_method(result)})" if has_latents else ""
     rows = {
-        "perplexity": f"{result['perplexity']:.2f}{method}",
+        "perplexity": f"{result['perplexity']:.2f}{error}{method}",
         "bits per byte": f"{result['bits_per_byte']:.4f}",
         "documents": f"{n:,} ({result['tokens']:,} tokens), {result['skipped']:,} skipped",
         "log p(x)": f"{result['log_likelihood'] / n:.2f} nats a document",
@@ -58,6 +59,10 @@ def show(result: dict[str, Any]) -> str:
         rows["ELBO"] = f"{result['elbo'] / n:.2f} nats a document"
         rows["reconstruction"] = f"{result['reconstruction'] / n:.2f} nats a document"
         rows["KL"] = kl_levels(result["kl_global"] / n, result["kl_local"] / n)
+        k = "" if result["pareto_k"] is None else f", Pareto k {result['pareto_k']:.1f}"
+        rows["weights"] = (
+            f"effective sample size {result['ess']:.1f}{k} (medians); {result['loose']:,} loose"
+        )
     if other := result.get("against"):
         low, high = other["interval"]
         rows["against"] = (
@@ -65,3 +70,9 @@ def show(result: dict[str, Any]) -> str:
             f"(95% interval {low:.3f} to {high:.3f})"
         )
     return table(rows)
+
+
+def _method(result: dict[str, Any]) -> str:
+    name = "SMC" if result["estimator"] == "smc" else "importance sampling"
+    refined = f" after {counted(result['refine'], 'step')} of refinement" * bool(result["refine"])
+    return f"{name} with {counted(result['particles'], 'particle')}{refined}"

@@ -31,12 +31,14 @@ def read_for(runs: Sequence[Run], path: str, given: Mapping[str, Any]) -> Corpus
     """The documents that every run keeps. Columns default to those that the runs trained on."""
     defaults: dict[str, Any] = {"part": "test"} if part_names(Path(path)) else {}
     for each in reversed(runs):
-        trained = each.settings.get("reading", {})
-        defaults |= {
-            name: trained[name] for name in ("text_field", "title_field") if trained.get(name)
-        }
+        defaults |= trained_columns(each.settings)
     corpus = runs[0].recipe.read(path, {**defaults, **given})
     corpus = runs[0].model.fitting(corpus, Lengths.pick(given))
     for other in runs[1:]:
         corpus = other.model.fitting(corpus)
     return corpus.head(given.get("limit", len(corpus)))
+
+
+def trained_columns(settings: Mapping[str, Any]) -> dict[str, str]:
+    trained = settings.get("reading", {})
+    return {name: trained[name] for name in ("text_field", "title_field") if trained.get(name)}

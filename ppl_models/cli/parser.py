@@ -25,7 +25,8 @@ class _Parser(ArgumentParser):
 def build_parser() -> ArgumentParser:
     parser = _Parser(prog="ppl-models", description="Latent-variable models of text, in Pyro.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for add_flags in (_demo, _prepare, _train, _evaluate, _generate, _interpolate, _rewrite):
+    writing = (_generate, _interpolate, _rewrite)
+    for add_flags in (_demo, _prepare, _train, _evaluate, _compare, *writing):
         command = commands.add_parser(
             add_flags.__name__[1:],
             help=add_flags.__doc__,
@@ -66,6 +67,9 @@ def _train(command: ArgumentParser) -> None:
     command.add_argument("--valid", metavar="DATA", help="if not set, a small part is held out")
     command.add_argument("--resume", action="store_true", help="go on from RUN's last checkpoint")
     command.add_argument("--overwrite", action="store_true", help="replace the run in RUN")
+    command.add_argument(
+        "--from", metavar="RUN", help="start from this run's model, and what fits of its guide"
+    )
     command.add_argument("--config", metavar="FILE.toml", help="any settings below; flags win")
     _add(command.add_argument_group("training"), Training)
     model = command.add_argument_group("the model and its guide")
@@ -77,17 +81,20 @@ def _train(command: ArgumentParser) -> None:
 def _evaluate(command: ArgumentParser) -> None:
     """score documents: likelihood, perplexity and KL"""
     command.add_argument("run", metavar="RUN", help="a run's folder")
-    command.add_argument("data", metavar="DATA", help=_DATA)
-    _add(command, Scoring, only=["particles", "estimator", "seed"])
-    command.add_argument(
-        "--limit", type=_count, metavar="N", help="score the first N that are kept"
-    )
+    _add_scoring(command)
     command.add_argument("--out", metavar="FILE.csv", help="write a row for each document")
     command.add_argument("--against", metavar="RUN", help="compare, with a paired interval")
     command.add_argument("--guide", metavar="FILE.py:Class", help="the run's custom guide")
     command.add_argument("--against-guide", metavar="FILE.py:Class", help="the other run's")
-    _add(command, Training, only=["device"])
-    _add_reading(command)
+
+
+def _compare(command: ArgumentParser) -> None:
+    """score the guides of runs that have one model, in one table"""
+    command.add_argument("runs", metavar="RUN", nargs="+", help="a run's folder")
+    _add_scoring(command)
+    command.add_argument(
+        "--guide", metavar="FILE.py:Class", action="append", help="for each custom guide"
+    )
 
 
 def _generate(command: ArgumentParser) -> None:
@@ -129,6 +136,16 @@ def _rewrite(command: ArgumentParser) -> None:
     )
     command.add_argument("-n", type=_count, default=3, help="how many versions (default: 3)")
     _add_writing(command)
+
+
+def _add_scoring(command: ArgumentParser) -> None:
+    command.add_argument("data", metavar="DATA", help=_DATA)
+    _add(command, Scoring, only=["particles", "estimator", "refine", "seed"])
+    command.add_argument(
+        "--limit", type=_count, metavar="N", help="score the first N that are kept"
+    )
+    _add(command, Training, only=["device"])
+    _add_reading(command)
 
 
 def _add_writing(command: ArgumentParser) -> None:

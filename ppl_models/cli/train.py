@@ -7,15 +7,16 @@ from typing import Any
 import torch
 from pydantic import create_model
 
+from ppl_models.cli.opening import trained_columns
+from ppl_models.cli.origins import reopen, start_from
 from ppl_models.cli.printing import kl_levels, table
 from ppl_models.data.options import Lengths, Reading
 from ppl_models.data.prepared import part_names
 from ppl_models.errors import InputError, counted
 from ppl_models.hardware import pick_device, pick_precision
 from ppl_models.recipes import recipe_named
-from ppl_models.recipes.guide_lookup import find_guide
 from ppl_models.recipes.recipe import Recipe
-from ppl_models.runs.fitting import changed, run_to_resume, train_run, training_options
+from ppl_models.runs.fitting import run_to_resume, train_run, training_options
 from ppl_models.runs.run import Run
 from ppl_models.runs.store import StoredRun
 from ppl_models.seeding import seeded
@@ -28,22 +29,32 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
     kind, data, valid_data = given.pop("model"), given.pop("data"), given.pop("valid", None)
     folder = Path(given.pop("out"))
     resume, overwrite = given.pop("resume", False), given.pop("overwrite", False)
+    origin = StoredRun(given.pop("from")) if "from" in given else None
     recipe = recipe_named(kind)
     settings = _settings(kind, recipe, given)
+    if origin is not None and origin.folder.resolve() == folder.expanduser().resolve():
+        raise InputError("--from and --out name one folder. To go on with a run, use --resume.")
     with claim(folder, replace=resume or overwrite):
         stored = run_to_resume(folder, resume, overwrite)
         training = {
             name: value for name, value in settings.items() if name in Training.model_fields
         }
-        options = training_options(training, stored)
+        options = training_options(training, stored, recipe.defaults)
         device = pick_device(options.device)
         if stored is not None:
             settings = stored.settings["reading"] | settings
+        elif origin is not None:
+            settings = trained_columns(origin.settings) | settings
+        elif options.freeze_model:
+            raise InputError("--freeze-model needs a trained model: pass --from RUN.")
         train, valid = _read(recipe, data, valid_data, settings)
         with seeded(options.seed, torch.device("cpu")):
-            model, guide = (
-                recipe.build(settings, train) if stored is None else _reopen(stored, kind, settings)
-            )
+            if stored is not None:
+                model, guide = reopen(stored, kind, settings)
+            elif origin is not None:
+                model, guide = start_from(origin, kind, recipe, settings)
+            else:
+                model, guide = recipe.build(settings, train)
         lengths = Lengths.pick(settings)
         train, valid = (
             None if part is None else model.fitting(part, lengths) for part in (train, valid)
@@ -89,16 +100,6 @@ def _read(
     return train, recipe.read(
         valid, settings | {"part": "valid" if part_names(Path(valid)) else None}
     )
-
-
-def _reopen(stored: StoredRun, kind: str, settings: dict[str, Any]) -> tuple[Any, Any]:
-    """The stored pair, unless the flags describe another."""
-    about_guide = stored.index["guide"] or {"options": {}}
-    before = {"model": stored.kind, **stored.index["model"]["options"], **about_guide["options"]}
-    for name, value in ({"model": kind} | settings).items():
-        if before.get(name, value) != value:
-            raise changed(stored, name, before[name], value)
-    return stored.build(None, find_guide(settings["guide"]) if "guide" in settings else None, "cpu")
 
 
 def show(result: dict[str, Any]) -> str:

@@ -1,5 +1,6 @@
 """Documents as padded tensors, and the order in which an epoch visits them."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -12,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ppl_models.data.document import Document, Encoding
 from ppl_models.data.tokenizer import Tokenizer
-from ppl_models.errors import counted
+from ppl_models.errors import InputError, counted
 
 _POOL = 32  # batches that are sorted by length together
 
@@ -65,7 +66,7 @@ def collate(
     rows = [marked(encoding, marker, tokenizer.end) for encoding in encodings]
     tokens, _ = pad(rows, device, fill=tokenizer.end)
     counts = torch.tensor([len(encoding.token_breaks) + 1 for encoding in encodings])
-    return Batch(documents, encodings, tokens, _prefix_mask(counts).to(device))
+    return Batch(documents, encodings, tokens, prefix_mask(counts).to(device))
 
 
 def marked(encoding: Encoding, marker: int | None, end: int) -> np.ndarray:
@@ -79,16 +80,28 @@ def marked(encoding: Encoding, marker: int | None, end: int) -> np.ndarray:
 def pad(rows: Sequence[np.ndarray], device: torch.device, fill: int = 0) -> tuple[Tensor, Tensor]:
     """Rows of ids as one [rows, longest] tensor, and a mask that is False at padding."""
     tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
-    mask = _prefix_mask(torch.tensor([len(row) for row in rows]))
+    mask = prefix_mask(torch.tensor([len(row) for row in rows]))
     return pad_sequence(tensors, batch_first=True, padding_value=fill).to(device), mask.to(device)
 
 
-def _prefix_mask(lengths: Tensor) -> Tensor:
+def prefix_mask(lengths: Tensor) -> Tensor:
     return torch.arange(int(lengths.max())) < lengths[:, None]
+
+
+def unpadded_groups(counts: Sequence[int], size: int) -> list[list[int]]:
+    """Every index once, in groups with one number of sentences: a guide need not know padding."""
+    by_count = defaultdict(list)
+    for index, count in enumerate(counts):
+        by_count[count].append(index)
+    return [
+        alike[at : at + size] for alike in by_count.values() for at in range(0, len(alike), size)
+    ]
 
 
 def shuffled_groups(lengths: Sequence[int], size: int, seed: int) -> list[np.ndarray]:
     """One epoch: every index once, in groups of similar length, which need little padding."""
+    if size < 1:
+        raise InputError(f"A batch has at least one document, not {size}.")
     random = np.random.default_rng(seed % 2**63)
     order, sizes = random.permutation(len(lengths)), np.asarray(lengths)
     groups = []

@@ -1,6 +1,7 @@
 """The Markov chain of sentence latents, as one distribution and so one site."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
@@ -24,7 +25,6 @@ class MarkovChain(TorchDistribution):
 
     arg_constraints: ClassVar[dict[str, Any]] = {}
     support = constraints.independent(constraints.real, 2)
-    has_rsample = True
 
     def __init__(
         self,
@@ -38,6 +38,18 @@ class MarkovChain(TorchDistribution):
         self.context = context.expand(*shape, -1)
         super().__init__(shape[:-1], shape[-1:] + start.shape[-1:], validate_args=False)
 
+    @staticmethod
+    def join(*parts: Tensor) -> Tensor:
+        """One context from several: concatenated, after their other dimensions are broadcast."""
+        shape = torch.broadcast_shapes(*(part.shape[:-1] for part in parts))
+        return torch.cat([part.expand(*shape, -1) for part in parts], -1)
+
+    @cached_property
+    def has_rsample(self) -> bool:
+        first = self.context[..., 0, :]
+        with torch.no_grad():
+            return self.step(self.start.expand(*first.shape[:-1], -1), first).has_rsample
+
     def expand(self, batch_shape: torch.Size, _instance: None = None) -> "MarkovChain":
         context = self.context.expand(*batch_shape, -1, -1)
         return MarkovChain(self.step, self.start, context, self.sentence_mask)
@@ -46,8 +58,8 @@ class MarkovChain(TorchDistribution):
         contexts = self.context.expand(*sample_shape, *self.context.shape)
         chain = [self.start.expand(*contexts.shape[:-2], -1)]
         for context in contexts.unbind(-2):
-            step = self.step(chain[-1], context)
-            chain.append(step.expand(context.shape[:-1]).rsample())
+            step = self.step(chain[-1], context).expand(context.shape[:-1])
+            chain.append(step.rsample() if step.has_rsample else step.sample())
         z = torch.stack(chain[1:], -2)
         return torch.where(self.sentence_mask[..., None], z, torch.randn_like(z))
 

@@ -1,5 +1,8 @@
-"""Recognise the distributions whose KL and moments have a closed form."""
+"""Recognise the distributions whose KL has a closed form."""
 
+from typing import TypeGuard
+
+import pyro.distributions
 from torch import Tensor
 from torch.distributions import Distribution, Independent, Normal
 
@@ -18,4 +21,9 @@ def as_normal(distribution: Distribution, value: Tensor) -> Normal | None:
         return Normal(loc, scale, validate_args=False)
     if isinstance(distribution, Independent):
         return as_normal(distribution.base_dist, value)
-    return distribution if isinstance(distribution, Normal) else None
+    return distribution if is_normal(distribution) else None
+
+
+def is_normal(distribution: Distribution) -> TypeGuard[Normal]:
+    """Not a subclass, which may have another density."""
+    return type(distribution) in (Normal, pyro.distributions.Normal)

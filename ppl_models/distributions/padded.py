@@ -32,6 +32,7 @@ class Padded(TorchDistribution):
         self.base = base if base.batch_shape == shape else base.expand(shape)
         self.sentence_mask = mask
         self.has_rsample = base.has_rsample
+        self._last: tuple[Tensor, Tensor] | None = None  # a draw, and the base's own
         super().__init__(shape[:-1], shape[-1:] + base.event_shape, validate_args=False)
 
     def expand(self, batch_shape: torch.Size, _instance: None = None) -> "Padded":
@@ -40,10 +41,14 @@ class Padded(TorchDistribution):
     def rsample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
         draw = self.base.rsample if self.has_rsample else self.base.sample
         value = draw(sample_shape)
-        return self.fill(value, torch.randn_like(value))
+        self._last = (self.fill(value, torch.randn_like(value)), value)
+        return self._last[0]
 
     def log_prob(self, value: Tensor) -> Tensor:
         padding = Normal(0.0, 1.0, validate_args=False).log_prob(value).sum(-1)
+        # A flow scores the very tensor that it drew from its cache, and any other by inversion.
+        if self._last is not None and value is self._last[0]:
+            value = self._last[1]
         return torch.where(self.sentence_mask, self.base.log_prob(value), padding).sum(-1)
 
     @property

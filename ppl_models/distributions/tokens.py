@@ -55,6 +55,23 @@ class Tokens(TorchDistribution):
         witness.register_hook(self.on_backward)
         return total + witness
 
+    def sentence_log_prob(self, value: Tensor, i: int, caches: dict[int, Any]) -> Tensor:
+        """log p(x_i | x_<i), [particles, documents], and 0 for a document that has ended.
+
+        `caches` holds each document's key/value cache, with a row for each particle. It is empty at
+        first, and each call reads one more sentence into it.
+        """
+        assert isinstance(self.decoder, Decoder) and self.plans is not None
+        log_probs = self.plans.new_zeros(self.batch_shape)
+        for d, (tokens, prompt) in enumerate(zip(value, self.prompts, strict=True)):
+            if i > (tokens == self.decoder.marker).sum():
+                caches.pop(d, None)
+                continue
+            log_probs[:, d], caches[d] = self.decoder.sentence_log_probs(
+                tokens, i, self.plans[:, d, i], value.new_tensor(prompt), caches.get(d)
+            )
+        return log_probs
+
     def token_log_probs(self, value: Tensor) -> Tensor:
         """[..., documents, positions]: each token's own term, and 0 at padding."""
         shape = torch.broadcast_shapes(value.shape[:-1], self.batch_shape)

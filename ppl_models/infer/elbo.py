@@ -1,45 +1,78 @@
-"""The training objective."""
+"""The ELBO, with beta and free bits."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from pyro.infer import Trace_ELBO, TraceMeanField_ELBO
-from pyro.infer.util import check_fully_reparametrized
+import torch
 from pyro.poutine import Trace
 from torch import Tensor
 
 from ppl_models.errors import InputError
-from ppl_models.infer.terms import Terms, elbo_terms, sample_sites
+from ppl_models.infer.bound import Bound
+from ppl_models.infer.terms import Terms
+
+Beta = float | Callable[[int], float]
 
 
-class ELBO(TraceMeanField_ELBO):
-    """reconstruction - beta * KL, with the chain's KL in closed form (eq. 12 and 13).
+class ELBO(Bound):
+    """reconstruction - sum over sites of beta * max(KL, free_bits), for each document.
 
-    Set `beta` between steps for a schedule; it may be 0, or a dict by site. After a step,
-    `terms` has that step's `reconstruction` and the `kl` of each site, for each document, not
-    weighted by beta. Other arguments are those of Pyro's ELBO classes.
+    The KL is in closed form where that holds (eq. 12 and 13), and by Monte Carlo elsewhere.
+
+    beta: a number, a function of `step`, or a dict of those by site. It may be set between steps.
+    free_bits: the nats a document below which a site's KL is not pushed, or a dict by site.
+    Other arguments are those of Pyro's ELBO classes.
+
+    `step` counts the losses that were taken for a gradient, and `betas` holds the last one's
+    weights. For `terms` and `objective`, see `Bound`.
     """
 
-    def __init__(self, beta: float | Mapping[str, float] = 1.0, **options: Any) -> None:
-        if not all(each >= 0 for each in (beta.values() if isinstance(beta, Mapping) else [beta])):
-            raise InputError(f"beta must be 0 or more, not {beta}.")
+    def __init__(
+        self,
+        beta: Beta | Mapping[str, Beta] = 1.0,
+        free_bits: float | Mapping[str, float] = 0.0,
+        **options: Any,
+    ) -> None:
+        for name, given in (("beta", beta), ("free_bits", free_bits)):
+            for each in given.values() if isinstance(given, Mapping) else [given]:
+                if not callable(each):
+                    _checked(name, each)
         super().__init__(**options)
-        self.beta = beta
-        self.terms: Terms | None = None
+        self.beta, self.free_bits, self.step = beta, free_bits, 0
+        self.betas: dict[str, float] = {}
 
-    def _get_trace(self, model: Any, guide: Any, args: Any, kwargs: Any) -> tuple[Trace, Trace]:
-        # Without the parent's warning on the order of sites: `elbo_terms` is right for any order.
-        return Trace_ELBO._get_trace(self, model, guide, args, kwargs)
+    def peak(self, site: str) -> float:
+        """The site's beta, or the one that its schedule leads to."""
+        beta = self._beta(site)
+        return getattr(beta, "peak", 1.0) if callable(beta) else beta
 
-    def _differentiable_loss_particle(
-        self, model_trace: Trace, guide_trace: Trace
-    ) -> tuple[float, Tensor]:
-        for site in sample_sites(guide_trace).values():
-            check_fully_reparametrized(site)
-        reconstruction, kl = elbo_terms(model_trace, guide_trace)
-        self.terms = Terms(reconstruction.detach(), {name: kl[name].detach() for name in kl})
-        betas = self.beta if isinstance(self.beta, Mapping) else dict.fromkeys(kl, self.beta)
-        if missing := kl.keys() - betas.keys():
-            raise InputError(f"beta has no value for the site {', '.join(sorted(missing))}.")
-        loss = sum(betas[name] * kl[name].sum() for name in kl) - reconstruction.sum()
-        return loss.item(), loss
+    def _objective(self, terms: Terms, traces: list[tuple[Trace, Trace]]) -> Tensor:
+        floors = self.free_bits
+        if not isinstance(floors, Mapping):
+            floors = dict.fromkeys(terms.kl, floors)
+        for name, given in (("beta", self.beta), ("free_bits", floors)):
+            if isinstance(given, Mapping) and (unknown := given.keys() - terms.kl.keys()):
+                raise InputError(f"{name} names {min(unknown)}, and the sites are {[*terms.kl]}.")
+        objective, self.betas = terms.reconstruction, {}
+        for site, kl in terms.kl.items():
+            beta = self._beta(site)
+            self.betas[site] = _checked("beta", beta(self.step) if callable(beta) else beta)
+            # No floor at 0: a Monte Carlo KL can be negative, and cutting it off would bias it.
+            floored = kl.clamp(min=floors[site]) if floors.get(site) else kl
+            objective = objective - self.betas[site] * floored
+        self.step += torch.is_grad_enabled()
+        return objective
+
+    def _beta(self, site: str) -> Beta:
+        if not isinstance(self.beta, Mapping):
+            return self.beta
+        if site not in self.beta:
+            raise InputError(f"beta has no value for the site {site}.")
+        return self.beta[site]
+
+
+def _checked(name: str, value: float) -> float:
+    if not 0 <= value < math.inf:
+        raise InputError(f"{name} must be 0 or more, not {value}.")
+    return float(value)

@@ -1,6 +1,5 @@
 """log p(x) by importance sampling (eq. 21), for each document."""
 
-import math
 from collections import defaultdict
 from typing import Any, NamedTuple
 
@@ -9,25 +8,22 @@ from pyro.infer.importance import vectorized_importance_weights
 from torch import Tensor
 
 from ppl_models.errors import InputError
-from ppl_models.infer.terms import Guide, elbo_terms, sample_sites
+from ppl_models.infer.terms import elbo_terms
+from ppl_models.infer.traces import Guide, exactly, sample_sites
 
 
-class Estimate(NamedTuple):
-    """Each of shape [documents], in float64, on the CPU."""
+class Draws(NamedTuple):
+    """In float64, on the CPU."""
 
-    log_likelihood: Tensor  # log of the mean weight
-    elbo: Tensor  # mean of the log weights, and so never above log_likelihood
-    kl: dict[str, Tensor]  # by site
+    log_weights: Tensor  # [particles, documents]
+    kl: dict[str, Tensor]  # by site, each [documents]
 
 
 @torch.no_grad()
-def importance_estimate(
-    model: Any, guide: Guide, batch: Any, particles: int, chunk: int
-) -> Estimate:
-    """Draw `chunk` particles at a time. Only running sums are kept, so memory does not grow."""
-    log_total = torch.full([len(batch)], -math.inf, dtype=torch.float64)
-    elbo = torch.zeros_like(log_total)
-    kl: dict[str, Tensor] = defaultdict(lambda: torch.zeros_like(elbo))
+def importance_weights(model: Any, guide: Guide, batch: Any, particles: int, chunk: int) -> Draws:
+    """Draw `chunk` particles at a time. Of each, only its weight is kept."""
+    log_weights = []
+    kl: dict[str, Tensor] = defaultdict(lambda: torch.zeros(len(batch), dtype=torch.float64))
     for done in range(0, particles, chunk):
         shape = (min(chunk, particles - done), len(batch))
         # The weights that Pyro returns are summed over documents, so take them from the traces.
@@ -38,12 +34,10 @@ def importance_estimate(
             sum(_exact(site["log_prob"], shape) for site in sample_sites(trace).values())
             for trace in (model_trace, guide_trace)
         )
-        log_weights = torch.as_tensor(log_p - log_q)  # [particles, documents]
-        log_total = torch.logaddexp(log_total, log_weights.logsumexp(0))
-        elbo += log_weights.sum(0) / particles
+        log_weights.append(torch.as_tensor(log_p - log_q))
         for name, term in elbo_terms(model_trace, guide_trace).kl.items():
             kl[name] += _exact(term, shape).sum(0) / particles
-    return Estimate(log_total - math.log(particles), elbo, dict(kl))
+    return Draws(torch.cat(log_weights), dict(kl))
 
 
 def _exact(values: Tensor, shape: tuple[int, int]) -> Tensor:
@@ -52,4 +46,4 @@ def _exact(values: Tensor, shape: tuple[int, int]) -> Tensor:
             f"A site's log-density has shape {list(values.shape)}, not [particles, documents]. "
             'A guide samples inside pyro.plate("documents", len(batch)).'
         )
-    return values.cpu().double().expand(shape)  # MPS has no float64
+    return exactly(values).expand(shape)

@@ -1,4 +1,4 @@
-"""Switch dropout on or off for a while."""
+"""Switch dropout, or gradients, on or off for a while."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,3 +18,16 @@ def in_mode(*callables: object, training: bool) -> Iterator[None]:
     finally:
         for part, was_training in before:
             part.training = was_training
+
+
+@contextmanager
+def frozen(*callables: object) -> Iterator[None]:
+    """In this block no weight of those that are modules takes a gradient."""
+    modules = nn.ModuleList(each for each in callables if isinstance(each, nn.Module))
+    training = [weight for weight in modules.parameters() if weight.requires_grad]
+    modules.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for weight in training:
+            weight.requires_grad_(True)

@@ -1,31 +1,26 @@
 """The ELBO's terms, read off a model's trace and its guide's."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pyro.distributions.util import scale_and_mask, sum_rightmost
 from pyro.poutine import Trace
 from torch import Tensor
-from torch.distributions import kl_divergence
+from torch.distributions import Normal, kl_divergence
 
 from ppl_models.distributions.normal_form import as_normal
 from ppl_models.errors import InputError
-
-Guide = Any  # any callable of one batch
+from ppl_models.infer.traces import Site, Sites, latents_of, sample_sites
 
 
 class Terms(NamedTuple):
-    """Each of shape [..., documents]. The ELBO is reconstruction - sum(kl.values())."""
+    """Each of shape [..., documents], in nats, with no beta or free bits."""
 
     reconstruction: Tensor
     kl: dict[str, Tensor]  # by site
 
-
-def no_guide(batch: object) -> None:
-    """The guide of a model with no latents."""
-
-
-def sample_sites(trace: Trace) -> dict[str, dict[str, Any]]:
-    return {name: site for name, site in trace.nodes.items() if site["type"] == "sample"}
+    @property
+    def elbo(self) -> Tensor:
+        return self.reconstruction - sum(self.kl.values())
 
 
 def elbo_terms(model_trace: Trace, guide_trace: Trace) -> Terms:
@@ -34,14 +29,14 @@ def elbo_terms(model_trace: Trace, guide_trace: Trace) -> Terms:
     The traces are from Pyro's `get_importance_trace`, which has scored their sites.
     """
     model, guide = sample_sites(model_trace), sample_sites(guide_trace)
-    latent = [name for name, site in model.items() if not site["is_observed"]]
-    # A site's KL averages over that site with its parents in the model held fixed. That is wrong
-    # if the guide draws a parent later, from that very site.
-    in_order = latent == list(guide)
-    kl = {}
-    for name in latent:
-        closed = _closed_kl(guide[name], model[name]) if in_order else None
-        kl[name] = _log_q(name, guide) - model[name]["log_prob"] if closed is None else closed
+    latent = latents_of(model)
+    closed = closed_forms(latent, guide)
+    kl = {
+        name: _closed_kl(*closed[name], guide[name])
+        if name in closed
+        else _log_q(name, guide) - site["log_prob"]
+        for name, site in latent.items()
+    }
     for name, site in guide.items():  # an autoguide draws "z_unconstrained", and makes z of it
         if name not in kl:
             owner = name.removesuffix("_unconstrained")
@@ -50,17 +45,27 @@ def elbo_terms(model_trace: Trace, guide_trace: Trace) -> Terms:
     return Terms(sum(observed[1:], observed[0]), kl)
 
 
-def _log_q(name: str, guide: dict[str, dict[str, Any]]) -> Tensor:
+def closed_forms(latent: Sites, guide: Sites) -> dict[str, tuple[Normal, Normal]]:
+    """(q, p) for each of the model's latent sites whose KL is known to have a closed form."""
+    # A site's KL averages over that site with its parents in the model held fixed. That is wrong
+    # if the guide draws a parent later, from that very site.
+    if list(latent) != list(guide):
+        return {}
+    pairs = {}
+    for name, site in guide.items():
+        q = as_normal(site["fn"], site["value"])
+        p = None if q is None else as_normal(latent[name]["fn"], site["value"])
+        if q is not None and p is not None:
+            pairs[name] = (q, p)
+    return pairs
+
+
+def _log_q(name: str, guide: Sites) -> Tensor:
     if name not in guide:
         raise InputError(f'The guide does not sample the model\'s site "{name}".')
     return guide[name]["log_prob"]
 
 
-def _closed_kl(guide_site: dict[str, Any], model_site: dict[str, Any]) -> Tensor | None:
-    value = guide_site["value"]
-    q = as_normal(guide_site["fn"], value)
-    p = None if q is None else as_normal(model_site["fn"], value)
-    if q is None or p is None:
-        return None
-    kl = sum_rightmost(kl_divergence(q, p), len(model_site["fn"].event_shape))
-    return scale_and_mask(kl, guide_site["scale"], guide_site["mask"])
+def _closed_kl(q: Normal, p: Normal, site: Site) -> Tensor:
+    kl = sum_rightmost(kl_divergence(q, p), len(site["fn"].event_shape))
+    return scale_and_mask(kl, site["scale"], site["mask"])

@@ -1,4 +1,4 @@
-"""The spread of a comparison between two models on the same documents."""
+"""The spread over documents of a perplexity, and of a comparison between two."""
 
 from typing import NamedTuple
 
@@ -22,3 +22,12 @@ def perplexity_ratio(
     resamples = (random.integers(len(gap), size=len(gap)) for _ in range(_RESAMPLES))
     low, high = np.quantile([gap[i].sum() / tokens[i].sum() for i in resamples], [0.025, 0.975])
     return Interval(*np.exp([gap.sum() / tokens.sum(), low, high]).tolist())
+
+
+def perplexity_error(log_p: np.ndarray, tokens: np.ndarray) -> float | None:
+    """The standard error of exp(-sum log_p / sum tokens) over documents, by the delta method."""
+    if len(log_p) < 2:
+        return None
+    rate = log_p.sum() / tokens.sum()
+    of_rate = (log_p - rate * tokens).std(ddof=1) / tokens.mean() / len(log_p) ** 0.5
+    return float(np.exp(-rate) * of_rate)

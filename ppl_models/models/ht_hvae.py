@@ -13,10 +13,11 @@ from ppl_models.errors import InputError
 from ppl_models.models.options import DEFAULT_DECODER, PAPER_ENCODER, EncoderOptions, LatentOptions
 from ppl_models.models.parameters import register
 from ppl_models.models.planning import GrowingPlans
-from ppl_models.models.priors import MarkovTransition, StandardPrior, TitlePrior
+from ppl_models.models.priors import MarkovTransition, MixturePrior, StandardPrior, TitlePrior
 from ppl_models.models.text_model import TextModel, Title
 from ppl_models.nets.bag import Bag, BagEncoder
 from ppl_models.nets.encoder import HierarchicalEncoder
+from ppl_models.nets.lexicon import Lexicon
 from ppl_models.nets.options import Sampling
 from ppl_models.nets.planner import Planner, TopicPlanner
 from ppl_models.nets.pretrained import Source
@@ -30,7 +31,8 @@ class HTHVAE(TextModel):
     conditional: whether a title steers the prior of z_t and the decoder.
     global_prior: a module, batch -> the distribution of z_t. It must not read the texts.
     transition: a module, (z_{i-1}, z_t) -> the distribution of z_i.
-    options: `preset`, `global_dim`, `local_dim`, `plan_dim`, `dropout` and `freeze_embeddings`.
+    options: `preset`, `global_dim`, `local_dim`, `plan_dim`, `clusters`, `dropout` and
+        `freeze_embeddings`.
     """
 
     kind = "ht-hvae"
@@ -47,9 +49,16 @@ class HTHVAE(TextModel):
         **options: Any,
     ) -> None:
         sizes = LatentOptions.parse({"decoder": decoder, **options})
+        if sizes.clusters and (conditional or global_prior is not None):
+            other = "a title" if conditional else "global_prior"
+            raise InputError(f"clusters and {other} each set the prior of z_t. Give one of them.")
+        if type(global_prior) is MixturePrior and not conditional:  # a run can build it again
+            sizes = _with_mixture(sizes, global_prior)
         super().__init__(sizes, conditional, sizes.plan_dim)
         self.global_dim, self.local_dim = sizes.global_dim, sizes.local_dim
         as_paper, vocabulary = sizes.preset == "paper", self.decoder.lm.vocabulary
+        if global_prior is None and sizes.clusters:
+            global_prior = MixturePrior(self.global_dim, sizes.clusters)
         if global_prior is None and conditional:
             reader = ScratchWords(vocabulary, 128, layers=2) if as_paper else Bag(vocabulary, 128)
             global_prior = TitlePrior(self.global_dim, reader)
@@ -74,7 +83,8 @@ class HTHVAE(TextModel):
 
     @property
     def has_custom_parts(self) -> bool:
-        prior = TitlePrior if self.conditional else StandardPrior
+        plain = MixturePrior if self.options["clusters"] else StandardPrior
+        prior = TitlePrior if self.conditional else plain
         planner = Planner if self.decoder.topics is None else TopicPlanner
         own = (prior, self.default_transition, planner)
         return tuple(map(type, (self.global_prior, self.transition, self.planner))) != own
@@ -84,17 +94,26 @@ class HTHVAE(TextModel):
         paper = PAPER_ENCODER if self.options["preset"] == "paper" else {}
         return EncoderOptions.parse(paper | options)
 
-    def make_encoder(self, **options: Any) -> BagEncoder | HierarchicalEncoder:
-        """A new encoder for a guide to own, from `encoder`, `encoder_width`, `encoder_layers`."""
+    def make_encoder(
+        self, *, look_ahead: bool = False, **options: Any
+    ) -> BagEncoder | HierarchicalEncoder:
+        """A new encoder for a guide to own, from `encoder`, `encoder_width`, `encoder_layers`.
+
+        look_ahead: whether a sentence's features also know the rest of its document.
+        """
         parsed = self.encoder_options(**options)
-        if parsed.encoder == "bag":
-            return BagEncoder(self.decoder.lm.vocabulary, parsed.encoder_width).to(self.device)
         size = (parsed.encoder_width, parsed.encoder_layers)
+        if parsed.encoder == "bag":
+            bag = BagEncoder(self.decoder.lm.vocabulary, *size, look_ahead).to(self.device)
+            if self.trained_on and (topics := self.decoder.topics) is not None:
+                # A guide for a trained model starts from the words as that model knows them.
+                bag.words.start_from(Lexicon(topics.words.rows, topics.words.weight))
+            return bag
         if parsed.encoder == "scratch":
             words: nn.Module = ScratchWords(self.decoder.lm.vocabulary, *size)
         else:
             words = PretrainedWords(parsed.encoder)
-        return HierarchicalEncoder(words, *size).to(self.device)
+        return HierarchicalEncoder(words, *size, look_ahead).to(self.device)
 
     def generate(self, n: int, title: Title, sampling: Sampling, script: Script) -> list[str]:
         return self.decode(self.draw_z_t(n, title), None, title, sampling, script)
@@ -150,3 +169,10 @@ class HTHVAE(TextModel):
         if not values.isfinite().all():
             raise InputError(f"{name} holds NaN or infinity.")
         return values
+
+
+def _with_mixture(sizes: LatentOptions, prior: MixturePrior) -> LatentOptions:
+    clusters, dim = prior.loc.shape
+    if dim != sizes.global_dim:
+        raise InputError(f"The prior has {dim} dimensions, and global_dim is {sizes.global_dim}.")
+    return sizes.model_copy(update={"clusters": clusters})

@@ -35,6 +35,9 @@ class LatentOptions(DecoderOptions):
     global_dim: int = Field(64, ge=1, description="dimensions of z_t")
     local_dim: int = Field(32, ge=1, description="dimensions of each z_i")
     plan_dim: int = Field(128, ge=1, description="width of a sentence's plan")
+    clusters: int | None = Field(
+        None, ge=2, description="make p(z_t) a mixture of this many Gaussians"
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -47,4 +50,4 @@ class EncoderOptions(Settings):
         "bag", description="the guide's: bag, scratch (the paper's), a hub name or a folder"
     )
     encoder_width: int = Field(256, ge=4, multiple_of=4, description="of the guide's features")
-    encoder_layers: int = Field(2, ge=1, description="in each Transformer; a bag has none")
+    encoder_layers: int = Field(2, ge=1, description="in each of the guide's Transformers")

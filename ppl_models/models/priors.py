@@ -1,11 +1,12 @@
-"""The paper's priors. Each is a module that returns a distribution, and each can be replaced."""
+"""The priors. Each is a module that returns a distribution, and each can be replaced."""
 
 import torch
-from pyro.distributions import Normal
+from pyro.distributions import Categorical, MixtureSameFamily, Normal
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from ppl_models.data.batch import Batch
+from ppl_models.errors import InputError
 from ppl_models.nets.bag import Bag
 from ppl_models.nets.gaussian import GaussianHead
 from ppl_models.nets.word_encoders import ScratchWords
@@ -20,8 +21,33 @@ class StandardPrior(nn.Module):
         super().__init__()
         self.register_buffer("loc", torch.zeros(global_dim), persistent=False)
 
-    def forward(self, batch: Batch) -> Distribution:
+    def forward(self, batch: object) -> Distribution:
         return Normal(self.loc, 1.0).to_event(1)
+
+
+class MixturePrior(nn.Module):
+    """p(z_t) = sum_c N(z_t | loc_c, diag(scale_c)^2) / clusters
+
+    The weights are equal. If they were learned, a cluster that fell behind early would die.
+    """
+
+    def __init__(self, global_dim: int, clusters: int) -> None:
+        super().__init__()
+        if global_dim < 1 or clusters < 2:
+            raise InputError("A mixture prior has 1 dimension or more, and 2 clusters or more.")
+        self.loc = nn.Parameter(torch.randn(clusters, global_dim) / global_dim**0.5)
+        self.log_scale = nn.Parameter(torch.zeros(clusters, global_dim))
+
+    def forward(self, batch: object) -> Distribution:
+        equal = Categorical(logits=self.loc.new_zeros(len(self.loc)))
+        return MixtureSameFamily(equal, self._components())
+
+    def responsibilities(self, z_t: Tensor) -> Tensor:
+        """p(c | z_t): [..., global_dim] -> [..., clusters]"""
+        return self._components().log_prob(z_t.unsqueeze(-2)).softmax(-1)
+
+    def _components(self) -> Distribution:
+        return Normal(self.loc, self.log_scale.exp()).to_event(1)
 
 
 class TitlePrior(nn.Module):

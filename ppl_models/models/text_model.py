@@ -54,8 +54,6 @@ class TextModel(nn.Module):
 
     def batches(self, corpus: Texts, size: int = 8, *, seed: int = 0) -> Iterator[Batch]:
         """One shuffled epoch, in batches of similar length, on the model's device."""
-        if size < 1:
-            raise InputError(f"A batch has at least one document, not {size}.")
         kept = self.keep(corpus)
         return (self.collate(group) for group in self.epoch(kept, size, seed))
 
@@ -85,6 +83,9 @@ class TextModel(nn.Module):
 
     def collate(self, documents: Sequence[Document]) -> Batch:
         return collate(documents, self.decoder.tokenizer, self._marker, self.device)
+
+    def sentence_count(self, document: Document) -> int:
+        return len(self.decoder.tokenizer.encoding(document).token_breaks) + 1
 
     def marked(self, document: Document) -> np.ndarray:
         """The document's row of `batch.tokens`, without padding."""

@@ -10,6 +10,7 @@ from torch.nn.functional import embedding_bag
 from ppl_models.data.batch import Batch
 from ppl_models.nets.encoder import Features
 from ppl_models.nets.lexicon import WordTable
+from ppl_models.nets.summary import SummaryTransformer
 
 
 class Bag(nn.Module):
@@ -32,14 +33,23 @@ class Bag(nn.Module):
 
 
 class BagEncoder(Bag):
-    """A sentence is the bag of its tokens, and a document the bag of all of them."""
+    """A sentence is the bag of its tokens, and a document the bag of all of them.
 
-    def __init__(self, vocabulary: int, width: int) -> None:
+    To look ahead, a sentence-level Transformer of `layers` layers adds to each sentence's features.
+    """
+
+    def __init__(self, vocabulary: int, width: int, layers: int, look_ahead: bool) -> None:
         super().__init__(vocabulary, width)
         self.document_norm = nn.LayerNorm(width)
+        self.ahead = SummaryTransformer(width, layers) if look_ahead else None
+        if self.ahead is not None:  # at first it adds nothing: a bag's own features learn faster
+            nn.init.zeros_(self.ahead.norm.weight)
 
     def forward(self, batch: Batch) -> Features:
         mask = batch.sentence_mask[..., None]
         sums = self.sums(batch.sentence_tokens)
         sums = sums.new_zeros(*mask.shape[:2], self.width).masked_scatter(mask, sums)
-        return Features(self.norm(sums) * mask, self.document_norm(sums.sum(1)))
+        sentences = self.norm(sums) * mask
+        if self.ahead is not None:
+            sentences = sentences + self.ahead.in_context(sentences, batch.sentence_mask)[0]
+        return Features(sentences, self.document_norm(sums.sum(1)))

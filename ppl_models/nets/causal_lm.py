@@ -38,9 +38,9 @@ class CausalLM(Pretrained):
         return self._run(inputs, use_cache=False)[0]
 
     def step(self, inputs: Tensor, cache: Any) -> tuple[Tensor, Any]:
-        """Continue from `cache`, which is None at first. Returns the last state and the cache."""
+        """As `states`, but it goes on from `cache`, which is None at first, and returns it too."""
         states, output = self._run(inputs, use_cache=True, cache=cache)
-        return states[:, -1], output.get("cache")
+        return states, output.get("cache")
 
     def logits(self, states: Tensor, added: Tensor | float = 0.0) -> Tensor:
         own = nn.functional.linear(states * self.scale, self.head.weight, self.head.bias)
@@ -76,7 +76,7 @@ class CausalLM(Pretrained):
         pairs = {
             "it sees later tokens, so it is not a causal model": (own[0, :2], own[1, :2]),
             "its logits are not those of its output layer": (self.logits(self.states(inputs)), own),
-            "it does not continue from a cache": (self.logits(stepped), own[:, -1]),
+            "it does not continue from a cache": (self.logits(stepped), own[:, 2:]),
         }
         self.train()
         for fault, (one, other) in pairs.items():

@@ -67,6 +67,27 @@ class Decoder(nn.Module):
         )
         return log_probs.new_zeros(tokens.shape).masked_scatter(scored, log_probs)
 
+    def sentence_log_probs(
+        self, tokens: Tensor, i: int, plan: Tensor, prompt: Tensor, cache: Any
+    ) -> tuple[Tensor, Any]:
+        """log p of one text's sentence i under each row's plan, [rows], and the cache after it.
+
+        tokens, prompt: the whole text's, with no rows; plan: [rows, plan_dim];
+        cache: as the sentence before left it, or None for the first.
+        """
+        in_sentence = _count_before(tokens == self.marker) == i
+        in_sentence &= _count_before(tokens == self.tokenizer.end) == 0
+        previous, targets = torch.cat([prompt[-1:], tokens[:-1]])[in_sentence], tokens[in_sentence]
+        rows, length = len(plan), len(targets)
+        plans = plan[:, None].expand(-1, length, -1)
+        inputs = self._inputs(previous, plans)
+        if cache is None:
+            inputs = torch.cat([self.lm.embedding(prompt[:-1]).expand(rows, -1, -1), inputs], 1)
+        states, cache = self.lm.step(inputs, cache)
+        states = states[:, -length:].flatten(0, 1)
+        log_probs = self._score(states, plans.flatten(0, 1), targets.repeat(rows))
+        return log_probs.view(rows, length).sum(1), cache
+
     def next_log_probs(self, new: Tensor, plan: Tensor | None, cache: Any) -> tuple[Tensor, Any]:
         """One step of writing: [rows, vocabulary and marker] log-probabilities, and the cache.
 
@@ -76,6 +97,7 @@ class Decoder(nn.Module):
             [self.lm.embedding(new[:, :-1]), self._inputs(new[:, -1], plan)[:, None]], 1
         )
         states, cache = self.lm.step(inputs, cache)
+        states = states[:, -1]
         if self.planning is None:
             return self.lm.logits(states).log_softmax(-1), cache
         states, m = self._planned(self.planning, states, plan)

@@ -9,16 +9,18 @@ from ppl_models.nets.summary import SummaryTransformer
 
 
 class Features(NamedTuple):
-    sentences: Tensor  # [documents, sentences, width], each from that sentence alone; 0 at padding
+    """A sentence's features are from that sentence alone, unless the encoder looks ahead."""
+
+    sentences: Tensor  # [documents, sentences, width]: 0 at padding
     document: Tensor  # [documents, width]
 
 
 class HierarchicalEncoder(nn.Module):
     """`words` maps a batch to [all its sentences, words.width]. It is the part to swap."""
 
-    def __init__(self, words: nn.Module, width: int, layers: int) -> None:
+    def __init__(self, words: nn.Module, width: int, layers: int, look_ahead: bool) -> None:
         super().__init__()
-        self.width = width
+        self.width, self.look_ahead = width, look_ahead
         self.words = words
         self.project = nn.Sequential(nn.Linear(words.width, width), nn.LayerNorm(width))  # type: ignore[arg-type]
         self.sentences = SummaryTransformer(width, layers)
@@ -29,4 +31,6 @@ class HierarchicalEncoder(nn.Module):
         sentences = vectors.new_zeros(*mask.shape, self.width).masked_scatter(
             mask[..., None], vectors
         )
+        if self.look_ahead:
+            return Features(*self.sentences.in_context(sentences, mask))
         return Features(sentences, self.sentences(sentences, mask))

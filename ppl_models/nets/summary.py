@@ -23,13 +23,21 @@ class SummaryTransformer(nn.Module):
 
     def forward(self, items: Tensor, mask: Tensor) -> Tensor:
         """items: [rows, length, width]; mask: [rows, length], False at padding -> [rows, width]."""
+        return self.norm(self._states(items, mask)[:, 0])
+
+    def in_context(self, items: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        """The state of each item, which has seen all the others, and the summary."""
+        states = self.norm(self._states(items, mask))
+        return states[:, 1:] * mask[..., None], states[:, 0]
+
+    def _states(self, items: Tensor, mask: Tensor) -> Tensor:
         states = torch.cat([self.summary.expand(len(items), 1, -1), items], 1)
         states = states + _positions(states)
         padding = ~pad(mask, (1, 0), value=True)
         with autocast(items.device):
             for layer in self.layers:
                 states = layer(states, src_key_padding_mask=padding)
-        return self.norm(states[:, 0].to(items.dtype))
+        return states.to(items.dtype)
 
 
 def _positions(states: Tensor) -> Tensor:

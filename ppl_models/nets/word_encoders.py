@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers import AutoModel
 
 from ppl_models.data.batch import Batch, pad
+from ppl_models.data.vectors import VectorBatch
 from ppl_models.errors import InputError
 from ppl_models.nets.precision import autocast
 from ppl_models.nets.pretrained import Pretrained, Source, context_length
@@ -35,6 +36,17 @@ class ScratchWords(nn.Module):
             rows,
             self.embedding.weight.device,
         )
+
+
+class GivenVectors(nn.Module):
+    """For documents whose sentences are vectors already."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.width = width
+
+    def forward(self, batch: VectorBatch) -> Tensor:
+        return batch.x[batch.sentence_mask]
 
 
 class PretrainedWords(Pretrained):

@@ -13,12 +13,13 @@ MODELS = {
     "ht-vae": "ht_vae",
     "lm": "lm",
 }
+_ALL = MODELS | {"linear-gaussian": "linear_gaussian"}  # with those that have no command
 
 
 def recipe_named(name: str | None) -> "Recipe":
-    if name not in MODELS:
-        raise InputError(f"The model must be one of this package's: {', '.join(MODELS)}.")
-    return import_module(f"{__name__}.{MODELS[name]}").RECIPE
+    if name not in _ALL:
+        raise InputError(f"The model must be one of this package's: {', '.join(_ALL)}.")
+    return import_module(f"{__name__}.{_ALL[name]}").RECIPE
 
 
 def recipe_for(model: object) -> "Recipe":

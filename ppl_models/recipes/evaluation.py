@@ -3,53 +3,31 @@
 import math
 import sys
 import warnings
-from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass
 
+import numpy as np
 import pandas as pd
 
 from ppl_models.data.corpus import Texts
-from ppl_models.data.document import Document
 from ppl_models.errors import InputError, counted
-from ppl_models.infer.importance import importance_estimate
-from ppl_models.infer.mode import in_mode
-from ppl_models.infer.terms import Guide, no_guide
-from ppl_models.metrics.intervals import Interval, perplexity_ratio
+from ppl_models.infer.traces import Guide
+from ppl_models.metrics.intervals import Interval, perplexity_error, perplexity_ratio
 from ppl_models.models.text_model import TextModel
 from ppl_models.recipes.options import Scoring
-from ppl_models.seeding import derive_seed, seeded
-from ppl_models.train.logs import progress_bar
-
-_CHUNK_POSITIONS = 2048  # that the decoder takes at a time, over a chunk's particles
-_SUMMED = ("tokens", "bytes", "log_likelihood", "elbo", "reconstruction", "kl_global", "kl_local")
+from ppl_models.recipes.scores import Scores, score_groups, summed
 
 
 @dataclass(frozen=True)
-class Evaluation:
-    """Sums over the documents, in nats. `per_document` has a row for each, in their order."""
+class Evaluation(Scores):
+    """`perplexity_se` is the standard error over documents, or None if there is only one."""
 
     perplexity: float
+    perplexity_se: float | None
     bits_per_byte: float
-    documents: int
     skipped: int
     tokens: int
     bytes: int
-    log_likelihood: float
-    elbo: float
-    reconstruction: float
-    kl_global: float
-    kl_local: float
     trained_on: int
-    estimator: str
-    particles: int
-    seed: int
-    per_document: pd.DataFrame = field(repr=False, compare=False)
-
-    def to_dict(self) -> dict[str, Any]:
-        """Every figure but the table."""
-        figures = asdict(replace(self, per_document=None))
-        del figures["per_document"]
-        return figures
 
     def against(self, other: "Evaluation") -> Interval:
         """This perplexity over `other`'s, with a paired 95% interval."""
@@ -75,54 +53,35 @@ def evaluate(
             "so the perplexity is lower than it would be on new text.",
             stacklevel=4,
         )
-    with in_mode(model, guide, training=False):
-        shown = progress_bar(
-            iterable=corpus, desc="scoring", unit="doc", disable=not scoring.progress
-        )
-        table = pd.DataFrame([_score(model, guide, each, kl_names, scoring) for each in shown])
-    sums = {name: table[name].sum().item() for name in _SUMMED}
-    return Evaluation(
-        perplexity=math.exp(-sums["log_likelihood"] / sums["tokens"]),
-        bits_per_byte=-sums["log_likelihood"] / sums["bytes"] / math.log(2),
-        documents=len(corpus),
-        skipped=len(corpus.skipped),
-        trained_on=trained_on,
-        per_document=table,
-        **sums,
-        **scoring.model_dump(exclude={"progress"}),
+    sizes = pd.DataFrame(
+        {
+            "row": document.row,
+            "sentences": model.sentence_count(document),
+            "tokens": len(model.decoder.tokenizer.encoding(document).tokens) + 1,
+            "bytes": len(document.text.encode()),
+        }
+        for document in corpus
     )
-
-
-def _score(
-    model: TextModel,
-    guide: Guide | None,
-    document: Document,
-    kl_names: dict[str, str],
-    scoring: Scoring,
-) -> dict[str, float]:
-    """Alone and from its own seed: no padding, and no other document can change its score."""
-    batch = model.collate([document])
-    particles = scoring.particles if kl_names else 1  # with no latents, one pass is exact
-    chunk = max(1, _CHUNK_POSITIONS // batch.tokens.shape[1])
-    with seeded(derive_seed(scoring.seed, document.digest), model.device):
-        estimate = importance_estimate(
-            model, no_guide if guide is None else guide, batch, particles, chunk
-        )
-    log_likelihood, elbo = estimate.log_likelihood.item(), estimate.elbo.item()
-    if not -elbo / batch.token_count < math.log(sys.float_info.max):
+    # Each alone and from its own seed, so that no other document can change its score.
+    groups = [(document.digest, [document]) for document in corpus]
+    table = sizes.join(score_groups(model, guide, groups, kl_names, scoring))
+    worst = table[["elbo", "log_likelihood"]].min(axis=1, skipna=False)
+    for each in table[~(-worst / table.tokens < math.log(sys.float_info.max))].itertuples():
         raise FloatingPointError(
-            f"The ELBO of the document in row {document.row} is {elbo:.3g}: the model has diverged."
+            f"The ELBO of the document in row {each.row} is {each.elbo:.3g}: the model has "
+            "diverged."
         )
-    return {
-        "row": document.row,
-        "sentences": batch.sentence_mask.shape[1],
-        "tokens": batch.token_count,
-        "bytes": len(document.text.encode()),
-        "log_likelihood": log_likelihood,
-        "elbo": elbo,
-        "reconstruction": elbo + sum(kl.item() for kl in estimate.kl.values()),
-        "kl_global": 0.0,
-        "kl_local": 0.0,
-        **{name: estimate.kl[site].item() for site, name in kl_names.items()},
-        "perplexity": math.exp(-log_likelihood / batch.token_count),
-    }
+    table["perplexity"] = np.exp(-table.log_likelihood / table.tokens)
+    log_p, tokens, size = (
+        table[name].sum().item() for name in ("log_likelihood", "tokens", "bytes")
+    )
+    return Evaluation(
+        **summed(table, scoring),
+        perplexity=math.exp(-log_p / tokens),
+        perplexity_se=perplexity_error(table.log_likelihood.to_numpy(), table.tokens.to_numpy()),
+        bits_per_byte=-log_p / size / math.log(2),
+        skipped=len(corpus.skipped),
+        tokens=tokens,
+        bytes=size,
+        trained_on=trained_on,
+    )

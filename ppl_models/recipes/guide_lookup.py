@@ -29,7 +29,7 @@ def find_guide(choice: str) -> Any:
 
 
 def build_guide(guide_class: Any, model: Any, options: Mapping[str, Any]) -> Any:
-    """A guide that keeps no `options` of its own is given these, so that a run saves them."""
+    """The guide keeps these `options` beside any of its own, so that a run saves them."""
     try:
         inspect.signature(guide_class).bind(model, **options)
     except TypeError as error:
@@ -38,8 +38,8 @@ def build_guide(guide_class: Any, model: Any, options: Mapping[str, Any]) -> Any
             f"{name} cannot be built from a model and {dict(options)}: {error}."
         ) from None
     guide = guide_class(model, **options)
-    if options and not hasattr(guide, "options"):
-        guide.options = dict(options)
+    if options:
+        guide.options = {**options, **getattr(guide, "options", {})}
     return guide
 
 

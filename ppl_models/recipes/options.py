@@ -1,18 +1,27 @@
 """Settings for choosing a guide, and for scoring."""
 
-from typing import Literal
+import tomllib
+from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
+from ppl_models.infer.options import Estimating
 from ppl_models.settings import Settings
 
 
+def _as_table(given: object) -> object:
+    return tomllib.loads(f"table = {{{given}}}")["table"] if isinstance(given, str) else given
+
+
 class GuideChoice(Settings):
-    guide: str = Field("mean-field", description="an installed guide's name, or FILE.py:Class")
+    guide: str = Field(
+        "mean-field", description="mean-field, structured, low-rank, flow, or FILE.py:Class"
+    )
+    guide_options: Annotated[dict[str, Any] | None, BeforeValidator(_as_table)] = Field(
+        None, description="the guide's own, in TOML, such as 'rank = 4' or 'size = 2, mode = \"a\"'"
+    )
 
 
-class Scoring(Settings):
-    particles: int = Field(32, ge=1, description="draws of the latents for each document")
-    estimator: Literal["is"] = Field("is", description="of log p(x): importance sampling")
+class Scoring(Estimating):
     seed: int = Field(0, description="of every random draw")
     progress: bool = Field(True, description="show a progress bar")

@@ -20,6 +20,7 @@ class Course(NamedTuple):
 class Recipe(Protocol):
     model_class: Any
     groups: Sequence[type[Settings]]  # the settings that `read` and `build` take
+    defaults: Mapping[str, Any]  # where training's differ for this model
 
     def read(self, path: str | os.PathLike[str], settings: Mapping[str, Any]) -> Any:
         """The data in a file."""
@@ -27,10 +28,20 @@ class Recipe(Protocol):
     def build(self, settings: Mapping[str, Any], data: Any) -> tuple[Any, nn.Module | None]:
         """A new model for `data`, and its guide."""
 
+    def new_guide(self, model: Any, settings: Mapping[str, Any]) -> nn.Module | None:
+        """The guide that `settings` name."""
+
     def course(
-        self, model: Any, guide: Any, train: Any, valid: Any, options: Training, resuming: bool
+        self,
+        model: Any,
+        guide: Any,
+        train: Any,
+        valid: Any,
+        options: Training,
+        resuming: bool,
+        objective: Any,
     ) -> Course:
-        """The stages that train the pair. `valid` may be None.
+        """The stages that train the pair. `valid` and the user's own `objective` may be None.
 
         It may start weights from the data, unless it is `resuming` from stored ones.
         """

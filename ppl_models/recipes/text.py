@@ -9,13 +9,14 @@ from torch import nn
 
 from ppl_models.data.corpus import Corpus, Texts
 from ppl_models.data.options import Reading
-from ppl_models.errors import InputError, counted
-from ppl_models.infer.terms import Guide
+from ppl_models.errors import counted
+from ppl_models.infer.traces import Guide
 from ppl_models.models.options import DecoderOptions, EncoderOptions
 from ppl_models.models.text_model import TextModel
 from ppl_models.recipes.evaluation import Evaluation, evaluate
 from ppl_models.recipes.guide_lookup import build_guide, find_guide
 from ppl_models.recipes.options import GuideChoice, Scoring
+from ppl_models.recipes.pair import require_pair
 from ppl_models.recipes.recipe import Course
 from ppl_models.recipes.text_stages import text_stages
 from ppl_models.seeding import derive_seed
@@ -34,6 +35,7 @@ class TextRecipe:
         self.model_class, self.options, self.kl_names = model_class, options, kl_names
         guide_groups: list[type[Settings]] = [GuideChoice, EncoderOptions] if kl_names else []
         self.groups: Sequence[type[Settings]] = [Reading, options, *guide_groups]
+        self.defaults: Mapping[str, Any] = {}
 
     def read(self, path: str | os.PathLike[str], settings: Mapping[str, Any]) -> Corpus:
         return Corpus.read(path, **Reading.pick(settings).model_dump())
@@ -41,15 +43,18 @@ class TextRecipe:
     def build(
         self, settings: Mapping[str, Any], data: Corpus
     ) -> tuple[nn.Module, nn.Module | None]:
-        guide_class = find_guide(GuideChoice.pick(settings).guide) if self.kl_names else None
-        # Only those that were set, since a user's guide need not take any.
-        guide_options = EncoderOptions.pick(settings).model_dump(exclude_unset=True)
         model = self.model_class(
             conditional=data.has_titles, **self.options.pick(settings).model_dump()
         )
-        return model, None if guide_class is None else build_guide(
-            guide_class, model, guide_options
-        )
+        return model, self.new_guide(model, settings)
+
+    def new_guide(self, model: TextModel, settings: Mapping[str, Any]) -> nn.Module | None:
+        if not self.kl_names:
+            return None
+        choice = GuideChoice.pick(settings)
+        # Only those that were set, since a user's guide need not take any.
+        options = EncoderOptions.pick(settings).model_dump(exclude_unset=True)
+        return build_guide(find_guide(choice.guide), model, options | (choice.guide_options or {}))
 
     def course(
         self,
@@ -59,8 +64,9 @@ class TextRecipe:
         valid: Texts | None,
         options: Training,
         resuming: bool,
+        objective: Any,
     ) -> Course:
-        self._check_guide(guide)
+        require_pair(guide, self.kl_names)
         given = model.keep(train)
         if given.has_titles and not model.conditional:
             warnings.warn(
@@ -77,7 +83,9 @@ class TextRecipe:
                 "cannot show overfitting.",
                 stacklevel=4,
             )
-        stages = text_stages(model, guide, training, held_out, self.kl_names, options, resuming)
+        stages = text_stages(
+            model, guide, training, held_out, self.kl_names, options, resuming, objective
+        )
         data = {
             "documents": len(training),
             "valid_documents": len(held_out),
@@ -92,17 +100,8 @@ class TextRecipe:
     def evaluate(
         self, model: TextModel, guide: Guide | None, data: Texts, scoring: Scoring
     ) -> Evaluation:
-        self._check_guide(guide)
+        require_pair(guide, self.kl_names)
         return evaluate(model, guide, data, self.kl_names, scoring)
-
-    def _check_guide(self, guide: Guide | None) -> None:
-        if self.kl_names and guide is None:
-            raise InputError(
-                "This needs the model's guide. A run keeps a custom guide's weights but not its "
-                "code: pass --guide FILE.py:Class, or load(path, guide=Class)."
-            )
-        if guide is not None and not self.kl_names:
-            raise InputError("This model has no latents, so its guide is None.")
 
 
 def _identity(corpus: Corpus) -> str:

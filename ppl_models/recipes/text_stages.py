@@ -15,8 +15,9 @@ from ppl_models.models.text_model import TextModel
 from ppl_models.nets.counts import CountDecoder
 from ppl_models.nets.lexicon import start_tables
 from ppl_models.nets.pretrained import Pretrained
+from ppl_models.recipes.pair import objective_for
 from ppl_models.seeding import seeded
-from ppl_models.train.kl_weights import RateControl, WarmUp
+from ppl_models.train.kl_weights import kl_weights_for
 from ppl_models.train.options import Training
 from ppl_models.train.svi import Feed, SVIStage
 
@@ -27,7 +28,6 @@ _TOPIC_EPOCHS = 10
 _MOST_TOPIC_STEPS = 5000
 _TOPIC_STEPS_A_STEP = 12  # so that a trial of a few steps stays quick
 _SETTLED = 0.5  # of the pretrained weights' learning rate, for those that the first stage trained
-_RATE_SHARES = {"z_t": 0.55, "z": 0.45}
 
 
 def text_stages(
@@ -38,23 +38,21 @@ def text_stages(
     kl_names: dict[str, str],
     options: Training,
     resuming: bool,
+    objective: Any,
 ) -> list[SVIStage]:
     networks = nn.ModuleList([model] if guide is None else [model, guide])
     topics = model.decoder.topics
-    if options.rate is not None and not kl_names:
-        raise InputError("This model has no latents, so it has no rate.")
     if options.topic_steps and topics is None:
         raise InputError("This model has no topic head, so it takes no topic_steps.")
-    control = None
-    if options.rate is not None:  # one for both stages, so that the second goes on from the first
-        control = RateControl({site: _RATE_SHARES[site] * options.rate for site in kl_names})
+    elbo = objective_for(model, guide, training, kl_names, options, objective)
+    # One for both stages, so that the second goes on from the first.
+    control = None if options.rate is None else kl_weights_for(options, kl_names, warming=())
 
     def stage(name: str, size: int, warming: Collection[str], rates: Any, **more: Any) -> SVIStage:
         feed = _feed(model, training, held_out, size)
-        weights = control or WarmUp(
-            {site: options.kl_warmup * (site in warming) for site in kl_names}
-        )
-        return SVIStage(name, model, guide, feed, kl_names, weights, rates, options, **more)
+        weights = control or kl_weights_for(options, kl_names, warming)
+        weights = weights if objective is None else None
+        return SVIStage(name, model, guide, elbo, feed, kl_names, weights, rates, options, **more)
 
     pretrained = {
         parameter: options.learning_rate
@@ -63,13 +61,20 @@ def text_stages(
         for parameter in part.parameters()
     }
     new = dict.fromkeys(networks.parameters(), options.new_learning_rate)
-    is_new = not (resuming or model.trained_on)
+    is_new = not (resuming or model.trained_on or options.freeze_model)
+    # Warming up keeps a decoder from giving up on its latents. A frozen one cannot.
+    warming = [] if options.freeze_model else list(kl_names)
+    last = "guide" if options.freeze_model else "decoder"
     if topics is None:
-        return [stage("decoder", options.batch_size, kl_names, new | pretrained)]
+        return [stage(last, options.batch_size, warming, new | pretrained)]
 
     steps = options.topic_steps
     if steps is None:
-        steps = _topic_steps(len(training), options) if is_new or resuming else 0
+        steps = (
+            _topic_steps(len(training), options)
+            if is_new or resuming or options.freeze_model
+            else 0
+        )
     if is_new and (steps or options.steps != 0):
         with seeded(options.seed, torch.device("cpu")):
             start_tables(networks, [_words(model, document) for document in training])
@@ -88,13 +93,13 @@ def text_stages(
         stage(
             "topics",
             _TOPIC_BATCH_SIZE,
-            ["z_t"],  # if both are cheap at first, the z_i take what z_t should hold
+            warming[:1],  # z_t alone: if both are cheap at first, the z_i take what z_t should hold
             first,
             steps=steps,
             within=lambda: model.scored_by(counts()),
             weight_decay=_TOPIC_WEIGHT_DECAY,
         ),
-        stage("decoder", options.batch_size, [], second),
+        stage(last, options.batch_size, [], second),
     ]
 
 

@@ -35,6 +35,13 @@ class HasLatents(Protocol):
     ) -> list[str]: ...
 
 
+@runtime_checkable
+class TakesGuides(Protocol):
+    """relate texts to latents"""
+
+    def make_encoder(self, **options: Any) -> Any: ...
+
+
 def require(model: Any, ability: type) -> Any:
     if not isinstance(model, ability):
         raise InputError(f"A model of the kind {model.kind} cannot {ability.__doc__}.")

@@ -7,8 +7,11 @@ from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from ppl_models.errors import InputError
 from ppl_models.hardware import pick_device
+from ppl_models.infer.mode import frozen
 from ppl_models.runs.run import Run
 from ppl_models.runs.store import StoredRun, describe, joined, write_run
 from ppl_models.train.kl_weights import check_rate
@@ -16,6 +19,7 @@ from ppl_models.train.logs import MetricsFile, TrainingBar
 from ppl_models.train.loop import Callback, Loop
 from ppl_models.train.options import BUDGETS, MAY_CHANGE_ON_RESUME, Training
 from ppl_models.train.snapshots import INDEX, METRICS, claim
+from ppl_models.train.weights import copy_matching_parts, weights_of
 
 
 def fit(
@@ -25,6 +29,8 @@ def fit(
     *,
     valid: Any = None,
     out: str | os.PathLike[str] | None = None,
+    objective: Any = None,
+    start_from: nn.Module | None = None,
     callbacks: Sequence[Callback] = (),
     resume: bool = False,
     overwrite: bool = False,
@@ -36,17 +42,30 @@ def fit(
     guide: an nn.Module, or None for `LM`.
     valid: if None, a small part of `train` is held out.
     out: a folder for checkpoints and the finished run. With `resume`, training goes on from it.
+    objective: "elbo", "iwae", or any Pyro ELBO that has `differentiable_loss`.
+    start_from: another guide. Each of its parts that this one has too is copied first.
     callbacks: each is called with every new record of the history.
     settings: one budget of `steps`, `epochs` and `minutes`; docs/reference.md has the others.
 
+    The guide is checked first, by `check_guide`. With `freeze_model=True` it alone trains.
     Ctrl-C saves and returns the run as it stands.
     """
     folder = None if out is None else Path(out).expanduser()
     with nullcontext() if folder is None else claim(folder, replace=resume or overwrite):
         stored = run_to_resume(folder, resume, overwrite)
+        if isinstance(objective, str):
+            settings, objective = settings | {"objective": objective}, None
         run = Run(model, guide, settings=settings)
-        train_run(run, train, valid, folder, stored, callbacks, progress)
+        if start_from is not None and not _copy_guide(start_from, guide):
+            warnings.warn("The guide has no part in common with start_from.", stacklevel=2)
+        train_run(run, train, valid, folder, stored, callbacks, progress, objective=objective)
     return run
+
+
+def _copy_guide(source: Any, target: Any) -> list[str]:
+    if not isinstance(source, nn.Module) or not isinstance(target, nn.Module):
+        raise InputError("start_from copies from one guide to another, and both are nn.Modules.")
+    return copy_matching_parts(weights_of(source), target)
 
 
 def run_to_resume(folder: Path | None, resume: bool, overwrite: bool) -> StoredRun | None:
@@ -72,12 +91,13 @@ def train_run(
     callbacks: Sequence[Callback] = (),
     progress: bool = True,
     reading: Mapping[str, Any] | None = None,
+    objective: Any = None,
 ) -> bool:
     """Train by `run.settings`, into a folder that the caller has claimed. False if stopped early.
 
     `reading` is how the command read the data, kept so that it need not be told again.
     """
-    options = training_options(run.settings, stored)
+    options = training_options(run.settings, stored, run.recipe.defaults)
     networks = joined(run.model, run.guide)
     if options.device != "auto" or run.model.device.type == "cpu":  # auto keeps an accelerator
         networks.to(pick_device(options.device))
@@ -85,8 +105,17 @@ def train_run(
     resuming = stored is not None and bool(stored.history)  # a run of no steps starts anew
     if stored is not None and not resuming:
         stored.load_weights(run.model, run.guide)
-    stages, data = run.recipe.course(run.model, run.guide, train, valid, options, resuming)
-    run.settings = {**options.model_dump(), "data": data, "reading": dict(reading or {})}
+    fixed = [run.model] if options.freeze_model else []
+    with frozen(*fixed):
+        stages, data = run.recipe.course(
+            run.model, run.guide, train, valid, options, resuming, objective
+        )
+    run.settings = {
+        **options.model_dump(),
+        "own_objective": None if objective is None else type(objective).__name__,
+        "data": data,
+        "reading": dict(reading or {}),
+    }
     loop = Loop(stages, networks, options)
     if stored is not None:
         _check_same(stored, pair, run.settings)
@@ -102,7 +131,7 @@ def train_run(
             write_run(folder, run.model, run.guide, run.settings, loop.history, loop)
 
     logs = [] if folder is None else [MetricsFile(folder / METRICS, loop.history)]
-    with closing(TrainingBar(loop, shown=progress and not loop.finished)) as bar:
+    with closing(TrainingBar(loop, shown=progress and not loop.finished)) as bar, frozen(*fixed):
         finished = loop.run([*logs, bar, *callbacks], save)
     networks.eval()
     if not finished:
@@ -113,12 +142,14 @@ def train_run(
     return finished
 
 
-def training_options(given: Mapping[str, Any], stored: StoredRun | None) -> Training:
+def training_options(
+    given: Mapping[str, Any], stored: StoredRun | None, defaults: Mapping[str, Any]
+) -> Training:
     """What is not given is as in the run that is being resumed."""
     kept = {} if stored is None else Training.pick(stored.settings).model_dump(exclude={"device"})
     if any(given.get(name) is not None for name in BUDGETS):
         kept |= dict.fromkeys(BUDGETS)
-    return Training.parse({**kept, **given})
+    return Training.parse({**defaults, **kept, **given})
 
 
 def _check_same(stored: StoredRun, pair: dict[str, Any], settings: dict[str, Any]) -> None:
@@ -141,5 +172,6 @@ def _fixed(pair: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, An
         "guide": guide["name"],
         **guide["options"],
         **Training.pick(settings).model_dump(exclude=set(MAY_CHANGE_ON_RESUME)),
+        "the objective of your own": settings.get("own_objective"),
         **{f"the {name} data": value for name, value in settings["data"]["identity"].items()},
     }

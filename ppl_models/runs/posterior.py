@@ -1,17 +1,20 @@
 """The guide's posterior for each document of a corpus."""
 
-from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from ppl_models.data.batch import unpadded_groups
 from ppl_models.data.corpus import Corpus, Texts
 from ppl_models.errors import InputError, counted
 from ppl_models.infer.mode import in_mode
 from ppl_models.infer.moments import Moments, guide_moments
-from ppl_models.infer.terms import Guide
-from ppl_models.runs.abilities import HasLatents, require
+from ppl_models.infer.traces import Guide, run_sites
+from ppl_models.models.priors import MixturePrior
+from ppl_models.runs.abilities import TakesGuides, require
 from ppl_models.seeding import seeded
 
 _BATCH_SIZE = 16
@@ -44,19 +47,33 @@ def require_guide(guide: Guide | None) -> Guide:
 
 
 def posterior(model: Any, guide: Guide | None, texts: Texts, seed: int) -> Posterior:
-    corpus = require(model, HasLatents).keep(texts)
+    corpus = require(model, TakesGuides).keep(texts)
     require_guide(guide)
-    by_sentences = defaultdict(list)  # no padding, so a guide need not know of it
-    for index, document in enumerate(corpus):
-        by_sentences[len(model.decoder.tokenizer.encoding(document).token_breaks)].append(index)
     found: dict[str, list[Any]] = {"z_t": [None] * len(corpus), "z": [None] * len(corpus)}
-    with in_mode(guide, training=False), seeded(seed, model.device):
-        for alike in by_sentences.values():
-            for at in range(0, len(alike), _BATCH_SIZE):
-                indices = alike[at : at + _BATCH_SIZE]
-                moments = guide_moments(guide, model.collate([corpus[i] for i in indices]), _DRAWS)
-                for site, slots in found.items():
-                    for index, mean, scale in zip(indices, *moments[site], strict=True):
-                        slots[index] = (mean.cpu(), scale.cpu())
+    with in_mode(model, guide, training=False), seeded(seed, model.device):
+        for indices, batch in _unpadded(model, corpus):
+            moments = guide_moments(guide, batch, _DRAWS)
+            for site, slots in found.items():
+                for index, mean, scale in zip(indices, *moments[site], strict=True):
+                    slots[index] = (mean.cpu(), scale.cpu())
     z_t, z = (map(list, zip(*slots, strict=True)) for slots in found.values())
     return Posterior(corpus, Moments(*map(torch.stack, z_t)), Moments(*z))
+
+
+@torch.no_grad()
+def clusters(model: Any, guide: Guide | None, texts: Texts, seed: int) -> Tensor:
+    prior = getattr(model, "global_prior", None)
+    if not isinstance(prior, MixturePrior):
+        raise InputError("This model has no clusters. Build or train it with the setting clusters.")
+    corpus = model.keep(texts)
+    shares = torch.zeros(len(corpus), len(prior.loc))
+    with in_mode(model, guide, training=False), seeded(seed, model.device):
+        for indices, batch in _unpadded(model, corpus):
+            z_t = run_sites(require_guide(guide), batch, _DRAWS)["z_t"]["value"]
+            shares[indices] = prior.responsibilities(z_t).mean(0).cpu()
+    return shares
+
+
+def _unpadded(model: Any, corpus: Corpus) -> Iterator[tuple[list[int], Any]]:
+    for indices in unpadded_groups([model.sentence_count(each) for each in corpus], _BATCH_SIZE):
+        yield indices, model.collate([corpus[i] for i in indices])

@@ -11,13 +11,13 @@ from torch import Tensor
 
 from ppl_models.data.corpus import Texts
 from ppl_models.errors import InputError
-from ppl_models.infer.terms import Guide
+from ppl_models.infer.traces import Guide
 from ppl_models.models.text_model import Title
 from ppl_models.recipes import recipe_for
 from ppl_models.recipes.evaluation import Evaluation
 from ppl_models.recipes.options import Scoring
 from ppl_models.runs import abilities, steering
-from ppl_models.runs.posterior import Posterior, posterior
+from ppl_models.runs.posterior import Posterior, clusters, posterior
 from ppl_models.runs.steering import Keep, Text
 from ppl_models.runs.store import StoredRun, check_owns_parameters, write_run
 from ppl_models.train.logs import MetricsFile
@@ -46,7 +46,10 @@ class Run:
         return f"<Run of {self.model.kind} with {guide}>"
 
     def evaluate(self, texts: Texts, **scoring: Any) -> Evaluation:
-        """The likelihood and perplexity. The options are `particles`, `seed` and `progress`."""
+        """The likelihood and perplexity.
+
+        The options are `particles`, `estimator` ("is" or "smc"), `refine`, `seed` and `progress`.
+        """
         return self.recipe.evaluate(self.model, self.guide, texts, Scoring.parse(scoring))
 
     def generate(
@@ -125,6 +128,10 @@ class Run:
     def posterior(self, texts: Texts, *, seed: int = 0) -> Posterior:
         """The mean and scale of z_t and of each z_i, under the guide."""
         return posterior(self.model, self.guide, texts, seed)
+
+    def clusters(self, texts: Texts, *, seed: int = 0) -> Tensor:
+        """[documents, clusters]: how likely each is to be from each part of a mixture prior."""
+        return clusters(self.model, self.guide, texts, seed)
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write a folder that `load` and the command open."""

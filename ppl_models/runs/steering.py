@@ -12,7 +12,7 @@ from ppl_models.data.corpus import Corpus, Texts, as_corpus
 from ppl_models.data.document import Document, normalise
 from ppl_models.errors import InputError, counted
 from ppl_models.infer.mode import in_mode
-from ppl_models.infer.terms import Guide
+from ppl_models.infer.traces import Guide
 from ppl_models.models.text_model import Title
 from ppl_models.nets.options import Sampling
 from ppl_models.nets.writing import Script

@@ -140,27 +140,31 @@ class StoredRun:
 
     def build(self, model: Any, guide: Any, device: str | torch.device) -> tuple[Any, Any]:
         """The saved pair, with its weights. `model` and `guide` are as for `load`."""
-        target = pick_device(device)
-        about_model, about_guide = self.index["model"], self.index["guide"]
-        if model is None and about_model["custom"]:
-            raise InputError(
-                f"{self.folder} has a model with custom parts, whose code a run does not keep. "
-                "Build it as you did for training, and call load(path, model=model)."
-            )
-        if model is not None:
-            self._check_alike(model)
+        target, about_guide = pick_device(device), self.index["guide"]
         if about_guide is None and guide is not None:
             raise InputError(f"{self.folder} was saved with no guide, so it takes none.")
         if guide is None and about_guide is not None and not about_guide["custom"]:
             guide = installed_guide(about_guide["name"])
-        with stored_networks(self._networks), seeded(0, torch.device("cpu")):
-            if model is None:
-                model = recipe_named(self.kind).model_class(**about_model["options"])
-            if guide is not None and not isinstance(guide, nn.Module):
+        model = self.build_model(model)
+        if guide is not None and not isinstance(guide, nn.Module):
+            with stored_networks(self._networks), seeded(0, torch.device("cpu")):
                 guide = build_guide(guide, model, about_guide["options"])
         self.load_weights(model, guide)
         joined(model, guide).to(target).eval()
         return model, guide
+
+    def build_model(self, given: Any) -> Any:
+        """A model that the weights will fit: `given`, or if that is None, a new one."""
+        if given is not None:
+            self._check_alike(given)
+            return given
+        if self.index["model"]["custom"]:
+            raise InputError(
+                f"{self.folder} has a model with custom parts, whose code a run does not keep. "
+                "Build it as you did for training, and call load(path, model=model)."
+            )
+        with stored_networks(self._networks), seeded(0, torch.device("cpu")):
+            return recipe_named(self.kind).model_class(**self.index["model"]["options"])
 
     def _check_alike(self, model: Any) -> None:
         """Weights of the right shapes do not show, for one, whether a model is conditional."""
@@ -182,6 +186,10 @@ class StoredRun:
         else:
             set_weights(joined(model, guide), weights)
         model.trained_on = trained_on
+
+    def guide_weights(self) -> dict[str, Tensor]:
+        with self._reading():
+            return under("guide", load_file(self.snapshot / "weights.safetensors"))
 
     def resume(self, loop: Loop) -> None:
         with self._reading():

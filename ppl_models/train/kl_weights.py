@@ -1,12 +1,15 @@
-"""The weight beta on each level's KL: a warm-up to the true ELBO, or whatever holds a rate."""
+"""The weight beta on each level's KL: a schedule, or whatever holds a rate."""
 
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+
+from ppl_models.infer.schedules import CyclicalSchedule, LinearSchedule
+from ppl_models.train.options import Training
 
 _SMOOTHING = 0.1  # the share of a new step in the running error
 _INTEGRAL_GAIN = 0.02
@@ -14,6 +17,7 @@ _PROPORTIONAL_GAIN = 1.5
 _LOG_BETA_RANGE = (math.log(0.02), math.log(20))
 _FIRST_BETA = 0.3
 _TOLERANCE = 0.15
+_RATE_SHARES = {"z_t": 0.55, "z": 0.45}
 
 
 class KLWeights(Protocol):
@@ -31,23 +35,37 @@ class KLWeights(Protocol):
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None: ...
 
 
-class WarmUp:
-    """Each site's beta rises from 0 to 1 over its share of the stage."""
+def kl_weights_for(
+    options: Training, sites: Collection[str], warming: Collection[str]
+) -> KLWeights | None:
+    """For one stage, in which the sites in `warming` warm up. None if the objective has no beta."""
+    if options.objective == "iwae":
+        return None
+    if options.rate is not None:
+        return RateControl({site: _RATE_SHARES[site] * options.rate for site in sites})
+    return Scheduled(options, sites, warming)
 
-    def __init__(self, shares: Mapping[str, float]) -> None:
-        self.shares = dict(shares)
+
+class Scheduled:
+    """A warm-up for some sites, or cycles for all, over the stage's progress from 0 to 1."""
+
+    def __init__(self, options: Training, sites: Collection[str], warming: Collection[str]) -> None:
+        self.peak, rise = options.beta, options.kl_warmup
+        self.schedules = {
+            site: CyclicalSchedule(1 / options.kl_cycles, rise, self.peak)
+            if options.kl_cycles > 1
+            else LinearSchedule(rise * (site in warming), self.peak)
+            for site in sites
+        }
 
     def betas(self, progress: float) -> dict[str, float]:
-        return {
-            site: progress / share if progress < share else 1.0
-            for site, share in self.shares.items()
-        }
+        return {site: schedule(progress) for site, schedule in self.schedules.items()}
 
     def observe(self, kl: Mapping[str, float]) -> None:
         """The schedule is fixed."""
 
     def cost(self, kl: float) -> float:
-        return kl
+        return self.peak * kl
 
     def state_dict(self) -> dict[str, Tensor]:
         return {}

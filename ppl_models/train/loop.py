@@ -138,7 +138,7 @@ class Loop:
 
     def _step(self, batches: Any) -> Record:
         at, began = self.position, time.monotonic()
-        self.stage.schedule(self.progress)
+        self.stage.schedule(at.steps, self.progress)
         device = next(self.networks.parameters()).device
         try:
             with seeded(derive_seed(self.options.seed, at.stage, at.steps), device):

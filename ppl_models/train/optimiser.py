@@ -28,6 +28,8 @@ class FusedAdamW(PyroOptim):
         super().__init__(torch.optim.AdamW, {})
         groups = [(named, rate) for named, rate in groups if named]
         self.named = {name: tensor for named, _ in groups for name, tensor in named.items()}
+        if not groups:
+            raise InputError("There is nothing to train: no parameter takes a gradient.")
         self.adamw = torch.optim.AdamW(
             [{"params": list(named.values()), "lr": rate, "peak": rate} for named, rate in groups],
             betas=(0.9, 0.98),

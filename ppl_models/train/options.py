@@ -22,9 +22,26 @@ class Training(Settings):
     rate: float | None = Field(
         None, gt=0, description="hold the KL at this many nats a document; if not set, the ELBO's"
     )
-    kl_warmup: float = Field(
-        0.5, ge=0, le=1, description="the share of the first stage in which beta rises from 0 to 1"
+    objective: Literal["elbo", "iwae"] = Field(
+        "elbo", description="or iwae: the importance-weighted bound"
     )
+    particles: int | None = Field(
+        None, ge=1, description="draws for each document; if not set, 1, or 4 for iwae"
+    )
+    beta: float = Field(1.0, ge=0, description="the weight on the KL, once it has risen")
+    kl_warmup: float = Field(
+        0.5,
+        ge=0,
+        le=1,
+        description="the share of the first stage, or of a cycle, in which it rises",
+    )
+    kl_cycles: int = Field(1, ge=1, description="above 1, it rises this often in every stage")
+    free_bits_global: float = Field(
+        0.0, ge=0, description="nats a document below which z_t's KL is not pushed"
+    )
+    free_bits_local: float = Field(0.0, ge=0, description="the same for all z_i together")
+    freeze_model: bool = Field(False, description="train the guide alone")
+    skip_check: bool = Field(False, description="do not run check_guide first")
     valid_every: int | None = Field(
         None, ge=1, description="steps between validations; if not set, an epoch, within 20 to 100"
     )
@@ -44,6 +61,25 @@ class Training(Settings):
             raise ValueError("Give only one of steps, epochs and minutes.")
         return self
 
+    @model_validator(mode="after")
+    def _one_way_to_weigh_the_kl(self) -> Self:
+        changed = [name for name in self.changed_objective() if name in _KL_WEIGHTS]
+        if self.objective == "iwae" and changed:
+            raise ValueError(f"The objective iwae has no KL term, so it takes no {changed[0]}.")
+        if self.rate is not None and len(changed) > 1:
+            raise ValueError(
+                f"rate sets the weight on the KL by itself, so it takes no {changed[1]}."
+            )
+        return self
 
+    def changed_objective(self) -> list[str]:
+        """The settings of the objective that are not at their defaults."""
+        names = ("objective", "particles", *_KL_WEIGHTS)
+        return [
+            name for name in names if getattr(self, name) != Training.model_fields[name].default
+        ]
+
+
+_KL_WEIGHTS = ("rate", "beta", "kl_cycles", "free_bits_global", "free_bits_local")
 BUDGETS = ("steps", "epochs", "minutes")
-MAY_CHANGE_ON_RESUME = (*BUDGETS, "valid_every", "save_every", "precision", "device")
+MAY_CHANGE_ON_RESUME = (*BUDGETS, "valid_every", "save_every", "precision", "device", "skip_check")

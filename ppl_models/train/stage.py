@@ -16,8 +16,8 @@ class Stage(Protocol):
     def batches(self, start: int) -> Iterator[Any]:
         """The batches from step `start` on, without end."""
 
-    def schedule(self, progress: float) -> None:
-        """Set rates and weights for a step this far through the stage, from 0 to 1."""
+    def schedule(self, step: int, progress: float) -> None:
+        """Set rates and weights for this step of the stage, which is this far through it."""
 
     def step(self, batch: Any) -> dict[str, float]:
         """Update the weights. The metrics have `loss`, and the batch's size in `tokens`."""

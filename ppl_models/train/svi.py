@@ -15,27 +15,15 @@ from torch import Tensor, nn
 from ppl_models.hardware import pick_precision
 from ppl_models.infer.elbo import ELBO
 from ppl_models.infer.mode import in_mode
-from ppl_models.infer.terms import no_guide
 from ppl_models.nets.precision import allow_precision
 from ppl_models.seeding import derive_seed, seeded
 from ppl_models.train.kl_weights import KLWeights
+from ppl_models.train.objective import Objective
 from ppl_models.train.optimiser import WEIGHT_DECAY, FusedAdamW
 from ppl_models.train.options import Training
 from ppl_models.train.weights import prefixed, under
 
 _RATE_WARMUP = 0.05  # the share of a stage in which the learning rates rise
-
-
-class Objective(nn.Module):
-    """The loss of a batch, as one module that holds every weight."""
-
-    def __init__(self, model: nn.Module, guide: nn.Module | None) -> None:
-        super().__init__()
-        self.model, self.guide, self.elbo = model, guide, ELBO()
-
-    def forward(self, batch: Any) -> Tensor:
-        guide = no_guide if self.guide is None else self.guide
-        return self.elbo.differentiable_loss(self.model, guide, batch)
 
 
 class Feed(NamedTuple):
@@ -47,8 +35,10 @@ class Feed(NamedTuple):
 
 
 class SVIStage:
-    """kl_names: the metric's name for each site's KL.
+    """elbo: any Pyro ELBO that has `differentiable_loss`.
 
+    kl_names: the metric's name for each site's KL.
+    kl_weights: what sets the ELBO's beta, or None to leave it alone.
     rates: the peak learning rate of each parameter that trains.
     within: a context in which the model is called.
     """
@@ -58,9 +48,10 @@ class SVIStage:
         name: str,
         model: Any,
         guide: nn.Module | None,
+        elbo: Any,
         feed: Feed,
         kl_names: dict[str, str],
-        kl_weights: KLWeights,
+        kl_weights: KLWeights | None,
         rates: Mapping[nn.Parameter, float],
         options: Training,
         steps: int | None = None,
@@ -72,10 +63,10 @@ class SVIStage:
         self.kl_names, self.kl_weights = kl_names, kl_weights
         self.steps_per_epoch = len(feed.epoch(0))
         self.precision = pick_precision(options.precision, model.device)
-        self.objective = Objective(model, guide)
+        self.objective = Objective(model, guide, elbo)
         self.optimiser = FusedAdamW(_rate_groups(self.objective, rates), weight_decay)
         self.svi = SVI(model, guide, self.optimiser, self._loss, self._loss_and_grads)
-        self._betas: dict[str, float] = {}
+        self._totals: dict[str, float] = {}  # of the last batch
         self._checked = False
 
     def batches(self, start: int) -> Iterator[Any]:
@@ -84,13 +75,16 @@ class SVIStage:
             groups = self.feed.epoch(derive_seed(self.options.seed, "epoch", number))
             yield from map(self.model.collate, groups[done if number == first else 0 :])
 
-    def schedule(self, progress: float) -> None:
+    def schedule(self, step: int, progress: float) -> None:
         rise = 0.1 + progress / _RATE_WARMUP
         self.optimiser.scale_rates(min(1.0, rise, (1 - progress) / (1 - _RATE_WARMUP)))
-        self._betas = self.kl_weights.betas(progress)
-        # One number where it can be, since that also covers a guide's auxiliary sites.
-        alike = set(self._betas.values())
-        self.objective.elbo.beta = alike.pop() if len(alike) == 1 else self._betas
+        if isinstance(elbo := self.objective.elbo, ELBO):
+            elbo.step = step
+            if self.kl_weights is not None:
+                betas = self.kl_weights.betas(progress)
+                # One number where it can be, since that also covers a guide's auxiliary sites.
+                alike = set(betas.values())
+                elbo.beta = alike.pop() if len(alike) == 1 else betas
 
     def step(self, batch: Any) -> dict[str, float]:
         with (
@@ -98,15 +92,18 @@ class SVIStage:
             pyro.validation_enabled(not self._checked),  # shapes and sites need checking once
             allow_precision(self.precision),
             in_mode(self.objective, training=True),
+            in_mode(self.model, training=False) if self.options.freeze_model else nullcontext(),
             self.within(),
         ):
             self.svi.step(batch)
         self._checked = True
-        metrics = _averages(self._totals(batch))
-        self.kl_weights.observe({site: metrics[name] for site, name in self.kl_names.items()})
-        return metrics | {
-            name.replace("kl_", "beta_"): self._betas[site] for site, name in self.kl_names.items()
-        }
+        metrics, elbo = _averages(self._totals), self.objective.elbo
+        if self.kl_weights is not None:
+            self.kl_weights.observe({site: metrics[name] for site, name in self.kl_names.items()})
+        if isinstance(elbo, ELBO):
+            for site, name in self.kl_names.items():
+                metrics[name.replace("kl_", "beta_")] = elbo.betas[site]
+        return metrics
 
     @torch.no_grad()
     def validate(self) -> dict[str, float] | None:
@@ -121,50 +118,63 @@ class SVIStage:
             self.within(),
         ):
             for batch in map(self.model.collate, self.feed.valid):
-                self.objective(batch)
-                totals.update(self._totals(batch))
+                self._loss(self.model, self.objective.guide, batch)
+                totals.update(self._totals)
         metrics = _averages(totals)
-        kl = sum(metrics[name] for name in self.kl_names.values())
-        extra = (self.kl_weights.cost(kl) - kl) * metrics["documents"] / metrics["tokens"]
-        return metrics | {"score": metrics["loss"] + extra}
+        return metrics | {"score": self._score(metrics)}
 
     def state_dict(self) -> dict[str, Tensor]:
-        return self.optimiser.state_dict() | prefixed("kl_weights", self.kl_weights.state_dict())
+        betas = {} if self.kl_weights is None else self.kl_weights.state_dict()
+        return self.optimiser.state_dict() | prefixed("kl_weights", betas)
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
         self.optimiser.load_state_dict(state)
-        self.kl_weights.load_state_dict(under("kl_weights", state))
+        if self.kl_weights is not None:
+            self.kl_weights.load_state_dict(under("kl_weights", state))
+
+    def _score(self, metrics: Mapping[str, float]) -> float:
+        """The objective, but with the beta that training ends at, so that all steps compare."""
+        if not isinstance(elbo := self.objective.elbo, ELBO):
+            return metrics["objective"]
+        kl = {site: metrics[name] for site, name in self.kl_names.items()}
+        if self.kl_weights is None:
+            cost = sum(elbo.peak(site) * kl[site] for site in kl)
+        else:
+            cost = self.kl_weights.cost(sum(kl.values()))
+        return (
+            metrics["loss"] + (cost - sum(kl.values())) * metrics["documents"] / metrics["tokens"]
+        )
 
     def _loss(self, model: Any, guide: Any, batch: Any) -> Tensor:
+        loss, terms = self.objective(batch)
+        kl = {self.kl_names.get(site, f"kl_{site}"): each for site, each in terms.kl.items()}
+        named = {**kl, "reconstruction": terms.reconstruction, "objective": loss.detach()}
+        sums = torch.stack([each.sum() for each in named.values()]).tolist()
+        self._totals = dict(zip(named, sums, strict=True))
+        self._totals |= {"documents": len(batch), "tokens": batch.token_count}
         # Over a constant, not this batch's count, which would make short documents weigh more.
-        return self.objective(batch) / self.feed.typical_tokens
+        return loss / self.feed.typical_tokens
 
     def _loss_and_grads(self, model: Any, guide: Any, batch: Any) -> Tensor:
         loss = self._loss(model, guide, batch)
-        for name, total in self._totals(batch).items():
+        for name, total in self._totals.items():
             if not math.isfinite(total):
                 raise FloatingPointError(f"The {name} is {total}")
         loss.backward()
         return loss
 
-    def _totals(self, batch: Any) -> dict[str, float]:
-        terms = self.objective.elbo.terms
-        assert terms is not None
-        kl = {
-            self.kl_names.get(site, f"kl_{site}"): each.sum().item()
-            for site, each in terms.kl.items()
-        }
-        sizes = {"documents": len(batch), "tokens": batch.token_count}
-        return {**sizes, **kl, "reconstruction": terms.reconstruction.sum().item()}
 
-
-def _averages(totals: dict[str, Any]) -> dict[str, float]:
-    """`loss` is the true negative ELBO in nats a token; its terms are in nats a document."""
+def _averages(totals: Mapping[str, Any]) -> dict[str, float]:
+    """`loss`, the true negative ELBO, and `objective` are in nats a token; terms a document."""
     sizes = {name: totals[name] for name in ("documents", "tokens")}
-    terms = {name: total for name, total in totals.items() if name not in sizes}
-    kl = sum(total for name, total in terms.items() if name != "reconstruction")
-    loss = (kl - terms["reconstruction"]) / sizes["tokens"]
-    return {"loss": loss, **{name: terms[name] / sizes["documents"] for name in terms}, **sizes}
+    kl = {name: total for name, total in totals.items() if name.startswith("kl_")}
+    terms = {**kl, "reconstruction": totals["reconstruction"]}
+    return {
+        "loss": (sum(kl.values()) - totals["reconstruction"]) / sizes["tokens"],
+        "objective": totals["objective"] / sizes["tokens"],
+        **{name: total / sizes["documents"] for name, total in terms.items()},
+        **sizes,
+    }
 
 
 def _rate_groups(

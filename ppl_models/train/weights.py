@@ -32,6 +32,18 @@ def set_weights(module: nn.Module, weights: Mapping[str, Tensor]) -> None:
             tensor.copy_(weights[name])
 
 
+def copy_matching_parts(weights: Mapping[str, Tensor], target: nn.Module) -> list[str]:
+    """Copy each top-level part whose weights all have a place in `target`. Returns their names."""
+    live, copied = weights_of(target), []
+    for part in sorted({name.partition(".")[0] for name in weights}):
+        names = [name for name in weights if name.partition(".")[0] == part]
+        if all(name in live and live[name].shape == weights[name].shape for name in names):
+            for name in names:
+                live[name].copy_(weights[name])
+            copied.append(part)
+    return copied
+
+
 def prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {f"{prefix}.{name}": tensor for name, tensor in tensors.items()}
 

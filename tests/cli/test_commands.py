@@ -235,7 +235,10 @@ def test_a_guide_from_a_file(command, train):
         ("train lm test.csv --out x --min-tokens 900", "10 under 900 tokens"),
         ("train lm test.csv --out x --config test.csv", "is not TOML"),
         ("train lm test.csv --out test.csv", "is a file"),
-        ("train ht-hvae test.csv --out x --guide flow", "one of: mean-field"),
+        (
+            "train ht-hvae test.csv --out x --guide planar",
+            "one of: flow, low-rank, mean-field, structured",
+        ),
         ("train ht-hvae test.csv --out x --guide no.py:Mine", "no.py does not exist"),
         ("prepare test.csv --out train.jsonl --overwrite", "exists already"),
         ("prepare test.csv --split 1,x", "two or three shares"),

@@ -9,8 +9,10 @@ from scipy import stats
 
 import ppl_models as ppl
 from helpers import batch_of, shake
-from ppl_models.infer.importance import importance_estimate
+from ppl_models.infer.importance import importance_weights
 from ppl_models.infer.moments import guide_moments
+from ppl_models.infer.smc import smc
+from ppl_models.infer.weights import log_mean
 
 X = torch.tensor([0.3, -2.0, 4.0])
 
@@ -30,18 +32,17 @@ def toy_guide(scale):
 
 @pytest.mark.parametrize(("particles", "chunk"), [(1, 1), (7, 3), (4, 100)])
 def test_the_exact_posterior_gives_each_document_its_exact_likelihood(particles, chunk):
-    estimate = importance_estimate(toy_model, toy_guide(0.5**0.5), X, particles, chunk)
+    log_weights, kl = importance_weights(toy_model, toy_guide(0.5**0.5), X, particles, chunk)
     exact = stats.norm(0, 2**0.5).logpdf(X)
-    assert estimate.log_likelihood.numpy() == pytest.approx(exact, abs=1e-5)
-    assert estimate.elbo.numpy() == pytest.approx(exact, abs=1e-5)
-    assert estimate.kl["z"].numpy() == pytest.approx((X**2 / 8 + math.log(2) / 2 - 0.25).numpy())
+    assert log_weights.numpy() == pytest.approx(np.tile(exact, (particles, 1)), abs=1e-5)
+    assert kl["z"].numpy() == pytest.approx((X**2 / 8 + math.log(2) / 2 - 0.25).numpy())
 
 
 def test_another_guide_converges_to_it_from_an_elbo_below():
-    estimate = importance_estimate(toy_model, toy_guide(1.0), X, 50_000, 7000)
+    log_weights, _ = importance_weights(toy_model, toy_guide(1.0), X, 50_000, 7000)
     exact, gap = stats.norm(0, 2**0.5).logpdf(X), 0.5 - math.log(2) / 2  # KL(q, posterior)
-    assert estimate.log_likelihood.numpy() == pytest.approx(exact, abs=0.01)
-    assert estimate.elbo.numpy() == pytest.approx(exact - gap, abs=0.015)
+    assert log_mean(log_weights).numpy() == pytest.approx(exact, abs=0.01)
+    assert log_weights.mean(0).numpy() == pytest.approx(exact - gap, abs=0.015)
 
 
 @torch.no_grad()
@@ -63,9 +64,18 @@ def test_the_text_models_likelihood_matches_quadrature(make_pair):
         second = model.transition(z[:, 0], context).log_prob(z[:, 1])
         terms.append(stats.norm.logpdf(z_t) + first + second + likelihood)
     exact = torch.cat(terms).logsumexp(0).item() + 3 * math.log(0.4)
-    scores = ppl.Run(model, guide).evaluate([text], particles=8000)
-    assert scores.log_likelihood == pytest.approx(exact, abs=0.06)
-    assert scores.elbo < exact - 0.5
+    run = ppl.Run(model, guide)
+    for estimator in ("is", "smc"):
+        scores = run.evaluate([text], particles=8000, estimator=estimator)
+        assert scores.log_likelihood == pytest.approx(exact, abs=0.06)
+        assert scores.elbo < exact - 0.5
+        refined = run.evaluate([text], particles=8000, estimator=estimator, refine=30)
+        assert refined.log_likelihood == pytest.approx(exact, abs=0.1)
+        assert scores.elbo < refined.elbo < exact
+    # Whether it resamples or not.
+    for threshold in (0, 1):
+        found, _ = smc(model, guide, batch, 8000, threshold)
+        assert found.item() == pytest.approx(exact, abs=0.06)
 
 
 def test_the_decoders_load_does_not_grow_with_the_particles(make_pair):

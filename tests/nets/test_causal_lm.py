@@ -6,8 +6,10 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ppl_models as ppl
-from helpers import SMALL, byte_tokenizer, save_network, stories
+from helpers import SMALL, SMALL_GUIDE, batch_of, byte_tokenizer, save_network, shake, stories
+from ppl_models.distributions.tokens import Tokens
 from ppl_models.guides import MeanField
+from ppl_models.infer.smc import smc
 
 ARCHITECTURES = {
     "gpt2": {},
@@ -62,3 +64,27 @@ def test_dropout_replaces_the_configured_rates(decoder):
     for dropout in (0.0, 0.3):
         lm = ppl.LM(decoder, dropout=dropout).decoder.lm
         assert torch.equal(lm.states(inputs), lm.states(inputs)) == (dropout == 0)
+
+
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+def test_smc_scores_each_sentence_as_the_whole_text_does(tmp_path, kind, monkeypatch):
+    """Also after resampling, when the cache must have followed its particles."""
+    folder = save_network(tmp_path, kind, byte_tokenizer(), **ARCHITECTURES[kind])
+    model = ppl.HTHVAE(folder, conditional=True, **SMALL)
+    guide = MeanField(model, **SMALL_GUIDE)
+    shake(model, guide)
+    model.decoder.planning.to_input.weight.data *= 5
+    texts = ["A dog. The cat paints. Why? Her brother.", "The cat. A dog. No."]
+    from_cache, errors = Tokens.sentence_log_prob, []
+
+    def both_ways(self, value, i, caches):
+        is_marker = (value == model.decoder.marker).long()
+        again = self.token_log_probs(value) * (is_marker.cumsum(1) - is_marker == i)
+        found = from_cache(self, value, i, caches)
+        errors.append((found - again.sum(-1)).abs().max())
+        return found
+
+    monkeypatch.setattr(Tokens, "sentence_log_prob", both_ways)
+    smc(model.eval(), guide, batch_of(model, texts, ["A long title", "B"]), 12, threshold=1.0)
+    assert len(errors) == 4
+    assert max(errors) < 1e-3

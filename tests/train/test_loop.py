@@ -21,7 +21,7 @@ class Counting:
     def batches(self, start):
         return itertools.count(start)
 
-    def schedule(self, progress):
+    def schedule(self, step, progress):
         self.progress.append(progress)
 
     def step(self, batch):

@@ -1,0 +1,45 @@
+"""What guides that read a text through the model's encoder have in common."""
+
+from typing import Any
+
+from torch import nn
+
+from ppl_models.errors import InputError
+from ppl_models.models.parameters import register
+from ppl_models.nets.gaussian import GaussianHead
+
+
+class EncoderGuide(nn.Module):
+    """A subclass makes its heads in `__init__`, and samples `z_t` and `z` in `forward(batch)`.
+
+    encoder: batch -> the features of each sentence and of each document, `encoder.width` wide.
+    model: is held unregistered, so its weights are not the guide's.
+    options: are saved with a run, and passed again on loading. Add a subclass's own.
+
+    look_ahead: whether a sentence's features also know the rest of its document.
+    The other arguments are `encoder` (bag, scratch, a hub name or a folder), `encoder_width` and
+    `encoder_layers`.
+    """
+
+    model: Any
+
+    def __init__(self, model: Any, *, look_ahead: bool = False, **options: Any) -> None:
+        super().__init__()
+        if not hasattr(model, "make_encoder"):
+            raise InputError(
+                f"{type(self).__name__} is a guide for HTHVAE, HTVAE and LinearGaussian, "
+                f"not {type(model).__name__}."
+            )
+        vars(self)["model"] = model
+        self.options: dict[str, Any] = model.encoder_options(**options).model_dump()
+        self.encoder = model.make_encoder(look_ahead=look_ahead, **self.options)
+        self.register_forward_pre_hook(_show_to_pyro)
+
+    def head(self, dim: int, extra: int = 0) -> GaussianHead:
+        """A new head of the kind that suits the encoder, for its features and `extra` more."""
+        shortcut = self.options["encoder"] == "bag"
+        return GaussianHead(self.encoder.width + extra, dim, shortcut=shortcut)
+
+
+def _show_to_pyro(guide: nn.Module, _: object) -> None:
+    register(guide)

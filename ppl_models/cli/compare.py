@@ -1,0 +1,63 @@
+"""`ppl-models compare`"""
+
+import json
+from typing import Any
+
+import pandas as pd
+import torch
+
+from ppl_models.cli.opening import open_run, read_for
+from ppl_models.errors import InputError
+from ppl_models.recipes.options import Scoring
+from ppl_models.runs.comparing import compare
+from ppl_models.runs.run import Run
+from ppl_models.runs.store import StoredRun
+from ppl_models.train.weights import weights_of
+
+_HEADINGS = {"elbo": "ELBO", "log_likelihood": "log p(x)", "ess": "ESS"}
+
+
+def run(given: dict[str, Any]) -> dict[str, Any]:
+    scoring = Scoring.pick(given).model_dump()
+    files = {choice.rpartition(":")[2]: choice for choice in given.pop("guide", [])}
+    first, guides = None, {}
+    for folder in given["runs"]:
+        about = StoredRun(folder).index["guide"]
+        if about is None:
+            raise InputError(f"{folder} has no guide to compare. See `evaluate --against`.")
+        own = {"guide": files[about["name"]]} if about["custom"] and about["name"] in files else {}
+        opened = open_run({**given, "run": folder, **own})
+        if first is None:
+            first = opened
+        elif not _same_model(first, opened):
+            raise InputError(
+                f"{folder} has another model than {given['runs'][0]}. Fit its guide with "
+                "`train --from RUN --freeze-model`, or compare models with `evaluate --against`."
+            )
+        guides[f"{folder} ({about['name']})"] = opened.guide
+    assert first is not None
+    corpus = read_for([first], given["data"], given)
+    table = compare(first.model, guides, corpus, **scoring)
+    del scoring["progress"]
+    rows = json.loads(table.reset_index().to_json(orient="records"))  # NaN becomes null
+    return {"guides": rows, "documents": len(corpus), "skipped": len(corpus.skipped), **scoring}
+
+
+def _same_model(one: Run, other: Run) -> bool:
+    ours, theirs = weights_of(one.model), weights_of(other.model)
+    return (
+        (one.model.conditional, ours.keys()) == (other.model.conditional, theirs.keys())
+    ) and all(torch.equal(ours[name], theirs[name]) for name in ours)
+
+
+def show(result: dict[str, Any]) -> str:
+    table = pd.DataFrame(result["guides"]).set_index("guide").astype(float)
+    text = (
+        table.rename_axis(None)
+        .rename(columns=_HEADINGS)
+        .to_string(float_format="{:.2f}".format, formatters={"loose": "{:.0%}".format}, na_rep="")
+    )
+    return (
+        f"{text}\n\nNats a document, over {result['documents']:,} with {result['particles']} "
+        "particles. se is that of the difference in log p(x) from the first row."
+    )

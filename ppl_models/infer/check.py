@@ -1,0 +1,147 @@
+"""`check_guide`: find the faults that would make a guide train badly or give wrong numbers."""
+
+import warnings
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import pyro
+import torch
+from pyro.infer.autoguide import AutoGuide
+from torch import nn
+
+from ppl_models.errors import InputError
+from ppl_models.infer.check_density import (
+    gradient_faults,
+    nan_faults,
+    rescoring_faults,
+    rsample_faults,
+    stein_faults,
+)
+from ppl_models.infer.check_dependence import company_faults, order_faults
+from ppl_models.infer.check_sites import particle_faults, site_faults
+from ppl_models.infer.faults import WARNINGS, Fault, GuideError, Kind
+from ppl_models.infer.mode import in_mode
+from ppl_models.infer.smc import require_sequential
+from ppl_models.infer.terms import closed_forms
+from ppl_models.infer.traces import Guide, Sites, latents_of, no_guide, run_sites, values_of
+from ppl_models.seeding import seeded
+
+
+@dataclass(frozen=True, repr=False)
+class GuideReport:
+    """closed_form: for each site, whether its KL is in closed form, and not by Monte Carlo.
+
+    smc: whether the estimator "smc" takes the guide.
+    warnings: the faults that do not make its numbers wrong.
+    """
+
+    closed_form: dict[str, bool]
+    smc: bool
+    warnings: list[Fault]
+
+    def __repr__(self) -> str:
+        kl = ", ".join(
+            f"{name} {'in closed form' if closed else 'by Monte Carlo'}"
+            for name, closed in self.closed_form.items()
+        )
+        lines = [f"The guide passes. KL: {kl}. SMC {'takes' if self.smc else 'does not take'} it."]
+        return "\n".join(lines + [f"- {fault.message}" for fault in self.warnings])
+
+
+def check_guide(model: Any, guide: Guide, batch: Any) -> GuideReport:
+    """Raise a GuideError that names each fault with its fix, or warn of the harmless ones.
+
+    Give it a few documents with different numbers of sentences. It does not run the decoder, and
+    leaves the weights and the random stream as they were.
+    """
+    return checked(model, guide, batch, allowed=())
+
+
+def checked(model: Any, guide: Guide, batch: Any, allowed: Collection[Kind]) -> GuideReport:
+    if isinstance(guide, type) or not callable(guide):
+        raise InputError("A guide is a callable of one batch, such as MeanField(model).")
+    with _undisturbed(model, guide, batch):
+        with in_mode(model, guide, training=True):
+            prior, q = _sound(model, guide, batch)
+            faults = [*rsample_faults(q), *gradient_faults(guide, batch)]
+        is_amortised = not isinstance(guide, AutoGuide)  # an autoguide knows one batch alone
+        with in_mode(model, guide, training=False):
+            faults += stein_faults(guide, batch)
+            if is_amortised:
+                with _shaken(guide):
+                    faults += company_faults(model, guide, batch)
+                    faults += order_faults(prior, guide, batch)
+    _refuse(each for each in faults if each.kind not in {*WARNINGS, *allowed})
+    harmless = [each for each in faults if each.kind in WARNINGS]
+    for fault in harmless:
+        warnings.warn(fault.message, stacklevel=3)
+    closed = closed_forms(prior, q)
+    return GuideReport({name: name in closed for name in prior}, _takes_smc(q), harmless)
+
+
+def require_valid(model: Any, guide: Guide | None, batch: Any) -> None:
+    """The quick checks, of what would make a likelihood wrong."""
+    with _undisturbed(model, guide, batch):
+        _sound(model, no_guide if guide is None else guide, batch)
+
+
+@torch.no_grad()
+def _sound(model: Any, guide: Guide, batch: Any) -> tuple[Sites, Sites]:
+    """The model's latent sites, at a draw of the guide, and the guide's sites."""
+    _refuse(site_faults(model, guide, batch))
+    q = run_sites(guide, batch)
+    _refuse(nan_faults(q))
+    names = latents_of(run_sites(model, batch))
+    replayed = run_sites(model, batch, given=values_of(q))
+    prior = {name: replayed[name] for name in names}
+    _refuse(particle_faults(guide, batch))
+    _refuse([*rescoring_faults(q, "guide's"), *rescoring_faults(prior, "model's")])
+    return prior, q
+
+
+def _refuse(faults: Iterable[Fault]) -> None:
+    if found := list(faults):
+        raise GuideError(found)
+
+
+def _takes_smc(q: Sites) -> bool:
+    try:
+        require_sequential(q)
+    except InputError:
+        return False
+    return True
+
+
+@contextmanager
+def _undisturbed(model: Any, guide: Guide, batch: Any) -> Iterator[None]:
+    """A fixed stream of its own, and running statistics put back afterwards."""
+    modules = nn.ModuleList(each for each in (model, guide) if isinstance(each, nn.Module))
+    buffers = [(buffer, buffer.clone()) for buffer in modules.buffers()]
+    with (
+        seeded(0, batch.sentence_mask.device),
+        pyro.validation_enabled(False),  # so that a fault is there to be seen, and named
+        torch.enable_grad(),
+        torch.backends.cudnn.flags(enabled=False),  # its RNNs round to TF32, by the batch's shape
+    ):
+        try:
+            yield
+        finally:
+            for buffer, before in buffers:
+                if not torch.equal(buffer, before):
+                    buffer.copy_(before)
+
+
+@contextmanager
+def _shaken(guide: Guide) -> Iterator[None]:
+    """A layer that starts at zero would hide all that comes before it."""
+    weights = guide.parameters() if isinstance(guide, nn.Module) else []
+    zeros = [weight.data for weight in weights if weight.requires_grad and not weight.any()]
+    for weight in zeros:
+        weight.normal_(std=0.1 / weight.shape[-1] ** 0.5 if weight.dim() else 0.1)
+    try:
+        yield
+    finally:
+        for weight in zeros:
+            weight.zero_()

@@ -1,0 +1,96 @@
+"""Does a document's posterior depend on what it should not?"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import Normal
+
+from ppl_models.errors import first_line
+from ppl_models.infer.check_density import differ
+from ppl_models.infer.faults import Fault, GuideError
+from ppl_models.infer.traces import Guide, Sites, latents_of, log_density, run_sites, values_of
+
+_DRAWS = 8
+
+
+@torch.no_grad()
+def company_faults(model: Any, guide: Guide, batch: Any) -> Iterator[Fault]:
+    """The same latents of a document are scored in several batches, and must score the same."""
+    counts = batch.sentence_mask.sum(1).tolist()
+    order = sorted(range(len(batch)), key=counts.__getitem__)
+    short, long = batch.documents[order[0]], batch.documents[order[-1]]
+
+    def changes(one: Sequence[Any], other: Sequence[Any]) -> bool:
+        return _first_changes(guide, model.collate(one), model.collate(other))
+
+    try:
+        if changes([long], [long]):
+            yield Fault(
+                "density",
+                "The guide's density for a document changes from call to call, also in evaluation "
+                "mode. Use nn.Dropout, which that mode turns off, and draw only with pyro.sample.",
+            )
+        # In each pair of batches, the first document has the same padding.
+        elif changes([long], [long, long]) or any(
+            changes([one, other, other], [one, one, other])
+            for one, other in ((short, long), (long, short))
+        ):
+            yield Fault(
+                "documents",
+                "The guide's result for a document depends on the others in its batch. Look for a "
+                "mean, softmax or reshape over the documents, or an RNN without batch_first.",
+            )
+        elif changes([short], [short, long]) or changes([long], [long, short]):
+            yield Fault(
+                "padding",
+                "The guide's result for a document depends on its padding, so it trains on "
+                "another bound than it is scored by. Keep what batch.sentence_mask hides out of "
+                "its features, and draw z from a Padded or a MarkovChain.",
+            )
+    except (RuntimeError, ValueError, IndexError) as error:
+        fault = Fault(
+            "shape",
+            f"The guide fails on a batch of another size ({first_line(error)}). Take the numbers "
+            "of documents and sentences from batch.sentence_mask, and give squeeze a dimension.",
+        )
+        raise GuideError([fault]) from error
+
+
+def _first_changes(guide: Guide, narrow: Any, wide: Any) -> bool:
+    """Whether q(latents | x) differs between the first documents of two batches."""
+    drawn = latents_of(run_sites(guide, narrow, _DRAWS))
+    given = values_of(latents_of(run_sites(guide, wide, _DRAWS)))
+    padding: Tensor | float = 0.0
+    for name, value in values_of(drawn).items():
+        given[name] = given[name].clone()
+        given[name][:, 0, : value.shape[2]] = value[:, 0]
+        added = given[name][:, 0, value.shape[2] :]  # padded sentences, if any
+        padding += Normal(0.0, 1.0).log_prob(added).flatten(1).sum(1)
+    before = log_density(run_sites(guide, narrow, _DRAWS, given=values_of(drawn)))[:, 0]
+    after = log_density(run_sites(guide, wide, _DRAWS, given=given))[:, 0] - padding
+    return differ(after, before, sum(site["fn"].event_shape.numel() for site in drawn.values()))
+
+
+@torch.no_grad()
+def order_faults(prior: Sites, guide: Guide, batch: Any) -> Iterator[Fault]:
+    """Does the guide draw a site from one that the model draws after it?"""
+    one, other = (values_of(latents_of(run_sites(guide, batch, _DRAWS))) for _ in range(2))
+    names = list(prior)
+    for at, name in enumerate(names):
+        for later in names[at + 1 :]:
+            if list(one).index(later) > list(one).index(name):
+                continue
+            first, second = (
+                log_density({name: run_sites(guide, batch, _DRAWS, given=given)[name]})
+                for given in (one, one | {later: other[later]})
+            )
+            if differ(first, second, prior[name]["fn"].event_shape.numel()):
+                yield Fault(
+                    "dependency",
+                    f'The guide\'s "{name}" depends on "{later}", against the model\'s order, so '
+                    "the closed-form KL does not hold. fit and our objectives use Monte Carlo. "
+                    "Pyro's TraceMeanField_ELBO would be silently wrong: use Trace_ELBO, or draw "
+                    f'"{name}" first.',
+                )

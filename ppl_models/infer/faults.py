@@ -1,0 +1,41 @@
+"""What can be wrong with a guide."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from ppl_models.errors import InputError
+
+Kind = Literal[
+    "missing",
+    "extra",
+    "shape",
+    "plate",
+    "support",
+    "rsample",
+    "density",
+    "gradient",
+    "nan",
+    "documents",
+    "padding",
+    "dependency",
+]
+WARNINGS: set[Kind] = {"padding", "dependency"}  # the guide still gives right numbers
+
+
+class Fault(NamedTuple):
+    kind: Kind
+    message: str  # what is wrong, and the fix
+
+
+class GuideError(InputError):
+    """Its message names each of `faults`."""
+
+    def __init__(self, faults: Sequence[Fault]) -> None:
+        super().__init__(faults)
+        self.faults = list(faults)
+
+    def __str__(self) -> str:
+        if len(self.faults) == 1:
+            return self.faults[0].message
+        lines = "".join(f"\n- {fault.message}" for fault in self.faults)
+        return f"The guide has {len(self.faults)} faults:{lines}"

@@ -1,0 +1,88 @@
+"""Refinement: SVI on each document's own variational parameters, starting from a guide's."""
+
+from typing import Any
+
+import torch
+from pyro.distributions import Independent, Normal, TransformedDistribution
+from pyro.distributions.transforms import AffineTransform
+from pyro.poutine.messenger import Messenger
+from torch import Tensor
+from torch.distributions import Distribution
+
+from ppl_models.distributions.chain import MarkovChain
+from ppl_models.distributions.normal_form import is_normal
+from ppl_models.distributions.padded import Padded
+from ppl_models.distributions.support import REAL, support_of
+from ppl_models.infer.elbo import ELBO
+from ppl_models.infer.mode import frozen
+from ppl_models.infer.moments import guide_moments
+from ppl_models.infer.traces import Guide, Site, run_sites
+
+_DRAWS = 64  # for the guide's moments
+_MOST_RATE = 0.1  # in the guide's standard deviations, so that it suits any model
+
+
+class Moves(Messenger):
+    """Around `guide`, for this batch, it shifts and stretches each element of each latent.
+
+    For a mean-field Normal, that frees every mean and scale. Any other guide keeps its
+    dependencies and the shape of its distributions.
+    """
+
+    def __init__(self, guide: Guide, batch: Any) -> None:
+        super().__init__()
+        moments = guide_moments(guide, batch, _DRAWS)
+        self.moments = {
+            name: moments[name]
+            for name, site in run_sites(guide, batch).items()
+            if support_of(site["fn"], site["value"]) == REAL
+        }
+        self.shifts, self.log_stretches = (
+            {
+                name: torch.zeros_like(mean).requires_grad_()
+                for name, (mean, _) in self.moments.items()
+            }
+            for _ in range(2)
+        )
+
+    def _pyro_sample(self, site: Site) -> None:
+        if (name := site["name"]) in self.moments:
+            (mean, scale), stretch = self.moments[name], self.log_stretches[name].exp()
+            offset = mean + scale * self.shifts[name] - stretch * mean
+            site["fn"] = _moved(site["fn"], offset, stretch)
+
+
+def refine(model: Any, guide: Guide, batch: Any, steps: int) -> Guide:
+    """Adam on the ELBO, at a falling rate. No weight of the model or the guide changes."""
+    with frozen(model, guide), torch.enable_grad():
+        moves, elbo = Moves(guide, batch), ELBO()
+        refined, own = moves(guide), [*moves.shifts.values(), *moves.log_stretches.values()]
+        adam = torch.optim.Adam(own, betas=(0.5, 0.99))
+        for step in range(steps):
+            adam.param_groups[0]["lr"] = _MOST_RATE * (1 - step / steps)
+            adam.zero_grad()
+            elbo.differentiable_loss(model, refined, batch).backward(inputs=own)
+            adam.step()
+    return refined
+
+
+def _moved(distribution: Any, offset: Tensor, stretch: Tensor) -> Distribution:
+    """That of offset + stretch * z. It keeps any form that the closed KL and SMC recognise."""
+    if type(distribution) is MarkovChain:
+        sizes = [distribution.context.shape[-1], offset.shape[-1], stretch.shape[-1]]
+
+        def step(z_previous: Tensor, context: Tensor) -> Distribution:
+            own, *move = context.split(sizes, -1)
+            return _moved(distribution.step(z_previous, own), *move)
+
+        context = MarkovChain.join(distribution.context, offset, stretch)
+        return MarkovChain(step, distribution.start, context, distribution.sentence_mask)
+    if type(distribution) is Padded:
+        return Padded(_moved(distribution.base, offset, stretch), distribution.sentence_mask)
+    if isinstance(distribution, torch.distributions.Independent):
+        base = _moved(distribution.base_dist, offset, stretch)
+        return Independent(base, distribution.reinterpreted_batch_ndims)
+    if is_normal(distribution):
+        return Normal(offset + stretch * distribution.loc, stretch * distribution.scale)
+    move = AffineTransform(offset, stretch, len(distribution.event_shape), cache_size=1)
+    return TransformedDistribution(distribution, move)

@@ -1,0 +1,38 @@
+"""How far importance weights can be trusted. They are logs, of shape [particles, documents]."""
+
+import math
+
+from pyro.ops.stats import fit_generalized_pareto
+from torch import Tensor
+
+_LEAST_TAIL = 5
+_FLAT = 1e-3  # nats: weights that are closer than this differ by rounding
+_FEW = 5  # effective particles, with which p(x) is uncertain by about a half
+_HEAVY = 0.7  # the Pareto k above which more particles hardly help (Vehtari et al., 2024)
+
+
+def log_mean(log_weights: Tensor) -> Tensor:
+    return log_weights.logsumexp(0) - math.log(len(log_weights))
+
+
+def effective_size(log_weights: Tensor) -> Tensor:
+    """(sum w)^2 / sum w^2: from 1, when one particle has all the weight, to their number."""
+    return 1 / log_weights.softmax(0).square().sum(0)
+
+
+def pareto_k(log_weights: Tensor) -> Tensor:
+    """The shape of the largest weights' tail; NaN if there are too few, or they are equal."""
+    size = math.ceil(min(len(log_weights) / 5, 3 * math.sqrt(len(log_weights))))
+    shapes = log_weights.new_full(log_weights.shape[1:], math.nan)
+    if size >= _LEAST_TAIL:
+        for d, top in enumerate(log_weights.topk(size + 1, 0).values.T):
+            if top[0] - top[-1] > _FLAT and top.isfinite().all():
+                weights = (top - top[0]).clamp(min=-300).exp()
+                excess = (weights[:-1] - weights[-1]).clamp(min=1e-200)
+                shapes[d] = fit_generalized_pareto(excess)[0]
+    return shapes
+
+
+def is_loose(ess: Tensor, k: Tensor, particles: int) -> Tensor:
+    """With few particles k is noisy, so it counts only where the weights are uneven too."""
+    return (ess < (particles + 1) / 2) & ((ess < _FEW) | (k > _HEAVY))

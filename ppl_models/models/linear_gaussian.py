@@ -1,0 +1,167 @@
+"""A model with HT-HVAE's graph whose likelihood and posterior are known exactly."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import pyro
+import torch
+from pydantic import Field
+from pyro.distributions import MultivariateNormal, Normal
+from torch import Tensor, nn
+from torch.distributions import Distribution
+
+from ppl_models.data.batch import shuffled_groups
+from ppl_models.data.vectors import VectorBatch
+from ppl_models.distributions.chain import MarkovChain
+from ppl_models.errors import InputError
+from ppl_models.models.options import EncoderOptions
+from ppl_models.models.priors import StandardPrior
+from ppl_models.nets.encoder import HierarchicalEncoder
+from ppl_models.nets.word_encoders import GivenVectors
+from ppl_models.seeding import seeded
+from ppl_models.settings import Settings
+
+_STEP_SCALE = 0.5
+_ENCODER = {"encoder": "scratch", "encoder_width": 32, "encoder_layers": 1}
+
+
+class _Options(Settings):
+    dim: int = Field(ge=1)
+    dense: bool
+    noise: float = Field(gt=0)
+    seed: int
+
+
+class LinearGaussian(nn.Module):
+    """z_t ~ N(0, I); z_i ~ N(A z_{i-1} + B z_t, 0.5^2 I); x_i ~ N(C z_i, noise^2 I).
+
+    Sites: `z_t` [dim], `z` [sentences, dim] and the observed `x`. A document is a tensor of shape
+    [sentences, dim]. The matrices are drawn from `seed`, and never train. They are diagonal, so
+    that the dimensions are independent in the posterior too, unless they are `dense`.
+    """
+
+    kind = "linear-gaussian"
+    has_custom_parts = False
+    last_trained_on = ()
+    A: Tensor
+    B: Tensor
+    C: Tensor
+    z_0: Tensor
+
+    def __init__(
+        self, dim: int = 2, *, dense: bool = False, noise: float = 1.0, seed: int = 0
+    ) -> None:
+        super().__init__()
+        options = _Options.parse({"dim": dim, "dense": dense, "noise": noise, "seed": seed})
+        self.options, self.trained_on = options.model_dump(), set[int]()
+        self.global_dim = self.local_dim = dim = options.dim
+        self.noise = options.noise
+        self.global_prior = StandardPrior(dim)
+        self.register_buffer("z_0", torch.zeros(dim), persistent=False)
+        # The singular values. Dense matrices are rotated, and unequal ones then give correlations.
+        ranges = {"A": (0.9, 0.6), "B": (0.3, 0.6), "C": (4.0, 0.3) if dense else (1.0, 1.5)}
+        with seeded(options.seed, torch.device("cpu")):
+            for name, (first, last) in ranges.items():
+                turn = torch.linalg.qr(torch.randn(dim, dim)).Q if dense else torch.eye(dim)
+                self.register_buffer(name, torch.linspace(first, last, dim)[:, None] * turn)
+
+    def forward(self, batch: VectorBatch) -> None:
+        """p(z_t) prod_i p(z_i | z_{i-1}, z_t) p(x_i | z_i)"""
+        mask = batch.sentence_mask
+        with pyro.plate("documents", len(batch)):
+            z_t = pyro.sample("z_t", self.global_prior(batch))
+            z = pyro.sample("z", MarkovChain(self.transition, self.z_0, z_t.unsqueeze(-2), mask))
+            pyro.sample("x", self.emission(z).mask(mask).to_event(1), obs=batch.x)
+
+    def transition(self, z_previous: Tensor, z_t: Tensor) -> Distribution:
+        return Normal(z_previous @ self.A.T + z_t @ self.B.T, _STEP_SCALE).to_event(1)
+
+    def emission(self, z: Tensor) -> Any:
+        return Normal(z @ self.C.T, self.noise).to_event(1)
+
+    @torch.no_grad()
+    def sample(self, n: int, sentences: tuple[int, int] = (2, 8), seed: int = 0) -> list[Tensor]:
+        """`n` documents, each with between these numbers of sentences."""
+        least, most = sentences
+        if n < 1 or not 1 <= least <= most:
+            raise InputError(f"Cannot draw {n} documents of {least} to {most} sentences.")
+        with seeded(seed, self.device):
+            blank = self.collate(list(torch.zeros(n, most, self.local_dim)))
+            z = pyro.poutine.trace(self).get_trace(blank).nodes["z"]["value"]
+            drawn, lengths = self.emission(z).sample().cpu(), torch.randint(least, most + 1, [n])
+        return [x[:length] for x, length in zip(drawn, lengths, strict=True)]
+
+    def log_likelihood(self, documents: Sequence[Tensor]) -> Tensor:
+        """The exact log p(x) of each document, in float64."""
+        scores = []
+        for x in self.keep(documents):
+            prior, reading = self._joint(len(x))
+            covariance = reading @ prior @ reading.T + self.noise**2 * torch.eye(x.numel()).double()
+            marginal = MultivariateNormal(covariance.new_zeros(x.numel()), covariance)
+            scores.append(marginal.log_prob(x.flatten().to(covariance)))
+        return torch.stack(scores)
+
+    def posterior(self, document: Tensor) -> Any:
+        """The exact MultivariateNormal of z_t, z_1, ..., z_n joined end to end, in float64."""
+        (x,) = self.keep([document])
+        prior, reading = self._joint(len(x))
+        precision = prior.inverse() + reading.T @ reading / self.noise**2
+        loc = torch.linalg.solve(precision, reading.T @ x.flatten().to(prior) / self.noise**2)
+        return MultivariateNormal(loc, precision_matrix=(precision + precision.T) / 2)
+
+    def _joint(self, n: int) -> tuple[Tensor, Tensor]:
+        """The covariance of u = (z_t, z_1, ..., z_n), and the matrix that takes u to E[x | u]."""
+        A, B, C = (each.cpu().double().contiguous() for each in (self.A, self.B, self.C))
+        identity, dim = torch.eye(n + 1).double(), self.local_dim
+        previous, first = torch.zeros(2, n + 1, n + 1).double()
+        previous[2:, 1:-1], first[1:, 0] = identity[2:, 2:], 1
+        scales = torch.tensor([1.0] * dim + [_STEP_SCALE] * n * dim).double()
+        slopes = torch.kron(previous, A) + torch.kron(first, B)  # u = slopes u + scales * noise
+        root = torch.linalg.solve(torch.eye(len(scales)) - slopes, scales.diag())
+        return root @ root.T, torch.kron(identity[1:], C)
+
+    @property
+    def device(self) -> torch.device:
+        return self.z_0.device
+
+    def encoder_options(self, **options: Any) -> EncoderOptions:
+        parsed = EncoderOptions.parse(_ENCODER | options)
+        if parsed.encoder != "scratch":
+            raise InputError(f'This model has no words, so it has no encoder "{parsed.encoder}".')
+        return parsed
+
+    def make_encoder(self, *, look_ahead: bool = False, **options: Any) -> HierarchicalEncoder:
+        """The paper's encoder, with each x_i in place of the word level's vector."""
+        parsed = self.encoder_options(**options)
+        size = (parsed.encoder_width, parsed.encoder_layers)
+        return HierarchicalEncoder(GivenVectors(self.local_dim), *size, look_ahead).to(self.device)
+
+    def keep(self, documents: Sequence[Tensor]) -> list[Tensor]:
+        """The documents, as a list. None is skipped."""
+        kept = list(documents)
+        wanted = (self.local_dim,)
+        if not kept or not all(
+            isinstance(x, Tensor) and x.shape[1:] == wanted and len(x) and x.isfinite().all()
+            for x in kept
+        ):
+            raise InputError(
+                "This model takes a list of finite tensors of shape "
+                f"[sentences, {self.local_dim}]. model.sample(n) draws one."
+            )
+        return kept
+
+    def batches(
+        self, documents: Sequence[Tensor], size: int = 64, *, seed: int = 0
+    ) -> Iterator[VectorBatch]:
+        """One shuffled epoch."""
+        return map(self.collate, self.epoch(self.keep(documents), size, seed))
+
+    def epoch(self, kept: Sequence[Tensor], size: int, seed: int) -> list[list[Tensor]]:
+        # As if all were of one length: a guide that mishandles padding should meet some.
+        return [[kept[i] for i in group] for group in shuffled_groups([0] * len(kept), size, seed)]
+
+    def collate(self, documents: Sequence[Tensor]) -> VectorBatch:
+        return VectorBatch.of(documents, like=self.z_0)
+
+    def sentence_count(self, document: Tensor) -> int:
+        return len(document)

@@ -1,0 +1,73 @@
+"""What a stage minimises, and the true ELBO beside it."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import pyro
+import torch
+from pyro.infer import Trace_ELBO, TraceMeanField_ELBO
+from torch import Tensor, nn
+
+from ppl_models.errors import InputError
+from ppl_models.infer.bound import Bound
+from ppl_models.infer.check import checked
+from ppl_models.infer.elbo import ELBO
+from ppl_models.infer.iwae import IWAE
+from ppl_models.infer.terms import Terms
+from ppl_models.infer.traces import no_guide
+from ppl_models.train.options import Training
+
+_IWAE_PARTICLES = 4
+
+
+class Objective(nn.Module):
+    """The loss of a batch, as one module that holds every weight."""
+
+    def __init__(self, model: nn.Module, guide: nn.Module | None, elbo: Any) -> None:
+        super().__init__()
+        self.model, self.guide, self.elbo = model, guide, elbo
+
+    def forward(self, batch: Any) -> tuple[Tensor, Terms]:
+        guide = no_guide if self.guide is None else self.guide
+        loss = self.elbo.differentiable_loss(self.model, guide, batch)
+        true = self.elbo
+        if not isinstance(true, Bound):  # Pyro's own keep no terms, so they take another pass
+            true = ELBO()
+            true.loss(self.model, guide, batch)
+        assert true.terms is not None
+        return torch.as_tensor(loss), true.terms
+
+
+def choose_objective(options: Training, given: Any, kl_names: Mapping[str, str]) -> Any:
+    """`given` is the user's own, or None for the one that the options describe."""
+    if not kl_names and (changed := options.changed_objective()):
+        raise InputError(f"This model has no latents, so it has no {changed[0]}.")
+    if given is not None:
+        if not isinstance(given, pyro.infer.ELBO) or not hasattr(given, "differentiable_loss"):
+            raise InputError(
+                'An objective is "elbo", "iwae", or an instance of a Pyro ELBO that has '
+                f"differentiable_loss, such as ppl.IWAE() or Trace_ELBO(). {given!r} is not."
+            )
+        if changed := options.changed_objective():
+            raise InputError(f"An objective of your own takes the place of {changed[0]}.")
+        return given
+    if options.objective == "iwae":
+        return IWAE(options.particles or _IWAE_PARTICLES)
+    floors = {
+        site: getattr(options, name.replace("kl_", "free_bits_")) for site, name in kl_names.items()
+    }
+    particles = {"num_particles": options.particles or 1, "vectorize_particles": True}
+    return ELBO(1.0, floors, max_plate_nesting=1, **particles)
+
+
+def checked_objective(model: Any, guide: Any, batch: Any, elbo: Any) -> Any:
+    """Check the guide, and return an objective that is right for it."""
+    is_stock_closed_form = isinstance(elbo, TraceMeanField_ELBO) and not isinstance(elbo, Bound)
+    needs_rsample = isinstance(elbo, TraceMeanField_ELBO)
+    with pyro.get_param_store().scope():
+        report = checked(model, guide, batch, allowed=() if needs_rsample else ["rsample"])
+    if is_stock_closed_form and any(each.kind == "dependency" for each in report.warnings):
+        warnings.warn(f"Trace_ELBO takes the place of {type(elbo).__name__}.", stacklevel=2)
+        return Trace_ELBO(elbo.num_particles, vectorize_particles=elbo.vectorize_particles)
+    return elbo

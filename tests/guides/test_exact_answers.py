@@ -1,0 +1,39 @@
+"""Each guide, trained on the linear-Gaussian model, against the best that its family can do."""
+
+import pytest
+import torch
+
+import ppl_models as ppl
+from ppl_models.guides import Flow, LowRank, MeanField, Structured
+
+
+def nats_below_exact(model, guide_class, steps, sentences=(2, 8)):
+    """On new documents, which are returned too."""
+    guide, test = guide_class(model), model.sample(200, sentences, seed=1)
+    run = ppl.fit(model, guide, model.sample(8000, sentences), steps=steps, progress=False)
+    scores = run.evaluate(test, particles=64)
+    return (scores.exact - scores.elbo) / len(test), test
+
+
+def least_gap(model, documents, block):
+    """The least KL to the posterior of any guide that is independent across blocks of this size."""
+    gaps = []
+    for x in documents:
+        precision = model.posterior(x).precision_matrix
+        blocks = [precision[i : i + block, i : i + block] for i in range(0, len(precision), block)]
+        gaps.append((sum(map(torch.logdet, blocks)) - precision.logdet()) / 2)
+    return torch.stack(gaps).mean().item()
+
+
+def test_structured_comes_within_a_tenth_of_a_nat_where_mean_field_cannot():
+    model = ppl.LinearGaussian()
+    assert 0 < nats_below_exact(model, Structured, 600)[0] < 0.1
+    gap, documents = nats_below_exact(model, MeanField, 150)
+    assert gap > least_gap(model, documents, block=1) > 1
+
+
+@pytest.mark.parametrize("guide_class", [LowRank, Flow])
+def test_correlated_guides_beat_every_diagonal_one_on_a_dense_model(guide_class):
+    model = ppl.LinearGaussian(dense=True)
+    gap, documents = nats_below_exact(model, guide_class, 300, sentences=(1, 1))
+    assert least_gap(model, documents, block=2) - 0.02 < gap < least_gap(model, documents, block=1)
