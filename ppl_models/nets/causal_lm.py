@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
+from transformers.cache_utils import LinearAttentionCacheLayerMixin
 
 from ppl_models.errors import InputError
 from ppl_models.nets.cross_entropy import capped, target_log_probs
@@ -39,8 +40,17 @@ class CausalLM(Pretrained):
 
     def step(self, inputs: Tensor, cache: Any) -> tuple[Tensor, Any]:
         """As `states`, but it goes on from `cache`, which is None at first, and returns it too."""
-        states, output = self._run(inputs, use_cache=True, cache=cache)
-        return states, output.get("cache")
+        # Given several positions at once, transformers' Mamba silently forgets its past.
+        recurrent = any(
+            isinstance(layer, LinearAttentionCacheLayerMixin)
+            for layer in getattr(cache, "layers", ())
+        )
+        states = []
+        for part in inputs.split(1, 1) if recurrent else [inputs]:
+            new, output = self._run(part, use_cache=True, cache=cache)
+            states.append(new)
+            cache = output.get("cache")
+        return torch.cat(states, 1), cache
 
     def logits(self, states: Tensor, added: Tensor | float = 0.0) -> Tensor:
         own = nn.functional.linear(states * self.scale, self.head.weight, self.head.bias)

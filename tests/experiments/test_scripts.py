@@ -106,3 +106,24 @@ def test_samples_of_each_kind_stay_text(tmp_path, decoder, monkeypatch, capsys):
     lines = capsys.readouterr().out.split("\n")
     outside_blocks = [line for line in lines if line.strip() and not line.startswith("    ")]
     assert [line[:3] for line in outside_blocks] == ["## "] * 8
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_guides_are_fitted_compared_and_plotted(
+    tmp_path, data, decoder, command, monkeypatch, capsys
+):
+    def script(words):
+        monkeypatch.setattr(sys, "argv", ["", *words.split(), "--out", "out"])
+        runpy.run_path(str(EXPERIMENTS / "compare_guides.py"), run_name="__main__")
+        return capsys.readouterr().out
+
+    monkeypatch.chdir(tmp_path)
+    command("train", "ht-hvae", data, "--decoder", decoder, "--steps", 2, "--out", "run")
+    guides, few = "--guides structured backward", f"run {data} --min-tokens 1 --limit 3"
+    script(f"fit run {data} {data} {guides} --steps 1")
+    table = script(f"table {few} {guides} --particles 2 --refine 1 --refined backward")
+    names = [line.split(" | ")[0][2:] for line in table.splitlines()[2:]]
+    assert names == ["as trained", "structured", "backward", "backward, refined"]
+    assert script(f"table {few} {guides} --particles 2 --refine 1 --refined backward") == table
+    assert len(script(f"curve {few} --particles 1 4").splitlines()) == 5
+    assert Path("out/estimators.png").read_bytes().startswith(b"\x89PNG")

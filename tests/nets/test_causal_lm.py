@@ -87,4 +87,4 @@ def test_smc_scores_each_sentence_as_the_whole_text_does(tmp_path, kind, monkeyp
     monkeypatch.setattr(Tokens, "sentence_log_prob", both_ways)
     smc(model.eval(), guide, batch_of(model, texts, ["A long title", "B"]), 12, threshold=1.0)
     assert len(errors) == 4
-    assert max(errors) < 1e-3
+    assert max(errors) < 2e-4
