@@ -1,6 +1,6 @@
 """Does a guide score what it draws, with finite numbers and a gradient for every weight?"""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import pyro
@@ -30,9 +30,25 @@ _NAN_FIX = (
 )
 
 
-def differ(one: Tensor, other: Tensor, elements: int) -> bool:
-    """Whether two log-densities of this many numbers differ by more than rounding."""
-    return bool(((one - other).abs() > 1e-3 * elements**0.5 + 1e-5 * other.abs()).any())
+def differ(one: Tensor, other: Tensor, sites: Collection[Site]) -> bool:
+    """Whether two log-densities of these sites' values differ by more than rounding."""
+    elements = sum(site["fn"].event_shape.numel() for site in sites)
+    excess = (one - other).abs() - 1e-3 * elements**0.5 - 1e-5 * other.abs()
+    if not (excess > 0).any():
+        return False
+    # A very narrow density magnifies the last digits of its mean.
+    magnified = sum((_slope(site) * site["value"]).abs().sum() for site in sites) / one.numel()
+    return bool((excess > 2e-6 * magnified).any())
+
+
+def _slope(site: Site) -> Tensor:
+    """The gradient of the site's log-density in its value."""
+    z = site["value"].detach().clone()
+    with torch.enable_grad():
+        log_q = site["fn"].log_prob(z.requires_grad_(z.is_floating_point()))
+        if not (z.requires_grad and log_q.requires_grad):
+            return torch.zeros_like(z)
+        return torch.autograd.grad(log_q.sum(), z, materialize_grads=True)[0]
 
 
 @torch.no_grad()
@@ -65,7 +81,7 @@ def rescoring_faults(sites: Sites, whose: str) -> Iterator[Fault]:
             if isinstance(distribution, MarkovChain)
             else distribution.log_prob(value)
         )
-        if differ(first, again, distribution.event_shape.numel()):
+        if differ(first, again, [site]):
             yield Fault(
                 "density",
                 f'The density of the {whose} "{name}" changes between sampling and scoring. Take '
@@ -102,12 +118,10 @@ def stein_faults(guide: Guide, batch: Any) -> Iterator[Fault]:
 
 
 def _fails_stein(site: Site) -> bool:
-    z = site["value"].detach().clone().requires_grad_()
-    log_q = site["fn"].log_prob(z)
-    if not log_q.requires_grad:
+    z, slope = site["value"], _slope(site)
+    if not slope.any():  # its log_prob is not differentiable, so this cannot tell
         return False
-    (slope,) = torch.autograd.grad(log_q.sum(), z)
-    excess = ((z - z.roll(1, 0)) * slope + 1).detach().flatten(1).sum(1)
+    excess = ((z - z.roll(1, 0)) * slope + 1).flatten(1).sum(1)
     return bool(excess.mean().abs() > _STANDARD_ERRORS * excess.std() / len(excess) ** 0.5)
 
 

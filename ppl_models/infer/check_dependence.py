@@ -23,7 +23,11 @@ def company_faults(model: Any, guide: Guide, batch: Any) -> Iterator[Fault]:
     short, long = batch.documents[order[0]], batch.documents[order[-1]]
 
     def changes(one: Sequence[Any], other: Sequence[Any]) -> bool:
-        return _first_changes(guide, model.collate(one), model.collate(other))
+        """For their first document, as they are and reversed: an RNN looks only one way."""
+        return any(
+            _changes_at(at, guide, model.collate(one[::step]), model.collate(other[::step]))
+            for at, step in ((0, 1), (-1, -1))
+        )
 
     try:
         if changes([long], [long]):
@@ -58,19 +62,19 @@ def company_faults(model: Any, guide: Guide, batch: Any) -> Iterator[Fault]:
         raise GuideError([fault]) from error
 
 
-def _first_changes(guide: Guide, narrow: Any, wide: Any) -> bool:
-    """Whether q(latents | x) differs between the first documents of two batches."""
+def _changes_at(at: int, guide: Guide, narrow: Any, wide: Any) -> bool:
+    """Whether q(latents | x) differs between two batches, for the document at this place."""
     drawn = latents_of(run_sites(guide, narrow, _DRAWS))
     given = values_of(latents_of(run_sites(guide, wide, _DRAWS)))
     padding: Tensor | float = 0.0
     for name, value in values_of(drawn).items():
         given[name] = given[name].clone()
-        given[name][:, 0, : value.shape[2]] = value[:, 0]
-        added = given[name][:, 0, value.shape[2] :]  # padded sentences, if any
+        given[name][:, at, : value.shape[2]] = value[:, at]
+        added = given[name][:, at, value.shape[2] :]  # padded sentences, if any
         padding += Normal(0.0, 1.0).log_prob(added).flatten(1).sum(1)
-    before = log_density(run_sites(guide, narrow, _DRAWS, given=values_of(drawn)))[:, 0]
-    after = log_density(run_sites(guide, wide, _DRAWS, given=given))[:, 0] - padding
-    return differ(after, before, sum(site["fn"].event_shape.numel() for site in drawn.values()))
+    before = log_density(run_sites(guide, narrow, _DRAWS, given=values_of(drawn)))[:, at]
+    after = log_density(run_sites(guide, wide, _DRAWS, given=given))[:, at] - padding
+    return differ(after, before, drawn.values())
 
 
 @torch.no_grad()
@@ -83,10 +87,10 @@ def order_faults(prior: Sites, guide: Guide, batch: Any) -> Iterator[Fault]:
             if list(one).index(later) > list(one).index(name):
                 continue
             first, second = (
-                log_density({name: run_sites(guide, batch, _DRAWS, given=given)[name]})
+                run_sites(guide, batch, _DRAWS, given=given)[name]
                 for given in (one, one | {later: other[later]})
             )
-            if differ(first, second, prior[name]["fn"].event_shape.numel()):
+            if differ(log_density({name: first}), log_density({name: second}), [first]):
                 yield Fault(
                     "dependency",
                     f'The guide\'s "{name}" depends on "{later}", against the model\'s order, so '
