@@ -37,8 +37,10 @@ def test_autonormal_finds_the_exact_means_and_scores_the_batch():
     for _ in range(250):
         svi.step(batch)
     torch.testing.assert_close(joined(guide.median()), POSTERIOR.mean, atol=0.08, rtol=0)
-    found = ppl.estimate(MODEL, guide, batch, particles=20_000).log_likelihood
-    assert found.item() == pytest.approx(MODEL.log_likelihood([X]).item(), abs=0.1)
+    precision = POSTERIOR.precision_matrix
+    best = MODEL.log_likelihood([X]) - (precision.diag().log().sum() - precision.logdet()) / 2
+    found = ppl.estimate(MODEL, guide, batch, particles=20_000)
+    assert found.elbo.item() == pytest.approx(best.item(), abs=0.05)
 
 
 def test_both_run_on_the_text_model(make_pair):
