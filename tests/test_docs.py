@@ -19,7 +19,7 @@ PAGES = {
 }
 SHORTER = {
     r"--(minutes|steps) [1-9]\d*": "--steps 2",
-    r"minutes=\d+": "steps=2",
+    r"(minutes|steps)=[1-9]\d*": "steps=2",
     r"--m(in|ax)-tokens \d+": "",
 }
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -42,6 +42,7 @@ def test_examples_run(page, tmp_path, monkeypatch, decoder, encoder):
     # A folder takes precedence over a hub name.
     shutil.copytree(decoder, "distilbert/distilgpt2")
     shutil.copytree(encoder, "sentence-transformers/all-MiniLM-L6-v2")
+    shutil.copy(ROOT / "examples/backward.py", ".")
     frame = pd.DataFrame({"body": stories(120), "title": "A review", "stars": 4})
     frame["category"] = ["math.AP", "cs.CV"] * 60
     frame.to_csv("reviews.csv", index=False)
@@ -60,6 +61,10 @@ def test_the_reference_has_every_flag():
     (commands,) = (action for action in build_parser()._actions if action.dest == "command")
     flags = {flag for each in commands.choices.values() for flag in each._option_string_actions}
     assert set(re.findall(r"`(--?[a-z-]+)", PAGES["reference.md"])) == flags - {"-h", "--help"}
+
+
+def test_the_example_guide_is_shown_as_it_is():
+    assert (ROOT / "examples/backward.py").read_text() in PAGES["own-guide.md"]
 
 
 def test_links_lead_to_files():
