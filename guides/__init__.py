@@ -3,8 +3,9 @@
 from .base import EncoderGuide
 from .exact import Exact
 from .flow import Flow
+from .gmvae import GMVAEGuide
 from .low_rank import LowRank
 from .mean_field import MeanField
 from .structured import Structured
 
-__all__ = ["EncoderGuide", "Exact", "Flow", "LowRank", "MeanField", "Structured"]
+__all__ = ["EncoderGuide", "Exact", "Flow", "GMVAEGuide", "LowRank", "MeanField", "Structured"]

@@ -1,6 +1,6 @@
 """What guides that read a text through the model's encoder have in common."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import nn
 
@@ -15,15 +15,16 @@ class EncoderGuide(nn.Module):
     encoder: batch -> the features of each sentence and of each document, `encoder.width` wide.
     model: is held unregistered, so its weights are not the guide's.
     options: are saved with a run, and passed again on loading. Add a subclass's own.
+    look_ahead: a subclass sets it if a sentence's features are to know the rest of its document.
 
-    look_ahead: whether a sentence's features also know the rest of its document.
-    The other arguments are `encoder` (bag, scratch, a hub name or a folder), `encoder_width` and
+    The arguments are `encoder` (bag, scratch, a hub name or a folder), `encoder_width` and
     `encoder_layers`.
     """
 
     model: Any
+    look_ahead: ClassVar[bool] = False
 
-    def __init__(self, model: Any, *, look_ahead: bool = False, **options: Any) -> None:
+    def __init__(self, model: Any, **options: Any) -> None:
         super().__init__()
         if not hasattr(model, "make_encoder"):
             raise InputError(
@@ -32,7 +33,7 @@ class EncoderGuide(nn.Module):
             )
         vars(self)["model"] = model
         self.options: dict[str, Any] = model.encoder_options(**options).model_dump()
-        self.encoder = model.make_encoder(look_ahead=look_ahead, **self.options)
+        self.encoder = model.make_encoder(look_ahead=self.look_ahead, **self.options)
         self.register_forward_pre_hook(_show_to_pyro)
 
     def head(self, dim: int, extra: int = 0) -> GaussianHead:

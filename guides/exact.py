@@ -6,7 +6,7 @@ from pyro.distributions import MultivariateNormal
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from ppl_models.data.vectors import VectorBatch
+from ppl_models.data.vector_documents import VectorBatch
 from ppl_models.distributions.chain import MarkovChain
 from ppl_models.errors import InputError
 from ppl_models.models.linear_gaussian import LinearGaussian

@@ -33,7 +33,7 @@ class Flow(EncoderGuide):
     """
 
     def __init__(self, model: Any, flows: int = 2, **options: Any) -> None:
-        super().__init__(model, look_ahead=False, **options)
+        super().__init__(model, **options)
         flows = self.options["flows"] = _Options.parse({"flows": flows}).flows
         self.global_head = self.head(model.global_dim)
         self.local_head = self.head(model.local_dim)

@@ -26,7 +26,7 @@ class LowRank(EncoderGuide):
     """
 
     def __init__(self, model: Any, rank: int = 8, **options: Any) -> None:
-        super().__init__(model, look_ahead=False, **options)
+        super().__init__(model, **options)
         rank = self.options["rank"] = _Options.parse({"rank": rank}).rank
         self.global_head = self.head(model.global_dim)
         self.local_head = self.head(model.local_dim)

@@ -15,7 +15,7 @@ class MeanField(EncoderGuide):
     """The options are those of `EncoderGuide`."""
 
     def __init__(self, model: Any, **options: Any) -> None:
-        super().__init__(model, look_ahead=False, **options)
+        super().__init__(model, **options)
         self.global_head = self.head(model.global_dim)
         self.local_head = self.head(model.local_dim)
         self.to(model.device)

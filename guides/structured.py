@@ -22,8 +22,10 @@ class Structured(EncoderGuide):
     `EncoderGuide`.
     """
 
+    look_ahead = True
+
     def __init__(self, model: Any, **options: Any) -> None:
-        super().__init__(model, look_ahead=True, **options)
+        super().__init__(model, **options)
         self.global_head = self.head(model.global_dim)
         self.evidence = self.head(model.local_dim, extra=model.global_dim + model.local_dim)
         self.to(model.device)

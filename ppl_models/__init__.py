@@ -5,15 +5,18 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ppl_models.data.corpus import Corpus
+    from ppl_models.data.vectors import Vectors
     from ppl_models.distributions.chain import MarkovChain
     from ppl_models.distributions.padded import Padded
     from ppl_models.errors import InputError
     from ppl_models.infer.check import check_guide
+    from ppl_models.infer.components import ComponentELBO
     from ppl_models.infer.elbo import ELBO
     from ppl_models.infer.estimators import estimate
     from ppl_models.infer.faults import GuideError
     from ppl_models.infer.iwae import IWAE
     from ppl_models.infer.schedules import CyclicalSchedule, LinearSchedule
+    from ppl_models.models.gmvae import GMVAE
     from ppl_models.models.ht_hvae import HTHVAE
     from ppl_models.models.ht_vae import HTVAE
     from ppl_models.models.linear_gaussian import LinearGaussian
@@ -27,10 +30,12 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ELBO",
+    "GMVAE",
     "HTHVAE",
     "HTVAE",
     "IWAE",
     "LM",
+    "ComponentELBO",
     "Corpus",
     "CyclicalSchedule",
     "GaussianHead",
@@ -43,6 +48,7 @@ __all__ = [
     "MixturePrior",
     "Padded",
     "Run",
+    "Vectors",
     "check_guide",
     "compare",
     "estimate",
@@ -52,9 +58,11 @@ __all__ = [
 
 # Each name is imported on first use, so that `ppl-models --help` does not wait for torch.
 _MODULES = {
+    "ComponentELBO": "infer.components",
     "Corpus": "data.corpus",
     "CyclicalSchedule": "infer.schedules",
     "ELBO": "infer.elbo",
+    "GMVAE": "models.gmvae",
     "GaussianHead": "nets.gaussian",
     "GuideError": "infer.faults",
     "HTHVAE": "models.ht_hvae",
@@ -69,6 +77,7 @@ _MODULES = {
     "MixturePrior": "models.priors",
     "Padded": "distributions.padded",
     "Run": "runs.run",
+    "Vectors": "data.vectors",
     "check_guide": "infer.check",
     "compare": "runs.comparing",
     "estimate": "infer.estimators",

@@ -129,3 +129,11 @@ def planted_tokenizer():
     tokenizer = Tokenizer(models.WordLevel({w: i for i, w in enumerate(words)}, unk_token="by"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token=END, eos_token=END)
+
+
+def blobs(n, seed=0):
+    """[n, 8] vectors around four far centres, and the number of each one's centre."""
+    generator = torch.Generator().manual_seed(seed)
+    centres = 5 * torch.randn(4, 8, generator=torch.Generator().manual_seed(0))
+    labels = torch.randint(4, [n], generator=generator)
+    return centres[labels] + torch.randn(n, 8, generator=generator), labels

@@ -8,7 +8,7 @@ import ppl_models as ppl
 ROOT = Path(__file__).parent.parent
 ORDER = [
     *("errors", "settings", "hardware", "seeding", "data", "nets", "distributions", "models"),
-    *("guides", "metrics", "infer", "train", "recipes", "runs", "cli"),
+    *("guides", "metrics", "infer", "train", "regularize", "recipes", "runs", "cli"),
 ]
 
 

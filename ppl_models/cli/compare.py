@@ -1,13 +1,14 @@
 """`ppl-models compare`"""
 
 import json
+from itertools import cycle
 from typing import Any
 
 import pandas as pd
 import torch
 
 from ppl_models.cli.opening import open_run, read_for
-from ppl_models.errors import InputError
+from ppl_models.errors import InputError, counted
 from ppl_models.recipes.options import Scoring
 from ppl_models.runs.comparing import compare
 from ppl_models.runs.run import Run
@@ -19,13 +20,13 @@ _HEADINGS = {"elbo": "ELBO", "log_likelihood": "log p(x)", "ess": "ESS"}
 
 def run(given: dict[str, Any]) -> dict[str, Any]:
     scoring = Scoring.pick(given).model_dump()
-    files = {choice.rpartition(":")[2]: choice for choice in given.pop("guide", [])}
+    abouts = {folder: StoredRun(folder).index["guide"] for folder in given["runs"]}
+    for folder in (folder for folder, about in abouts.items() if about is None):
+        raise InputError(f"{folder} has no guide to compare. See `evaluate --against`.")
+    files = _files_by_run(abouts, given.pop("guide", []))
     first, guides = None, {}
-    for folder in given["runs"]:
-        about = StoredRun(folder).index["guide"]
-        if about is None:
-            raise InputError(f"{folder} has no guide to compare. See `evaluate --against`.")
-        own = {"guide": files[about["name"]]} if about["custom"] and about["name"] in files else {}
+    for folder, about in abouts.items():
+        own = {"guide": files[folder]} if folder in files else {}
         opened = open_run({**given, "run": folder, **own})
         if first is None:
             first = opened
@@ -43,11 +44,26 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
     return {"guides": rows, "documents": len(corpus), "skipped": len(corpus.skipped), **scoring}
 
 
+def _files_by_run(abouts: dict[str, Any], choices: list[str]) -> dict[str, str]:
+    """One file serves every run of its class's name. Several of one name go in the runs' order."""
+    files: dict[str, str] = {}
+    for name in {choice.rpartition(":")[2] for choice in choices}:
+        own = [choice for choice in choices if choice.rpartition(":")[2] == name]
+        runs = [run for run, about in abouts.items() if about["custom"] and about["name"] == name]
+        if not runs or len(own) not in (1, len(runs)):
+            raise InputError(
+                f"--guide names {name} {counted(len(own), 'time')}, and it is the custom guide of "
+                f"{counted(len(runs), 'run')}. Give it once, or for each of them in their order."
+            )
+        files |= dict(zip(runs, cycle(own)))
+    return files
+
+
 def _same_model(one: Run, other: Run) -> bool:
     ours, theirs = weights_of(one.model), weights_of(other.model)
-    return (
-        (one.model.conditional, ours.keys()) == (other.model.conditional, theirs.keys())
-    ) and all(torch.equal(ours[name], theirs[name]) for name in ours)
+    return ((one.model.options, ours.keys()) == (other.model.options, theirs.keys())) and all(
+        torch.equal(ours[name], theirs[name]) for name in ours
+    )
 
 
 def show(result: dict[str, Any]) -> str:

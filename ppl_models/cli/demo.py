@@ -60,7 +60,7 @@ def show(result: dict[str, Any]) -> str:
     )
     return (
         f"\nPerplexity on {n} held-out paragraphs (lower is better):\n{table(rows)}\n"
-        f"KL: {kl_levels(result['kl_global'] / n, result['kl_local'] / n)}\n\n"
+        f"KL: {kl_levels(result, n, 'document')}\n\n"
         f"New paragraphs, from the prior:\n\n{numbered(result['texts'])}\n\n"
         "Steering. The decoder sees the given text's latents, and none of its words:\n\n"
         f"{pairs}"

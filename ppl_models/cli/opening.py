@@ -4,8 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ppl_models.data.corpus import Corpus
-from ppl_models.data.options import Lengths
+from ppl_models.data.options import Lengths, MatrixReading, Reading
 from ppl_models.data.prepared import part_names
 from ppl_models.errors import InputError
 from ppl_models.recipes.guide_lookup import find_guide
@@ -27,11 +26,16 @@ def open_run(
     return load(given[run], guide=guide_class, device=given.get("device", "auto"))
 
 
-def read_for(runs: Sequence[Run], path: str, given: Mapping[str, Any]) -> Corpus:
+def read_for(runs: Sequence[Run], path: str, given: Mapping[str, Any]) -> Any:
     """The documents that every run keeps. Columns default to those that the runs trained on."""
     defaults: dict[str, Any] = {"part": "test"} if part_names(Path(path)) else {}
     for each in reversed(runs):
         defaults |= trained_columns(each.settings)
+    foreign = {*Reading.model_fields, *MatrixReading.model_fields} - {
+        *runs[0].recipe.reading.model_fields
+    }
+    for name in sorted(foreign & given.keys()):
+        raise InputError(f"{name} is not a setting for the data of {runs[0].model.kind}.")
     corpus = runs[0].recipe.read(path, {**defaults, **given})
     corpus = runs[0].model.fitting(corpus, Lengths.pick(given))
     for other in runs[1:]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ppl_models.errors import InputError
+from ppl_models.guides import EncoderGuide
 from ppl_models.models.options import EncoderOptions
 from ppl_models.recipes.guide_lookup import find_guide
 from ppl_models.recipes.recipe import Recipe
@@ -46,11 +47,11 @@ def start_from(
 
 
 def _guide_defaults(about: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The same guide keeps its options. Another of ours keeps the encoder's, to start from it."""
+    """The same guide keeps its options. An EncoderGuide keeps the encoder's, to start from it."""
     choice = settings.get("guide", about["name"])
     if choice.rpartition(":")[2] == about["name"]:
         kept = about["options"]
-    elif ":" in choice or "encoder" in settings:
+    elif "encoder" in settings or EncoderGuide not in getattr(find_guide(choice), "__mro__", ()):
         kept = {}
     else:
         kept = {

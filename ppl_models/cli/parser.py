@@ -4,13 +4,13 @@ from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError
 from collections.abc import Collection
 from typing import Any, NoReturn
 
-from ppl_models.data.options import Lengths, Reading
-from ppl_models.models.options import EncoderOptions, LatentOptions
+from ppl_models.data.options import Lengths, MatrixReading, Reading
+from ppl_models.models.options import Conditioning, EncoderOptions, GMVAEOptions, LatentOptions
 from ppl_models.nets.options import Sampling
 from ppl_models.recipes import MODELS
-from ppl_models.recipes.options import GuideChoice, Scoring
+from ppl_models.recipes.options import SCORING_FLAGS, GuideChoice, Scoring, VectorGuideChoice
 from ppl_models.settings import Settings
-from ppl_models.train.options import Training
+from ppl_models.train.options import GMVAETraining, Training
 
 _DATA = (
     "a .jsonl, .csv, .tsv, .parquet or .txt file (or .gz), a folder of .txt, or a prepared corpus"
@@ -71,10 +71,15 @@ def _train(command: ArgumentParser) -> None:
         "--from", metavar="RUN", help="start from this run's model, and what fits of its guide"
     )
     command.add_argument("--config", metavar="FILE.toml", help="any settings below; flags win")
-    _add(command.add_argument_group("training"), Training)
-    model = command.add_argument_group("the model and its guide")
+    training = command.add_argument_group("training")
+    _add(training, Training)
+    _add(training, GMVAETraining, whose="gmvae")
+    model = command.add_argument_group("ht-hvae, ht-vae and lm")
     for group in (LatentOptions, GuideChoice, EncoderOptions):
         _add(model, group)
+    gmvae = command.add_argument_group("gmvae")
+    for each in (GMVAEOptions, Conditioning, VectorGuideChoice, MatrixReading):
+        _add(gmvae, each, whose="gmvae")
     _add_reading(command)
 
 
@@ -140,12 +145,13 @@ def _rewrite(command: ArgumentParser) -> None:
 
 def _add_scoring(command: ArgumentParser) -> None:
     command.add_argument("data", metavar="DATA", help=_DATA)
-    _add(command, Scoring, only=["particles", "estimator", "refine", "seed"])
+    _add(command, Scoring, only=SCORING_FLAGS)
     command.add_argument(
         "--limit", type=_count, metavar="N", help="score the first N that are kept"
     )
     _add(command, Training, only=["device"])
     _add_reading(command)
+    _add(command.add_argument_group("reading a matrix, for gmvae"), MatrixReading)
 
 
 def _add_writing(command: ArgumentParser) -> None:
@@ -162,16 +168,24 @@ def _add_reading(command: ArgumentParser) -> None:
     _add(reading, Lengths)
 
 
-def _add(command: Any, group: type[Settings], only: Collection[str] | None = None) -> None:
-    """A flag for each setting. Values stay strings: the group converts and checks them."""
+def _add(
+    command: Any, group: type[Settings], only: Collection[str] | None = None, whose: str = ""
+) -> None:
+    """A flag for each setting. Values stay strings: the group converts and checks them.
+
+    If another model has the flag already, its help gains what differs for `whose`.
+    """
     for name, about in group.model_fields.items():
         if only is not None and name not in only:
             continue
         flag = f"--{name.replace('_', '-')}"
-        if about.annotation is bool:
+        default = "" if about.default is None else f" (default: {about.default})"
+        if (shared := command._option_string_actions.get(flag)) is not None:
+            new = [part for part in (about.description or "", default) if part not in shared.help]
+            shared.help += f". For {whose}: {''.join(new).strip(' ()')}" * bool(new)
+        elif about.annotation is bool:
             command.add_argument(flag, action="store_true", help=about.description)
         else:
-            default = "" if about.default is None else f" (default: {about.default})"
             metavar = name.rpartition("_")[2].upper()
             command.add_argument(flag, metavar=metavar, help=f"{about.description}{default}")
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -18,5 +19,7 @@ def numbered(texts: Sequence[str], labels: Sequence[object] | None = None) -> st
     return "\n\n".join(f"[{label}] {text}" for label, text in zip(labels, shown, strict=True))
 
 
-def kl_levels(kl_global: float, kl_local: float) -> str:
-    return f"{kl_global:.2f} global + {kl_local:.2f} local nats a document"
+def kl_levels(result: Mapping[str, Any], count: int, noun: str) -> str:
+    """Each KL in `result`, over `count`. Empty if it has none."""
+    levels = [f"{kl / count:.2f} {name[3:]}" for name, kl in result.items() if name[:3] == "kl_"]
+    return f"{' + '.join(levels)} nats a {noun}" if levels else ""

@@ -10,7 +10,7 @@ from pydantic import create_model
 from ppl_models.cli.opening import trained_columns
 from ppl_models.cli.origins import reopen, start_from
 from ppl_models.cli.printing import kl_levels, table
-from ppl_models.data.options import Lengths, Reading
+from ppl_models.data.options import Lengths
 from ppl_models.data.prepared import part_names
 from ppl_models.errors import InputError, counted
 from ppl_models.hardware import pick_device, pick_precision
@@ -21,7 +21,7 @@ from ppl_models.runs.run import Run
 from ppl_models.runs.store import StoredRun
 from ppl_models.seeding import seeded
 from ppl_models.train.logs import summarise
-from ppl_models.train.options import BUDGETS, Training
+from ppl_models.train.options import BUDGETS
 from ppl_models.train.snapshots import claim
 
 
@@ -36,10 +36,9 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
         raise InputError("--from and --out name one folder. To go on with a run, use --resume.")
     with claim(folder, replace=resume or overwrite):
         stored = run_to_resume(folder, resume, overwrite)
-        training = {
-            name: value for name, value in settings.items() if name in Training.model_fields
-        }
-        options = training_options(training, stored, recipe.defaults)
+        names = recipe.training.model_fields
+        training = {name: value for name, value in settings.items() if name in names}
+        options = training_options(training, stored, recipe.training)
         device = pick_device(options.device)
         if stored is not None:
             settings = stored.settings["reading"] | settings
@@ -61,13 +60,19 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
         )
         precision = str(pick_precision(options.precision, device)).removeprefix("torch.")
         print(f"Training {kind} on {device} in {precision}.")
-        reading = Reading.pick(settings).model_dump() | lengths.model_dump()
+        reading = recipe.reading.pick(settings).model_dump() | lengths.model_dump()
         trained = Run(model, guide, settings=training)
         finished = train_run(trained, train, valid, folder, stored, reading=reading)
     sizes = {
         name: trained.settings["data"][name] for name in ("documents", "valid_documents", "skipped")
     }
-    return {**summarise(trained.history), **sizes, "finished": finished, "run": str(folder)}
+    return {
+        **summarise(trained.history),
+        **sizes,
+        "finished": finished,
+        "run": str(folder),
+        "model": kind,
+    }
 
 
 def _settings(kind: str, recipe: Recipe, flags: dict[str, Any]) -> dict[str, Any]:
@@ -81,7 +86,7 @@ def _settings(kind: str, recipe: Recipe, flags: dict[str, Any]) -> dict[str, Any
         from_file = {name.replace("-", "_"): value for name, value in written.items()}
     if flags.keys() & set(BUDGETS):
         from_file = {name: value for name, value in from_file.items() if name not in BUDGETS}
-    groups: Any = (Training, Lengths, *recipe.groups)
+    groups: Any = (recipe.training, Lengths, recipe.reading, *recipe.groups)
     return (
         create_model(kind, __base__=groups).parse(from_file | flags).model_dump(exclude_unset=True)
     )
@@ -103,18 +108,19 @@ def _read(
 
 
 def show(result: dict[str, Any]) -> str:
+    document, token = ("vector", "vector") if result["model"] == "gmvae" else ("document", "token")
     rows = {
-        "data": f"{counted(result['documents'], 'document')} for training, "
+        "data": f"{counted(result['documents'], document)} for training, "
         f"{result['valid_documents']:,} for validation, {result['skipped']:,} skipped",
-        "trained": f"{counted(result['steps'], 'step')}, {counted(result['tokens'], 'token')}, "
+        "trained": f"{counted(result['steps'], 'step')}, {counted(result['tokens'], token)}, "
         f"{result['seconds']:,.0f} s",
     }
     if result["stage"] == "topics":
         rows["trained"] += ", all in the stage without the decoder"
     if result["loss"] is not None:
-        rows["loss"] = f"{result['loss']:.3f} nats a token, over the last steps"
-    if "kl_global" in result:
-        rows["KL"] = kl_levels(result["kl_global"], result["kl_local"])
+        rows["loss"] = f"{result['loss']:.3f} nats a {token}, over the last steps"
+    if levels := kl_levels(result, 1, document):
+        rows["KL"] = levels
     if result["best_step"] is not None:
         best = f"{result['valid_loss']:.3f} at step {result['best_step']:,}"
         rows["validation"] = f"{best}, whose weights are the ones that load"

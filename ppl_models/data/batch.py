@@ -34,6 +34,10 @@ class Batch:
         return f"<Batch of {counted(len(self), 'document')}, {counted(self.token_count, 'token')}>"
 
     @property
+    def device(self) -> torch.device:
+        return self.tokens.device
+
+    @property
     def sentences(self) -> list[list[str]]:
         return [
             [document.text[a:b].strip() for a, b in pairwise([0, *encoding.text_breaks, None])]

@@ -1,4 +1,4 @@
-"""Settings for reading a corpus, and for choosing among its documents."""
+"""Settings for reading a corpus or a matrix, and for choosing among documents."""
 
 import codecs
 from typing import Literal, Self
@@ -48,3 +48,10 @@ class Lengths(Settings):
         if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
             raise ValueError("min_tokens is above max_tokens, so no document could be kept.")
         return self
+
+
+class MatrixReading(Settings):
+    dataset: str | None = Field(None, description="the matrix's name, if an HDF5 file has several")
+    condition: str | None = Field(
+        None, description="a matrix of conditions: its name in that file, or another file"
+    )

@@ -48,8 +48,9 @@ def part_names(path: Path) -> list[str]:
     """The parts that `prepare --split` made. Any other DATA has none."""
     if not is_prepared(path):
         return []
-    with _open(path) as file:
-        return [name for name in file.attrs["parts"] if name != "all"]
+    with _explained(path), h5py.File(path) as file:
+        is_corpus = str(file.attrs.get("kind")) == KIND
+        return [name for name in file.attrs["parts"] if name != "all"] if is_corpus else []
 
 
 def read_prepared(path: Path, reading: Reading) -> tuple[list[Document], list[Skip]]:
@@ -82,12 +83,17 @@ def _write_json(file: h5py.File, name: str, items: Sequence[object]) -> None:
 
 @contextmanager
 def _open(path: Path) -> Iterator[h5py.File]:
+    with _explained(path), h5py.File(path) as file:
+        if str(file.attrs.get("kind")) != KIND:
+            raise InputError(f"{path} is an HDF5 file, but not one that `prepare` wrote.")
+        if file.attrs["format"] > FORMAT:
+            raise InputError(f"{path} was written by a newer ppl-models. Upgrade to read it.")
+        yield file
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
     try:
-        with h5py.File(path) as file:
-            if file.attrs.get("kind") != KIND:
-                raise InputError(f"{path} is an HDF5 file, but not one that `prepare` wrote.")
-            if file.attrs["format"] > FORMAT:
-                raise InputError(f"{path} was written by a newer ppl-models. Upgrade to read it.")
-            yield file
+        yield
     except (OSError, KeyError, json.JSONDecodeError) as error:
-        raise InputError(f"{path} is damaged ({first_line(error)}). Prepare it again.") from error
+        raise InputError(f"{path} is damaged ({first_line(error)}). Make it again.") from error

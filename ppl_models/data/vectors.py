@@ -1,35 +1,161 @@
-"""Documents whose sentences are vectors, as the linear-Gaussian model has them."""
+"""`Vectors`: the rows of a matrix of any size, in order or shuffled, in bounded memory."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Self
+import copy
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import IterableDataset, get_worker_info
 
-from ppl_models.data.batch import prefix_mask
-from ppl_models.errors import counted
+from ppl_models.data.matrices import StoredMatrix, find_matrices
+from ppl_models.data.rows import Rows
+from ppl_models.errors import InputError, counted
+
+_POOL_NUMBERS = 2**24  # that are shuffled together: 64 MB
+_POOL_BLOCKS = 512  # runs of neighbouring rows in a pool, each from anywhere in the file
 
 
-@dataclass(frozen=True, repr=False)
-class VectorBatch:
-    documents: Sequence[Tensor]  # each [sentences, dim]
-    x: Tensor  # [documents, sentences, dim]: 0 at padding
-    sentence_mask: Tensor  # [documents, sentences]: False at padding
+class Vectors:
+    """From a [vectors, dim] array or tensor, or from a file with `Vectors.read`.
+
+    condition: a matrix with a row for each vector, for a conditional GMVAE.
+    """
+
+    skipped = ()  # unlike a corpus, since a bad row is an error
+
+    def __init__(self, x: Any, condition: Any = None) -> None:
+        self._x, self._condition = _as_matrix(x), _as_matrix(condition)
+        count, self.dim = _shape(self._x, "vectors")
+        self.condition_dim, self._range = 0, range(count)
+        if self._condition is not None:
+            conditions, self.condition_dim = _shape(self._condition, "conditions")
+            if conditions != count:
+                raise InputError(f"There are {count:,} vectors, but {conditions:,} conditions.")
 
     @classmethod
-    def of(cls, documents: Sequence[Tensor], like: Tensor) -> Self:
-        x = torch.nn.utils.rnn.pad_sequence(list(documents), batch_first=True).to(like)
-        mask = prefix_mask(torch.tensor([len(document) for document in documents]))
-        return cls(documents, x, mask.to(x.device))
+    def read(
+        cls, path: str | os.PathLike[str], dataset: str | None = None, condition: str | None = None
+    ) -> Self:
+        """Open a .npy or HDF5 file. Its rows are read only as they are needed.
 
-    def __len__(self) -> int:
-        return len(self.documents)
+        dataset: the matrix's name, if an HDF5 file has several.
+        condition: the name of another matrix in that file, or another file.
+        """
+        condition = None if condition is None else os.fspath(condition)
+        return cls(*find_matrices(Path(path).expanduser().absolute(), dataset, condition))
 
-    def __repr__(self) -> str:
-        return f"<Batch of {counted(len(self), 'document')}, {counted(self.token_count, 'vector')}>"
+    def shuffled(self, size: int, *, seed: int = 0) -> "Epoch":
+        """One epoch of batches, each with `x` and `condition`.
+
+        It is also a dataset for `DataLoader(..., batch_size=None, num_workers=n)`.
+        """
+        return Epoch(self, size, seed, np.empty(0, dtype=int))
+
+    def rows(self, index: np.ndarray | None = None) -> Rows:
+        """These rows, or all of them, in memory and in float32."""
+        index = np.arange(len(self)) if index is None else index
+        at = self._range.start + self._range.step * index
+        condition = None if self._condition is None else _take(self._condition, at)
+        return Rows(_take(self._x, at), condition)
+
+    def spread(self, most: int) -> np.ndarray:
+        """The indices of up to `most` evenly spaced rows."""
+        return np.linspace(0, len(self), min(most, len(self)), endpoint=False).astype(int)
+
+    def parts(self, size: int) -> list[Self]:
+        return [self[at : at + size] for at in range(0, len(self), size)]
+
+    def head(self, n: int) -> Self:
+        return self[:n]
 
     @property
-    def token_count(self) -> int:
-        """Training reports its loss for each of these."""
-        return sum(map(len, self.documents))
+    def fingerprint(self) -> str:
+        """SHA-256 of the size and of 1,024 rows, so that a large file need not be read."""
+        rows, digest = self.rows(self.spread(1024)), hashlib.sha256(str(len(self)).encode())
+        for part in (rows.x, rows.condition):
+            digest.update(b"" if part is None else part.numpy().tobytes())
+        return digest.hexdigest()
+
+    def __getitem__(self, index: slice) -> Self:
+        if not isinstance(index, slice):
+            raise TypeError("Vectors take a slice. For their numbers, use rows().x.")
+        part = copy.copy(self)
+        part._range = self._range[index]
+        return part
+
+    def __len__(self) -> int:
+        return len(self._range)
+
+    def __repr__(self) -> str:
+        return f"<{counted(len(self), 'vector')} of {counted(self.dim, 'dimension')}>"
+
+
+class Epoch(IterableDataset[Rows]):
+    """Every row once, but for those `left_out`. A loader's workers share the pools out."""
+
+    def __init__(self, vectors: Vectors, size: int, seed: int, left_out: np.ndarray) -> None:
+        if size < 1:
+            raise InputError(f"A batch has at least one vector, not {size}.")
+        self.vectors, self.size, self.seed, self.left_out = vectors, size, seed % 2**63, left_out
+        pool = max(size, _POOL_NUMBERS // (vectors.dim + vectors.condition_dim))
+        self._block, self._blocks = -(-pool // _POOL_BLOCKS), min(pool, _POOL_BLOCKS)
+
+    def __iter__(self) -> Iterator[Rows]:
+        worker = get_worker_info()
+        for number, index in enumerate(self._pools()):
+            if len(index) and (worker is None or number % worker.num_workers == worker.id):
+                rows = self.vectors.rows(index)
+                order = np.random.default_rng([self.seed, number]).permutation(len(rows))
+                yield from (rows[part] for part in torch.from_numpy(order).split(self.size))
+
+    def __len__(self) -> int:
+        return sum(-(-len(index) // self.size) for index in self._pools())
+
+    def _pools(self) -> Iterator[np.ndarray]:
+        starts = np.arange(0, len(self.vectors), self._block)
+        np.random.default_rng(self.seed).shuffle(starts)
+        for pool in np.array_split(starts, -(-len(starts) // self._blocks)):
+            index = (np.sort(pool)[:, None] + np.arange(self._block)).ravel()
+            yield index[(index < len(self.vectors)) & ~np.isin(index, self.left_out)]
+
+
+def _as_matrix(given: Any) -> Any:
+    if given is None or isinstance(given, StoredMatrix):
+        return given
+    if isinstance(given, str | os.PathLike):
+        raise InputError("Vectors takes a matrix. To read a file, use Vectors.read.")
+    return given.detach().cpu().float().numpy() if isinstance(given, Tensor) else np.asarray(given)
+
+
+def _opened(matrix: Any) -> AbstractContextManager[Any]:
+    return matrix.opened() if isinstance(matrix, StoredMatrix) else nullcontext(matrix)
+
+
+def _where(matrix: Any) -> str:
+    return f" in {matrix}" if isinstance(matrix, StoredMatrix) else ""
+
+
+def _shape(matrix: Any, name: str) -> tuple[int, int]:
+    with _opened(matrix) as array:
+        if array.ndim != 2 or array.dtype.kind not in "fiub" or 0 in array.shape:
+            raise InputError(
+                f"The {name}{_where(matrix)} must be real numbers of shape [vectors, dimensions], "
+                f"not {array.dtype} of shape {list(array.shape)}."
+            )
+        return array.shape
+
+
+def _take(matrix: Any, at: np.ndarray) -> Tensor:
+    """HDF5 is quick at slices and slow at lists of rows, so neighbours are read together."""
+    runs = np.split(at, np.flatnonzero(np.diff(at) != 1) + 1)
+    with _opened(matrix) as array:
+        taken = np.concatenate([array[run[0] : run[-1] + 1] for run in runs], dtype=np.float32)
+    for row in at[~np.isfinite(taken).all(1)]:
+        raise InputError(f"Row {row:,}{_where(matrix)} holds NaN or infinity, in float32.")
+    return torch.from_numpy(taken)

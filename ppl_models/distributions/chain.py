@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from ppl_models.distributions.padded import Padded
+from ppl_models.errors import InputError
 
 
 class MarkovChain(TorchDistribution):
@@ -58,7 +59,13 @@ class MarkovChain(TorchDistribution):
         contexts = self.context.expand(*sample_shape, *self.context.shape)
         chain = [self.start.expand(*contexts.shape[:-2], -1)]
         for context in contexts.unbind(-2):
-            step = self.step(chain[-1], context).expand(context.shape[:-1])
+            step = self.step(chain[-1], context)
+            if step.event_shape != self.event_shape[1:]:
+                raise InputError(
+                    f"A chain's step or transition gives the event shape {[*step.event_shape]}, "
+                    f"not {[*self.event_shape[1:]]}. Check its size, and .to_event(1)."
+                )
+            step = step.expand(context.shape[:-1])
             chain.append(step.rsample() if step.has_rsample else step.sample())
         z = torch.stack(chain[1:], -2)
         return torch.where(self.sentence_mask[..., None], z, torch.randn_like(z))

@@ -14,15 +14,17 @@ from torch import nn
 from ppl_models.errors import InputError
 from ppl_models.infer.check_density import (
     gradient_faults,
+    inverse_faults,
     nan_faults,
     rescoring_faults,
     rsample_faults,
+    scale_faults,
     stein_faults,
 )
-from ppl_models.infer.check_dependence import company_faults, order_faults
-from ppl_models.infer.check_sites import particle_faults, site_faults
+from ppl_models.infer.check_dependence import batch_norm_faults, company_faults, order_faults
+from ppl_models.infer.check_sites import particle_faults, sharing_faults, site_faults
 from ppl_models.infer.faults import WARNINGS, Fault, GuideError, Kind
-from ppl_models.infer.mode import in_mode
+from ppl_models.infer.mode import in_mode, own_parameters
 from ppl_models.infer.smc import require_sequential
 from ppl_models.infer.terms import closed_forms
 from ppl_models.infer.traces import Guide, Sites, latents_of, no_guide, run_sites, values_of
@@ -62,14 +64,16 @@ def check_guide(model: Any, guide: Guide, batch: Any) -> GuideReport:
 def checked(model: Any, guide: Guide, batch: Any, allowed: Collection[Kind]) -> GuideReport:
     if isinstance(guide, type) or not callable(guide):
         raise InputError("A guide is a callable of one batch, such as MeanField(model).")
+    _refuse(sharing_faults(model, guide))
     with _undisturbed(model, guide, batch):
         with in_mode(model, guide, training=True):
             prior, q = _sound(model, guide, batch)
             faults = [*rsample_faults(q), *gradient_faults(guide, batch)]
         is_amortised = not isinstance(guide, AutoGuide)  # an autoguide knows one batch alone
         with in_mode(model, guide, training=False):
-            faults += stein_faults(guide, batch)
-            if is_amortised:
+            no_inverse = list(inverse_faults(guide, batch))  # the checks below need one
+            faults += [*batch_norm_faults(guide), *(no_inverse or stein_faults(guide, batch))]
+            if is_amortised and not no_inverse:
                 with _shaken(guide):
                     faults += company_faults(model, guide, batch)
                     faults += order_faults(prior, guide, batch)
@@ -92,12 +96,14 @@ def _sound(model: Any, guide: Guide, batch: Any) -> tuple[Sites, Sites]:
     """The model's latent sites, at a draw of the guide, and the guide's sites."""
     _refuse(site_faults(model, guide, batch))
     q = run_sites(guide, batch)
-    _refuse(nan_faults(q))
+    _refuse([*scale_faults(q, "guide's"), *nan_faults(q)])
     names = latents_of(run_sites(model, batch))
     replayed = run_sites(model, batch, given=values_of(q))
     prior = {name: replayed[name] for name in names}
+    # Before the guide runs again: some flows can score their latest draw alone.
+    changing = [*rescoring_faults(q, "guide's"), *rescoring_faults(prior, "model's")]
     _refuse(particle_faults(guide, batch))
-    _refuse([*rescoring_faults(q, "guide's"), *rescoring_faults(prior, "model's")])
+    _refuse([*changing, *scale_faults(prior, "model's")])
     return prior, q
 
 
@@ -117,12 +123,15 @@ def _takes_smc(q: Sites) -> bool:
 @contextmanager
 def _undisturbed(model: Any, guide: Guide, batch: Any) -> Iterator[None]:
     """A fixed stream of its own, and running statistics put back afterwards."""
+    if not hasattr(batch, "device"):
+        raise InputError("This takes a batch, not documents. Make one with model.collate.")
     modules = nn.ModuleList(each for each in (model, guide) if isinstance(each, nn.Module))
     buffers = [(buffer, buffer.clone()) for buffer in modules.buffers()]
     with (
-        seeded(0, batch.sentence_mask.device),
+        seeded(0, batch.device),
         pyro.validation_enabled(False),  # so that a fault is there to be seen, and named
         torch.enable_grad(),
+        own_parameters(*modules),
         torch.backends.cudnn.flags(enabled=False),  # its RNNs round to TF32, by the batch's shape
     ):
         try:

@@ -61,6 +61,30 @@ def nan_faults(q: Sites) -> Iterator[Fault]:
             return  # later sites may only have caught it from this one
 
 
+def scale_faults(sites: Sites, whose: str) -> Iterator[Fault]:
+    for name, site in sites.items():
+        scaled = (torch.as_tensor(site["scale"]) != 1).any()
+        if scaled or not (site["mask"] is None or torch.as_tensor(site["mask"]).all()):
+            yield Fault(
+                "scale",
+                f'The {whose} "{name}" is under poutine.scale or poutine.mask, which would make '
+                "the likelihood wrong. Weigh the KL with beta, and handle padding with Padded.",
+            )
+
+
+@torch.no_grad()
+def inverse_faults(guide: Guide, batch: Any) -> Iterator[Fault]:
+    for name, site in run_sites(guide, batch).items():
+        try:
+            site["fn"].log_prob(site["value"].clone())
+        except (KeyError, NotImplementedError):  # as from Pyro's planar and radial flows
+            yield Fault(
+                "inverse",
+                f'The guide can score only its own latest draw of "{name}". It will train and '
+                "score, but its density and what that depends on could not be checked.",
+            )
+
+
 def rsample_faults(q: Sites) -> Iterator[Fault]:
     for name, site in latents_of(q).items():
         if not site["fn"].has_rsample:

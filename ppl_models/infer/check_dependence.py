@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributions import Normal
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from ppl_models.errors import first_line
 from ppl_models.infer.check_density import differ
@@ -18,7 +19,7 @@ _DRAWS = 8
 @torch.no_grad()
 def company_faults(model: Any, guide: Guide, batch: Any) -> Iterator[Fault]:
     """The same latents of a document are scored in several batches, and must score the same."""
-    counts = batch.sentence_mask.sum(1).tolist()
+    counts = [model.sentence_count(document) for document in batch.documents]
     order = sorted(range(len(batch)), key=counts.__getitem__)
     short, long = batch.documents[order[0]], batch.documents[order[-1]]
 
@@ -75,6 +76,17 @@ def _changes_at(at: int, guide: Guide, narrow: Any, wide: Any) -> bool:
     before = log_density(run_sites(guide, narrow, _DRAWS, given=values_of(drawn)))[:, at]
     after = log_density(run_sites(guide, wide, _DRAWS, given=given))[:, at] - padding
     return differ(after, before, drawn.values())
+
+
+def batch_norm_faults(guide: Guide) -> Iterator[Fault]:
+    parts = guide.named_modules() if isinstance(guide, nn.Module) else []
+    if names := [name for name, part in parts if isinstance(part, _BatchNorm)]:
+        yield Fault(
+            "batch norm",
+            f"In training, the guide's {names[0]} makes a document's result depend on the others "
+            "in its batch and on their padding, and it can fail on a batch of one. Scoring uses "
+            "its running averages, and is right. LayerNorm has none of these faults.",
+        )
 
 
 @torch.no_grad()

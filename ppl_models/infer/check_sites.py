@@ -1,8 +1,12 @@
 """Does a guide sample the model's sites, with their shapes, plates and supports?"""
 
 import re
+import traceback
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
+
+from torch import nn
 
 from ppl_models.distributions.support import POINT, support_of
 from ppl_models.errors import first_line
@@ -10,6 +14,7 @@ from ppl_models.infer.faults import Fault, GuideError
 from ppl_models.infer.traces import Guide, Site, Sites, latents_of, run_sites
 
 _PARTICLES = 11  # unlikely to be any other size, which would hide a fault
+_LIBRARIES = {"torch", "pyro", "ppl_models"}
 
 
 def site_faults(model: Any, guide: Guide, batch: Any) -> Iterator[Fault]:
@@ -20,6 +25,8 @@ def site_faults(model: Any, guide: Guide, batch: Any) -> Iterator[Fault]:
         if found := re.search(r"Shape mismatch inside plate\(.*\) at site (\S+)", str(error)):
             raise GuideError([_misfit(found[1], prior.get(found[1]), first_line(error))]) from None
         raise
+    except (RuntimeError, IndexError, TypeError) as error:
+        raise GuideError([_crash(error)]) from error
     for name in (name for name in prior if name not in q or q[name]["is_observed"]):
         yield Fault(
             "missing",
@@ -36,6 +43,30 @@ def site_faults(model: Any, guide: Guide, batch: Any) -> Iterator[Fault]:
                 f'The guide has a site "{name}" that is no latent of the model, which has '
                 f"{', '.join(prior)}. Rename or remove it: it would change the bound.",
             )
+
+
+def sharing_faults(model: Any, guide: Guide) -> Iterator[Fault]:
+    modules = [each for each in (model, guide) if isinstance(each, nn.Module)]
+    if len(modules) == 2 and set(model.parameters()) & set(guide.parameters()):
+        yield Fault(
+            "gradient",
+            "The guide shares parameters with the model. Have it read what it needs from the "
+            "model in __init__, or subclass EncoderGuide, which holds the model unregistered.",
+        )
+
+
+def _crash(error: Exception) -> Fault:
+    frames = traceback.extract_tb(error.__cause__.__traceback__ if error.__cause__ else None)
+    frames = frames or traceback.extract_tb(error.__traceback__)
+    own = [each for each in frames if not {*Path(each.filename).parts} & _LIBRARIES]
+    where = f" in line {own[-1].lineno} of {own[-1].filename}" if own else ""
+    fix = (
+        "Take its distributions from pyro.distributions, not from torch's."
+        if "object is not callable" in str(error)
+        else "z_t is [documents, dim] and z is [documents, sentences, dim], so z_t needs "
+        "unsqueeze(-2) to meet the sentences."
+    )
+    return Fault("shape", f"The guide fails{where} ({first_line(error)}). {fix}")
 
 
 def particle_faults(guide: Guide, batch: Any) -> Iterator[Fault]:

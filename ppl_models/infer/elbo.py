@@ -36,7 +36,7 @@ class ELBO(Bound):
     ) -> None:
         for name, given in (("beta", beta), ("free_bits", free_bits)):
             for each in given.values() if isinstance(given, Mapping) else [given]:
-                if not callable(each):
+                if name == "free_bits" or not callable(each):
                     _checked(name, each)
         super().__init__(**options)
         self.beta, self.free_bits, self.step = beta, free_bits, 0
@@ -72,7 +72,7 @@ class ELBO(Bound):
         return self.beta[site]
 
 
-def _checked(name: str, value: float) -> float:
-    if not 0 <= value < math.inf:
-        raise InputError(f"{name} must be 0 or more, not {value}.")
+def _checked(name: str, value: Beta) -> float:
+    if callable(value) or not 0 <= value < math.inf:
+        raise InputError(f"{name} must be a number of 0 or more, not {value}.")
     return float(value)

@@ -18,7 +18,8 @@ from ppl_models.infer.weights import effective_size, is_loose, log_mean, pareto_
 from ppl_models.nets.precision import allow_precision
 
 _CHUNK_TOKENS = 2048  # that the decoder takes at a time, over a chunk's particles
-_CHUNK_VECTORS = 2**18
+_CHUNK_NUMBERS = 2**19
+_ROOM = 2**8
 _PARTICLES_A_DRAW = 8  # SMC's particles are not draws from the guide, so the ELBO needs its own
 
 
@@ -53,7 +54,7 @@ def run_estimator(model: Any, guide: Guide | None, batch: Any, options: Estimati
         require_sequential(run_sites(guide, batch))
     if options.refine:
         # Any guide gives a valid bound, so the search for one need not be precise.
-        with allow_precision(pick_precision("auto", batch.sentence_mask.device)):
+        with allow_precision(pick_precision("auto", batch.device)):
             guide = refine(model, guide, batch, options.refine)
     draws = math.ceil(particles / _PARTICLES_A_DRAW) if sequential else particles
     log_weights, kl = importance_weights(model, guide, batch, draws, chunk_for(batch))
@@ -62,11 +63,14 @@ def run_estimator(model: Any, guide: Guide | None, batch: Any, options: Estimati
         k = torch.full_like(ess, math.nan)
     else:
         log_likelihood, ess, k = (of(log_weights) for of in (log_mean, effective_size, pareto_k))
-    return Estimate(log_likelihood, log_weights.mean(0), kl, ess, k, is_loose(ess, k, particles))
+    loose = is_loose(ess, k, particles) | (particles == 1 and bool(kl))  # one can show nothing
+    return Estimate(log_likelihood, log_weights.mean(0), kl, ess, k, loose)
 
 
 def chunk_for(batch: Any) -> int:
     """How many particles to score at a time."""
     if hasattr(batch, "tokens"):
         return max(1, _CHUNK_TOKENS // batch.tokens.numel())
-    return max(1, _CHUNK_VECTORS // batch.sentence_mask.numel())
+    # A GMVAE has a z for each component, so each of its vectors is given room for many numbers.
+    numbers = batch.x.numel() if hasattr(batch, "sentence_mask") else _ROOM * len(batch)
+    return max(1, _CHUNK_NUMBERS // numbers)

@@ -12,14 +12,18 @@ Kind = Literal[
     "plate",
     "support",
     "rsample",
+    "scale",
     "density",
     "gradient",
     "nan",
     "documents",
     "padding",
     "dependency",
+    "batch norm",
+    "inverse",
 ]
-WARNINGS: set[Kind] = {"padding", "dependency"}  # the guide still gives right numbers
+# With these the guide still gives right numbers.
+WARNINGS: set[Kind] = {"padding", "dependency", "batch norm", "inverse"}
 
 
 class Fault(NamedTuple):

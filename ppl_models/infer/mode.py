@@ -1,9 +1,33 @@
 """Switch dropout, or gradients, on or off for a while."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
+import pyro
 from torch import nn
+
+
+def own_parameters(*callables: object) -> AbstractContextManager[object]:
+    """Else a PyroModule takes, and keeps, whatever Pyro's store holds under its weights' names."""
+    modules = nn.ModuleList(each for each in callables if isinstance(each, nn.Module))
+    taken = tuple(
+        name.removesuffix("_unconstrained")
+        for part in modules.modules()
+        if isinstance(part, pyro.nn.PyroModule)
+        for name, _ in part.named_parameters()
+    )
+    if not taken:
+        return nullcontext()
+    store = pyro.get_param_store()
+    others = {
+        part: {
+            name: each
+            for name, each in held.items()
+            if not name.replace("$$$", ".").endswith(taken)
+        }
+        for part, held in store.get_state().items()
+    }
+    return store.scope(others)
 
 
 @contextmanager
@@ -14,7 +38,8 @@ def in_mode(*callables: object, training: bool) -> Iterator[None]:
     for module in modules:
         module.train(training)
     try:
-        yield
+        with nullcontext() if training else own_parameters(*modules):
+            yield
     finally:
         for part, was_training in before:
             part.training = was_training

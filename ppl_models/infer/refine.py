@@ -1,5 +1,7 @@
 """Refinement: SVI on each document's own variational parameters, starting from a guide's."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -13,13 +15,14 @@ from ppl_models.distributions.chain import MarkovChain
 from ppl_models.distributions.normal_form import is_normal
 from ppl_models.distributions.padded import Padded
 from ppl_models.distributions.support import REAL, support_of
-from ppl_models.infer.elbo import ELBO
 from ppl_models.infer.mode import frozen
 from ppl_models.infer.moments import guide_moments
-from ppl_models.infer.traces import Guide, Site, run_sites
+from ppl_models.infer.traces import Guide, Site, log_density, run_sites, values_of
 
 _DRAWS = 64  # for the guide's moments
-_MOST_RATE = 0.1  # in the guide's standard deviations, so that it suits any model
+# In the guide's standard deviations, so that they suit any model:
+_MOST_RATE = 0.3
+_SMALL_SLOPE = 1.0  # nats. Adam would take as long a step for a slope that is only noise
 
 
 class Moves(Messenger):
@@ -45,6 +48,18 @@ class Moves(Messenger):
             for _ in range(2)
         )
 
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """In this block the moves take no gradient."""
+        live = self.shifts, self.log_stretches
+        self.shifts, self.log_stretches = (
+            {name: each.detach() for name, each in moves.items()} for moves in live
+        )
+        try:
+            yield
+        finally:
+            self.shifts, self.log_stretches = live
+
     def _pyro_sample(self, site: Site) -> None:
         if (name := site["name"]) in self.moments:
             (mean, scale), stretch = self.moments[name], self.log_stretches[name].exp()
@@ -55,15 +70,28 @@ class Moves(Messenger):
 def refine(model: Any, guide: Guide, batch: Any, steps: int) -> Guide:
     """Adam on the ELBO, at a falling rate. No weight of the model or the guide changes."""
     with frozen(model, guide), torch.enable_grad():
-        moves, elbo = Moves(guide, batch), ELBO()
+        moves = Moves(guide, batch)
         refined, own = moves(guide), [*moves.shifts.values(), *moves.log_stretches.values()]
-        adam = torch.optim.Adam(own, betas=(0.5, 0.99))
+        adam = torch.optim.Adam(own, betas=(0.5, 0.99), eps=_SMALL_SLOPE)
         for step in range(steps):
             adam.param_groups[0]["lr"] = _MOST_RATE * (1 - step / steps)
             adam.zero_grad()
-            elbo.differentiable_loss(model, refined, batch).backward(inputs=own)
+            _loss(model, moves, refined, batch).backward(inputs=own)
             adam.step()
     return refined
+
+
+def _loss(model: Any, moves: Moves, refined: Guide, batch: Any) -> Tensor:
+    """The negative ELBO, with a gradient through the draws alone (Roeder et al., 2017).
+
+    Its noise vanishes as the guide nears the posterior, so a good guide is left where it is.
+    """
+    q = run_sites(refined, batch)
+    log_q = log_density(q)
+    with moves.held(), suppress(KeyError, NotImplementedError):  # a flow may have no inverse
+        if len(q) == len(moves.shifts):  # else some site is made from others, as in an autoguide
+            log_q = log_density(run_sites(refined, batch, given=values_of(q)))
+    return (log_q - log_density(run_sites(model, batch, given=values_of(q)))).sum()
 
 
 def _moved(distribution: Any, offset: Tensor, stretch: Tensor) -> Distribution:

@@ -1,5 +1,6 @@
 """The spread over documents of a perplexity, and of a comparison between two."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -13,15 +14,21 @@ class Interval(NamedTuple):
     high: float
 
 
+def bootstrap(statistic: Callable[[np.ndarray], float], documents: int, seed: int) -> Interval:
+    """`statistic` is given documents' indices. The interval holds 95% of its resampled values."""
+    random = np.random.default_rng(seed % 2**63)
+    resampled = [statistic(random.integers(documents, size=documents)) for _ in range(_RESAMPLES)]
+    low, high = np.nanquantile(resampled, [0.025, 0.975]).tolist()
+    return Interval(float(statistic(np.arange(documents))), low, high)
+
+
 def perplexity_ratio(
     log_p: np.ndarray, other_log_p: np.ndarray, tokens: np.ndarray, seed: int
 ) -> Interval:
     """One perplexity over the other, with a 95% interval from a paired bootstrap of documents."""
     gap = other_log_p - log_p
-    random = np.random.default_rng(seed)
-    resamples = (random.integers(len(gap), size=len(gap)) for _ in range(_RESAMPLES))
-    low, high = np.quantile([gap[i].sum() / tokens[i].sum() for i in resamples], [0.025, 0.975])
-    return Interval(*np.exp([gap.sum() / tokens.sum(), low, high]).tolist())
+    logs = bootstrap(lambda at: gap[at].sum() / tokens[at].sum(), len(gap), seed)
+    return Interval(*np.exp(logs).tolist())
 
 
 def perplexity_error(log_p: np.ndarray, tokens: np.ndarray) -> float | None:

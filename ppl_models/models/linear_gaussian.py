@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from ppl_models.data.batch import shuffled_groups
-from ppl_models.data.vectors import VectorBatch
+from ppl_models.data.vector_documents import VectorBatch
 from ppl_models.distributions.chain import MarkovChain
 from ppl_models.errors import InputError
 from ppl_models.models.options import EncoderOptions

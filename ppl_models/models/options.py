@@ -1,7 +1,7 @@
-"""The settings that build a text model and its guide."""
+"""The settings that build a model and its guide."""
 
 import os
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
@@ -51,3 +51,54 @@ class EncoderOptions(Settings):
     )
     encoder_width: int = Field(256, ge=4, multiple_of=4, description="of the guide's features")
     encoder_layers: int = Field(2, ge=1, description="in each of the guide's Transformers")
+
+
+class GMVAEOptions(Settings):
+    preset: Literal["pca", "paper"] = Field(
+        "pca", description="or paper: deep networks on raw vectors, with no start from PCA"
+    )
+    z_dim: int | None = Field(
+        None, ge=1, description="of the GMVAE's z; if not set, half of x's, up to 150"
+    )
+    w_dim: int = Field(16, ge=1, description="of its w")
+    components: int = Field(20, ge=1, description="of its mixture")
+    hidden: int = Field(256, ge=1, description="the width of its networks")
+    depth: int = Field(3, ge=1, description="their linear layers")
+    gmvae_dropout: float = Field(0.0, ge=0, lt=1, description="in them, while they train")
+    noise_variance: float | None = Field(
+        None, gt=0, description="of p(x | z), as a variance; if not set, it is learned"
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_preset(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return cls.paper | given if given.get("preset") == "paper" else given
+
+    paper: ClassVar[dict[str, Any]] = {
+        **{"z_dim": 150, "w_dim": 50, "hidden": 1500, "depth": 6},
+        **{"gmvae_dropout": 0.3, "noise_variance": 1e-4},
+    }
+
+    def for_dim(self, dim: int) -> Self:
+        return self.model_copy(update={"z_dim": self.z_dim or min(-(-dim // 2), 150)})
+
+
+class Conditioning(Settings):
+    conditioning: Literal["a", "b"] = Field(
+        "b", description="b conditions z on the condition, and a conditions w"
+    )
+
+
+class GMVAEShape(Conditioning):
+    dim: int = Field(ge=1)
+    condition_dim: int = Field(ge=0)
+
+
+Output = Literal["sample", "noisy", "mean"]
+
+
+class LayerOptions(Settings):
+    output: Output = Field(
+        "sample",
+        description="the decoder's mean at a draw of z; noisy adds its noise; mean draws nothing",
+    )

@@ -81,7 +81,10 @@ class TextModel(nn.Module):
         lengths = [len(self.decoder.tokenizer.encoding(document).tokens) for document in kept]
         return [[kept[i] for i in group] for group in shuffled_groups(lengths, size, seed)]
 
-    def collate(self, documents: Sequence[Document]) -> Batch:
+    def collate(self, documents: Any) -> Batch:
+        """One batch of these texts or documents."""
+        if not (len(documents) and all(isinstance(each, Document) for each in documents)):
+            documents = self.keep(documents)
         return collate(documents, self.decoder.tokenizer, self._marker, self.device)
 
     def sentence_count(self, document: Document) -> int:

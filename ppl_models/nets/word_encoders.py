@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers import AutoModel
 
 from ppl_models.data.batch import Batch, pad
-from ppl_models.data.vectors import VectorBatch
+from ppl_models.data.vector_documents import VectorBatch
 from ppl_models.errors import InputError
 from ppl_models.nets.precision import autocast
 from ppl_models.nets.pretrained import Pretrained, Source, context_length

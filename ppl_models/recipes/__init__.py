@@ -12,6 +12,7 @@ MODELS = {
     "ht-hvae": "ht_hvae",
     "ht-vae": "ht_vae",
     "lm": "lm",
+    "gmvae": "gmvae",
 }
 _ALL = MODELS | {"linear-gaussian": "linear_gaussian"}  # with those that have no command
 

@@ -4,6 +4,7 @@ import math
 import sys
 import warnings
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -21,6 +22,8 @@ from ppl_models.recipes.scores import Scores, score_groups, summed
 class Evaluation(Scores):
     """`perplexity_se` is the standard error over documents, or None if there is only one."""
 
+    kl_global: float
+    kl_local: float
     perplexity: float
     perplexity_se: float | None
     bits_per_byte: float
@@ -39,7 +42,11 @@ class Evaluation(Scores):
             )
         columns = (ours.log_likelihood, theirs.log_likelihood, ours.tokens)
         log_p, other_log_p, tokens = (column.to_numpy() for column in columns)
-        return perplexity_ratio(log_p, other_log_p, tokens, self.seed % 2**63)
+        return perplexity_ratio(log_p, other_log_p, tokens, self.seed)
+
+    def versus(self, other: "Evaluation") -> dict[str, Any]:
+        ratio, *interval = self.against(other)
+        return {"perplexity": other.perplexity, "ratio": ratio, "interval": interval}
 
 
 def evaluate(
@@ -65,6 +72,8 @@ def evaluate(
     # Each alone and from its own seed, so that no other document can change its score.
     groups = [(document.digest, [document]) for document in corpus]
     table = sizes.join(score_groups(model, guide, groups, kl_names, scoring))
+    for name in ("kl_global", "kl_local"):
+        table[name] = table.get(name, 0.0)
     worst = table[["elbo", "log_likelihood"]].min(axis=1, skipna=False)
     for each in table[~(-worst / table.tokens < math.log(sys.float_info.max))].itertuples():
         raise FloatingPointError(

@@ -22,7 +22,11 @@ def find_guide(choice: str) -> Any:
     if spec is None or spec.loader is None or not Path(file).is_file():
         raise InputError(f"The guide's file {file} does not exist.")
     module = sys.modules[spec.name] = module_from_spec(spec)
-    spec.loader.exec_module(module)
+    sys.path.insert(0, folder := str(Path(file).resolve().parent))  # as for a script
+    try:
+        spec.loader.exec_module(module)
+    finally:
+        sys.path.remove(folder)
     if not hasattr(module, name):
         raise InputError(f'{file} defines no "{name}".')
     return getattr(module, name)

@@ -15,11 +15,10 @@ from ppl_models.models.linear_gaussian import LinearGaussian
 from ppl_models.recipes.ht_hvae import KL_NAMES
 from ppl_models.recipes.options import Scoring
 from ppl_models.recipes.pair import objective_for, require_pair
-from ppl_models.recipes.recipe import Course
+from ppl_models.recipes.recipe import Course, Recipe
 from ppl_models.recipes.scores import Scores, score_groups, summed
-from ppl_models.settings import Settings
 from ppl_models.train.kl_weights import kl_weights_for
-from ppl_models.train.options import Training
+from ppl_models.train.options import LinearGaussianTraining, Training
 from ppl_models.train.svi import Feed, SVIStage
 
 _SCORED_AT_ONCE = 256
@@ -28,18 +27,14 @@ _NO_COMMAND = "The linear-Gaussian model reads no files. Use it from Python."
 
 @dataclass(frozen=True)
 class ExactScores(Scores):
+    kl_global: float
+    kl_local: float
     exact: float  # the sum of the true log p(x)
 
 
-class LinearGaussianRecipe:
+class LinearGaussianRecipe(Recipe):
     model_class = LinearGaussian
-    groups: Sequence[type[Settings]] = ()
-    defaults: Mapping[str, Any] = {
-        "batch_size": 64,
-        "new_learning_rate": 1e-2,
-        "kl_warmup": 0.0,
-        "precision": "float32",
-    }
+    training = LinearGaussianTraining
 
     def read(self, path: str | os.PathLike[str], settings: Mapping[str, Any]) -> NoReturn:
         raise InputError(_NO_COMMAND)

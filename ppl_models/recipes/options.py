@@ -22,6 +22,13 @@ class GuideChoice(Settings):
     )
 
 
+class VectorGuideChoice(GuideChoice):
+    guide: str = Field("gmvae", description="gmvae, or FILE.py:Class")
+
+
 class Scoring(Estimating):
     seed: int = Field(0, description="of every random draw")
     progress: bool = Field(True, description="show a progress bar")
+
+
+SCORING_FLAGS = ("particles", "estimator", "refine", "seed")

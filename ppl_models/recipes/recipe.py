@@ -1,11 +1,14 @@
 """What the rest of the package asks of a kind of model."""
 
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from torch import nn
 
+from ppl_models.data.corpus import Corpus
+from ppl_models.data.options import Reading
 from ppl_models.recipes.options import Scoring
 from ppl_models.settings import Settings
 from ppl_models.train.options import Training
@@ -17,27 +20,35 @@ class Course(NamedTuple):
     data: dict[str, Any]  # describes the data; a run resumes only with the same "identity"
 
 
-class Recipe(Protocol):
+class Recipe(ABC):
     model_class: Any
-    groups: Sequence[type[Settings]]  # the settings that `read` and `build` take
-    defaults: Mapping[str, Any]  # where training's differ for this model
+    measures = "density"  # what `evaluate` gives. Runs compare if this is the same
+    # The settings that each method takes:
+    reading: type[Settings] = Reading
+    groups: Sequence[type[Settings]] = ()  # `build`
+    training: type[Training] = Training
+    scoring: type[Settings] = Scoring
 
     def read(self, path: str | os.PathLike[str], settings: Mapping[str, Any]) -> Any:
         """The data in a file."""
+        return Corpus.read(path, **Reading.pick(settings).model_dump())
 
+    @abstractmethod
     def build(self, settings: Mapping[str, Any], data: Any) -> tuple[Any, nn.Module | None]:
         """A new model for `data`, and its guide."""
 
+    @abstractmethod
     def new_guide(self, model: Any, settings: Mapping[str, Any]) -> nn.Module | None:
         """The guide that `settings` name."""
 
+    @abstractmethod
     def course(
         self,
         model: Any,
         guide: Any,
         train: Any,
         valid: Any,
-        options: Training,
+        options: Any,
         resuming: bool,
         objective: Any,
     ) -> Course:
@@ -46,5 +57,6 @@ class Recipe(Protocol):
         It may start weights from the data, unless it is `resuming` from stored ones.
         """
 
-    def evaluate(self, model: Any, guide: Any, data: Any, scoring: Scoring) -> Any:
+    @abstractmethod
+    def evaluate(self, model: Any, guide: Any, data: Any, scoring: Any) -> Any:
         """The pair's scores on `data`."""

@@ -17,7 +17,7 @@ from ppl_models.recipes.options import Scoring
 from ppl_models.seeding import derive_seed, seeded
 from ppl_models.train.logs import progress_bar
 
-_SUMMED = ("log_likelihood", "elbo", "reconstruction", "kl_global", "kl_local")
+_SUMMED = "log_likelihood|elbo|reconstruction|kl_.*"
 
 
 class LooseWarning(UserWarning):
@@ -36,8 +36,6 @@ class Scores:
     log_likelihood: float
     elbo: float
     reconstruction: float
-    kl_global: float
-    kl_local: float
     ess: float
     pareto_k: float | None
     loose: int
@@ -55,7 +53,7 @@ class Scores:
 def score_groups(
     model: Any,
     guide: Guide | None,
-    groups: Sequence[tuple[int, Sequence[Any]]],
+    groups: Sequence[tuple[int, Any]],
     kl_names: Mapping[str, str],
     scoring: Scoring,
 ) -> pd.DataFrame:
@@ -72,8 +70,6 @@ def score_groups(
                     "log_likelihood": found.log_likelihood,
                     "elbo": found.elbo,
                     "reconstruction": found.elbo + sum(found.kl.values()),
-                    "kl_global": 0.0,
-                    "kl_local": 0.0,
                     **{name: found.kl[site] for site, name in kl_names.items()},
                     "ess": found.ess,
                     "pareto_k": found.pareto_k,
@@ -84,13 +80,15 @@ def score_groups(
     return pd.concat(tables, ignore_index=True)
 
 
-def summed(table: pd.DataFrame, scoring: Scoring) -> dict[str, Any]:
-    """The fields of `Scores`. It warns if any estimate is loose."""
+def summed(table: pd.DataFrame, scoring: Scoring, noun: str = "document") -> dict[str, Any]:
+    """The fields of `Scores`, and each KL. It warns if any estimate is loose."""
     ess, k, loose = table.ess.median(), table.pareto_k.dropna().median(), table.loose.sum()
     if loose:
-        others = ["smc"] * (scoring.estimator != "smc") + ["refine"] * (not scoring.refine)
+        others = ["smc"] * (scoring.estimator != "smc" and "kl_local" in table) + ["refine"] * (
+            not scoring.refine
+        )
         warnings.warn(
-            f"The estimate of log p(x) is loose for {loose:,} of {counted(len(table), 'document')}"
+            f"The estimate of log p(x) is loose for {loose:,} of {counted(len(table), noun)}"
             f": the median effective sample size is {ess:.1f} of {scoring.particles}"
             + ("" if math.isnan(k) else f", and the median Pareto k {k:.1f}")
             + ". It is still a lower bound. To tighten it, try "
@@ -101,7 +99,7 @@ def summed(table: pd.DataFrame, scoring: Scoring) -> dict[str, Any]:
         )
     return {
         "documents": len(table),
-        **{name: float(table[name].sum()) for name in _SUMMED},
+        **{name: float(column.sum()) for name, column in table.filter(regex=_SUMMED).items()},
         "ess": float(ess),
         "pareto_k": None if math.isnan(k) else float(k),
         "loose": int(loose),

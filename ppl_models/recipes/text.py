@@ -1,14 +1,12 @@
 """The recipe that the models over a pretrained decoder share."""
 
-import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
 
 from ppl_models.data.corpus import Corpus, Texts
-from ppl_models.data.options import Reading
 from ppl_models.errors import counted
 from ppl_models.infer.traces import Guide
 from ppl_models.models.options import DecoderOptions, EncoderOptions
@@ -17,7 +15,7 @@ from ppl_models.recipes.evaluation import Evaluation, evaluate
 from ppl_models.recipes.guide_lookup import build_guide, find_guide
 from ppl_models.recipes.options import GuideChoice, Scoring
 from ppl_models.recipes.pair import require_pair
-from ppl_models.recipes.recipe import Course
+from ppl_models.recipes.recipe import Course, Recipe
 from ppl_models.recipes.text_stages import text_stages
 from ppl_models.seeding import derive_seed
 from ppl_models.settings import Settings
@@ -26,19 +24,17 @@ from ppl_models.train.options import Training
 _HELD_OUT_SHARE = 0.05
 
 
-class TextRecipe:
+class TextRecipe(Recipe):
     """`kl_names` names the KL of each latent site. A model with none has no guide."""
+
+    measures = "perplexity"
 
     def __init__(
         self, model_class: Any, options: type[DecoderOptions], kl_names: dict[str, str]
     ) -> None:
         self.model_class, self.options, self.kl_names = model_class, options, kl_names
         guide_groups: list[type[Settings]] = [GuideChoice, EncoderOptions] if kl_names else []
-        self.groups: Sequence[type[Settings]] = [Reading, options, *guide_groups]
-        self.defaults: Mapping[str, Any] = {}
-
-    def read(self, path: str | os.PathLike[str], settings: Mapping[str, Any]) -> Corpus:
-        return Corpus.read(path, **Reading.pick(settings).model_dump())
+        self.groups = [options, *guide_groups]
 
     def build(
         self, settings: Mapping[str, Any], data: Corpus

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ppl_models.errors import InputError
 from ppl_models.infer.mode import in_mode
+from ppl_models.infer.traces import Guide
 from ppl_models.models.text_model import Title
 from ppl_models.nets.options import Sampling
 from ppl_models.nets.writing import Script
@@ -40,6 +41,21 @@ class TakesGuides(Protocol):
     """relate texts to latents"""
 
     def make_encoder(self, **options: Any) -> Any: ...
+
+
+@runtime_checkable
+class ModelsVectors(Protocol):
+    """sample or reconstruct vectors"""
+
+    def p_x(self, z: Tensor) -> Any: ...
+
+
+def require_guide(guide: Guide | None) -> Guide:
+    if guide is None:
+        raise InputError(
+            "A posterior needs the guide: pass --guide FILE.py:Class, or load(path, guide=Class)."
+        )
+    return guide
 
 
 def require(model: Any, ability: type) -> Any:

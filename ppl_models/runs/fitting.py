@@ -12,6 +12,7 @@ from torch import nn
 from ppl_models.errors import InputError
 from ppl_models.hardware import pick_device
 from ppl_models.infer.mode import frozen
+from ppl_models.recipes import recipe_named
 from ppl_models.runs.run import Run
 from ppl_models.runs.store import StoredRun, describe, joined, write_run
 from ppl_models.train.kl_weights import check_rate
@@ -42,7 +43,7 @@ def fit(
     guide: an nn.Module, or None for `LM`.
     valid: if None, a small part of `train` is held out.
     out: a folder for checkpoints and the finished run. With `resume`, training goes on from it.
-    objective: "elbo", "iwae", or any Pyro ELBO that has `differentiable_loss`.
+    objective: "elbo", "iwae", "components", or any Pyro ELBO that has `differentiable_loss`.
     start_from: another guide. Each of its parts that this one has too is copied first.
     callbacks: each is called with every new record of the history.
     settings: one budget of `steps`, `epochs` and `minutes`; docs/reference.md has the others.
@@ -97,7 +98,7 @@ def train_run(
 
     `reading` is how the command read the data, kept so that it need not be told again.
     """
-    options = training_options(run.settings, stored, run.recipe.defaults)
+    options = training_options(run.settings, stored, run.recipe.training)
     networks = joined(run.model, run.guide)
     if options.device != "auto" or run.model.device.type == "cpu":  # auto keeps an accelerator
         networks.to(pick_device(options.device))
@@ -143,13 +144,13 @@ def train_run(
 
 
 def training_options(
-    given: Mapping[str, Any], stored: StoredRun | None, defaults: Mapping[str, Any]
+    given: Mapping[str, Any], stored: StoredRun | None, group: type[Training]
 ) -> Training:
     """What is not given is as in the run that is being resumed."""
-    kept = {} if stored is None else Training.pick(stored.settings).model_dump(exclude={"device"})
+    kept = {} if stored is None else group.pick(stored.settings).model_dump(exclude={"device"})
     if any(given.get(name) is not None for name in BUDGETS):
         kept |= dict.fromkeys(BUDGETS)
-    return Training.parse({**defaults, **kept, **given})
+    return group.parse({**kept, **given})
 
 
 def _check_same(stored: StoredRun, pair: dict[str, Any], settings: dict[str, Any]) -> None:
@@ -165,13 +166,14 @@ def changed(stored: StoredRun, name: str, before: object, now: object) -> InputE
 
 def _fixed(pair: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
     """All that a resumed run must share with its checkpoint."""
+    training = recipe_named(pair["model"]["kind"]).training
     guide = pair["guide"] or {"name": None, "options": {}}
     return {
         "model": pair["model"]["kind"],
         **pair["model"]["options"],
         "guide": guide["name"],
         **guide["options"],
-        **Training.pick(settings).model_dump(exclude=set(MAY_CHANGE_ON_RESUME)),
+        **training.pick(settings).model_dump(exclude=set(MAY_CHANGE_ON_RESUME)),
         "the objective of your own": settings.get("own_objective"),
         **{f"the {name} data": value for name, value in settings["data"]["identity"].items()},
     }

@@ -14,7 +14,8 @@ from ppl_models.infer.mode import in_mode
 from ppl_models.infer.moments import Moments, guide_moments
 from ppl_models.infer.traces import Guide, run_sites
 from ppl_models.models.priors import MixturePrior
-from ppl_models.runs.abilities import TakesGuides, require
+from ppl_models.runs.abilities import ModelsVectors, TakesGuides, require, require_guide
+from ppl_models.runs.vectors import component_shares
 from ppl_models.seeding import seeded
 
 _BATCH_SIZE = 16
@@ -38,14 +39,6 @@ class Posterior:
         return f"<Posterior of {counted(len(self.corpus), 'document')} and {sentences}>"
 
 
-def require_guide(guide: Guide | None) -> Guide:
-    if guide is None:
-        raise InputError(
-            "A posterior needs the guide: pass --guide FILE.py:Class, or load(path, guide=Class)."
-        )
-    return guide
-
-
 def posterior(model: Any, guide: Guide | None, texts: Texts, seed: int) -> Posterior:
     corpus = require(model, TakesGuides).keep(texts)
     require_guide(guide)
@@ -62,6 +55,8 @@ def posterior(model: Any, guide: Guide | None, texts: Texts, seed: int) -> Poste
 
 @torch.no_grad()
 def clusters(model: Any, guide: Guide | None, texts: Texts, seed: int) -> Tensor:
+    if isinstance(model, ModelsVectors):
+        return component_shares(model, guide, texts, seed)
     prior = getattr(model, "global_prior", None)
     if not isinstance(prior, MixturePrior):
         raise InputError("This model has no clusters. Build or train it with the setting clusters.")

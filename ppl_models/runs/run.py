@@ -14,9 +14,7 @@ from ppl_models.errors import InputError
 from ppl_models.infer.traces import Guide
 from ppl_models.models.text_model import Title
 from ppl_models.recipes import recipe_for
-from ppl_models.recipes.evaluation import Evaluation
-from ppl_models.recipes.options import Scoring
-from ppl_models.runs import abilities, steering
+from ppl_models.runs import abilities, steering, vectors
 from ppl_models.runs.posterior import Posterior, clusters, posterior
 from ppl_models.runs.steering import Keep, Text
 from ppl_models.runs.store import StoredRun, check_owns_parameters, write_run
@@ -45,12 +43,13 @@ class Run:
         guide = "no guide" if self.guide is None else type(self.guide).__name__
         return f"<Run of {self.model.kind} with {guide}>"
 
-    def evaluate(self, texts: Texts, **scoring: Any) -> Evaluation:
-        """The likelihood and perplexity.
+    def evaluate(self, texts: Any, **scoring: Any) -> Any:
+        """The likelihood, and for text the perplexity. A GMVAE takes vectors.
 
         The options are `particles`, `estimator` ("is" or "smc"), `refine`, `seed` and `progress`.
         """
-        return self.recipe.evaluate(self.model, self.guide, texts, Scoring.parse(scoring))
+        options = self.recipe.scoring.parse(scoring)
+        return self.recipe.evaluate(self.model, self.guide, texts, options)
 
     def generate(
         self,
@@ -129,9 +128,31 @@ class Run:
         """The mean and scale of z_t and of each z_i, under the guide."""
         return posterior(self.model, self.guide, texts, seed)
 
-    def clusters(self, texts: Texts, *, seed: int = 0) -> Tensor:
+    def clusters(self, texts: Any, *, seed: int = 0) -> Tensor:
         """[documents, clusters]: how likely each is to be from each part of a mixture prior."""
         return clusters(self.model, self.guide, texts, seed)
+
+    def sample(
+        self,
+        n: int | None = None,
+        *,
+        condition: Any = None,
+        noisy: bool = False,
+        seed: int | None = None,
+    ) -> Tensor:
+        """`n` vectors from a GMVAE: the decoder's means, or if `noisy` draws around them.
+
+        condition: a matrix with one row, or with one for each vector.
+        """
+        return vectors.sample(self.model, n, condition, noisy, seed)
+
+    def reconstruct(self, x: Any, *, output: str = "sample", seed: int | None = None) -> Tensor:
+        """Each vector, through a GMVAE's guide and decoder.
+
+        output: "sample" is the decoder's mean at a draw of z, "noisy" adds the decoder's noise,
+            and "mean" draws nothing.
+        """
+        return vectors.reconstruct(self.model, self.guide, x, output, seed)
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write a folder that `load` and the command open."""

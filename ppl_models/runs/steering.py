@@ -16,8 +16,8 @@ from ppl_models.infer.traces import Guide
 from ppl_models.models.text_model import Title
 from ppl_models.nets.options import Sampling
 from ppl_models.nets.writing import Script
-from ppl_models.runs.abilities import Generates, HasLatents, require
-from ppl_models.runs.posterior import posterior, require_guide
+from ppl_models.runs.abilities import Generates, HasLatents, require, require_guide
+from ppl_models.runs.posterior import posterior
 from ppl_models.seeding import seeded
 
 Keep = Literal["all", "global"]

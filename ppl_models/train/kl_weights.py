@@ -39,7 +39,7 @@ def kl_weights_for(
     options: Training, sites: Collection[str], warming: Collection[str]
 ) -> KLWeights | None:
     """For one stage, in which the sites in `warming` warm up. None if the objective has no beta."""
-    if options.objective == "iwae":
+    if options.objective != "elbo":
         return None
     if options.rate is not None:
         return RateControl({site: _RATE_SHARES[site] * options.rate for site in sites})

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from threading import Event
 from typing import Any
@@ -75,7 +76,8 @@ class Loop:
         if not self._in_last_stage:
             done, total = float(at.steps), float(self.stage.steps or 0)
             if options.minutes is not None:  # the last stage keeps at least half of the time
-                done = max(done, total * at.seconds / (30 * options.minutes))
+                share = 30 * options.minutes / (len(self.stages) - 1)
+                done = max(done, total * (at.seconds - at.stage_began) / share)
         elif options.minutes is not None:
             done, total = at.seconds - at.stage_began, 60 * options.minutes - at.stage_began
         elif options.steps is not None:
@@ -115,15 +117,19 @@ class Loop:
     def _train(self, stop: Event, callbacks: Sequence[Callback], save: Callable[[], None]) -> None:
         at = self.position
         began, saved = time.monotonic() - at.seconds, at.seconds
-        batches = self.stage.batches(at.steps)
+        batches = None
         while not (stop.is_set() or self.finished):
             if self.progress >= 1:
                 trained = at.steps > 0
                 at.stage, at.steps, at.stage_began = at.stage + 1, 0, at.seconds
                 if trained:
                     save()
-                batches = self.stage.batches(0)
+                batches = None
                 continue
+            if batches is None:
+                with self._seeded("begin"):
+                    self.stage.begin(at.steps)
+                batches = self.stage.batches(at.steps)
             self._report(self._step(batches), callbacks)
             if at.steps % self._valid_every == 0:
                 self._report(self._validate(), callbacks)
@@ -139,9 +145,8 @@ class Loop:
     def _step(self, batches: Any) -> Record:
         at, began = self.position, time.monotonic()
         self.stage.schedule(at.steps, self.progress)
-        device = next(self.networks.parameters()).device
         try:
-            with seeded(derive_seed(self.options.seed, at.stage, at.steps), device):
+            with self._seeded(at.steps):
                 metrics = self.stage.step(next(batches))
         except FloatingPointError as error:
             raise FloatingPointError(
@@ -149,6 +154,10 @@ class Loop:
             ) from error
         at.steps += 1
         return {"split": "train", **metrics, "seconds": time.monotonic() - began}
+
+    def _seeded(self, key: int | str) -> AbstractContextManager[None]:
+        device = next(self.networks.parameters()).device
+        return seeded(derive_seed(self.options.seed, self.position.stage, key), device)
 
     def _validate(self) -> Record | None:
         if (metrics := self.stage.validate()) is None:

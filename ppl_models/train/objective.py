@@ -6,12 +6,13 @@ from typing import Any
 
 import pyro
 import torch
-from pyro.infer import Trace_ELBO, TraceMeanField_ELBO
+from pyro.infer import Trace_ELBO, TraceMeanField_ELBO, TraceTailAdaptive_ELBO
 from torch import Tensor, nn
 
 from ppl_models.errors import InputError
 from ppl_models.infer.bound import Bound
 from ppl_models.infer.check import checked
+from ppl_models.infer.components import ComponentELBO
 from ppl_models.infer.elbo import ELBO
 from ppl_models.infer.iwae import IWAE
 from ppl_models.infer.terms import Terms
@@ -28,7 +29,8 @@ class Objective(nn.Module):
         super().__init__()
         self.model, self.guide, self.elbo = model, guide, elbo
 
-    def forward(self, batch: Any) -> tuple[Tensor, Terms]:
+    def forward(self, batch: Any) -> tuple[Tensor, Tensor, Terms]:
+        """What to differentiate, the value to report for it, and the ELBO's terms."""
         guide = no_guide if self.guide is None else self.guide
         loss = self.elbo.differentiable_loss(self.model, guide, batch)
         true = self.elbo
@@ -36,7 +38,9 @@ class Objective(nn.Module):
             true = ELBO()
             true.loss(self.model, guide, batch)
         assert true.terms is not None
-        return torch.as_tensor(loss), true.terms
+        loss = torch.as_tensor(loss)
+        has_value = not isinstance(self.elbo, TraceTailAdaptive_ELBO)  # it has a gradient alone
+        return loss, loss.detach() if has_value else -true.terms.elbo.sum(), true.terms
 
 
 def choose_objective(options: Training, given: Any, kl_names: Mapping[str, str]) -> Any:
@@ -46,18 +50,21 @@ def choose_objective(options: Training, given: Any, kl_names: Mapping[str, str])
     if given is not None:
         if not isinstance(given, pyro.infer.ELBO) or not hasattr(given, "differentiable_loss"):
             raise InputError(
-                'An objective is "elbo", "iwae", or an instance of a Pyro ELBO that has '
-                f"differentiable_loss, such as ppl.IWAE() or Trace_ELBO(). {given!r} is not."
+                'An objective is "elbo", "iwae", "components", or an instance of a Pyro ELBO '
+                f"that has differentiable_loss, such as Trace_ELBO(). {given!r} is not."
             )
+        if type(given).__name__.startswith("Jit"):
+            raise InputError("A Jit objective takes tensors alone, not a batch. Leave out Jit.")
         if changed := options.changed_objective():
             raise InputError(f"An objective of your own takes the place of {changed[0]}.")
         return given
     if options.objective == "iwae":
         return IWAE(options.particles or _IWAE_PARTICLES)
-    floors = {
-        site: getattr(options, name.replace("kl_", "free_bits_")) for site, name in kl_names.items()
-    }
     particles = {"num_particles": options.particles or 1, "vectorize_particles": True}
+    if options.objective == "components":
+        return ComponentELBO(max_plate_nesting=1, **particles)
+    levels = {"kl_global": options.free_bits_global, "kl_local": options.free_bits_local}
+    floors = {site: levels[name] for site, name in kl_names.items() if name in levels}
     return ELBO(1.0, floors, max_plate_nesting=1, **particles)
 
 

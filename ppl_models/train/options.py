@@ -1,6 +1,6 @@
 """The settings of a training run."""
 
-from typing import Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -8,6 +8,8 @@ from ppl_models.settings import Settings
 
 
 class Training(Settings):
+    unused: ClassVar[tuple[str, ...]] = ()  # by the model that a subclass is for
+
     steps: int | None = Field(None, ge=0, description="train for this many steps")
     epochs: float | None = Field(
         None, gt=0, description="or this many epochs; 1 if no budget is set"
@@ -22,8 +24,8 @@ class Training(Settings):
     rate: float | None = Field(
         None, gt=0, description="hold the KL at this many nats a document; if not set, the ELBO's"
     )
-    objective: Literal["elbo", "iwae"] = Field(
-        "elbo", description="or iwae: the importance-weighted bound"
+    objective: Literal["elbo", "iwae", "components"] = Field(
+        "elbo", description="or iwae: the importance-weighted bound; or a GMVAE's eq. 4: components"
     )
     particles: int | None = Field(
         None, ge=1, description="draws for each document; if not set, 1, or 4 for iwae"
@@ -64,20 +66,56 @@ class Training(Settings):
     @model_validator(mode="after")
     def _one_way_to_weigh_the_kl(self) -> Self:
         changed = [name for name in self.changed_objective() if name in _KL_WEIGHTS]
-        if self.objective == "iwae" and changed:
-            raise ValueError(f"The objective iwae has no KL term, so it takes no {changed[0]}.")
+        if self.objective != "elbo" and changed:
+            raise ValueError(
+                f"The objective {self.objective} has no KL term to weigh, so it takes no "
+                f"{changed[0]}."
+            )
+        if self.kl_cycles > 1 and not self.kl_warmup:
+            raise ValueError("kl_cycles needs a kl_warmup above 0, or beta would never fall.")
         if self.rate is not None and len(changed) > 1:
             raise ValueError(
                 f"rate sets the weight on the KL by itself, so it takes no {changed[1]}."
             )
         return self
 
+    @model_validator(mode="after")
+    def _nothing_ignored(self) -> Self:
+        for name in self._changed(self.unused):
+            raise ValueError(f"{name} is not a setting of this kind of model.")
+        return self
+
     def changed_objective(self) -> list[str]:
         """The settings of the objective that are not at their defaults."""
-        names = ("objective", "particles", *_KL_WEIGHTS)
-        return [
-            name for name in names if getattr(self, name) != Training.model_fields[name].default
-        ]
+        return self._changed(("objective", "particles", *_KL_WEIGHTS))
+
+    def _changed(self, names: tuple[str, ...]) -> list[str]:
+        fields = type(self).model_fields
+        return [name for name in names if getattr(self, name) != fields[name].default]
+
+
+def _default(name: str, value: object) -> Any:
+    """Training's field of this name, with another default."""
+    about = Training.model_fields[name]
+    field: Any = Field(value, description=about.description)
+    field.metadata = about.metadata
+    return field
+
+
+class LinearGaussianTraining(Training):
+    unused = ("learning_rate", "topic_steps")
+    batch_size: int = _default("batch_size", 64)
+    new_learning_rate: float = _default("new_learning_rate", 1e-2)
+    kl_warmup: float = _default("kl_warmup", 0.0)
+    precision: Literal["auto", "float32", "bfloat16"] = _default("precision", "float32")
+
+
+class GMVAETraining(Training):
+    unused = ("new_learning_rate", "topic_steps", "rate", "free_bits_global", "free_bits_local")
+    batch_size: int = _default("batch_size", 256)
+    learning_rate: float = _default("learning_rate", 3e-4)
+    kl_warmup: float = _default("kl_warmup", 0.0)
+    valid_size: int = _default("valid_size", 2048)
 
 
 _KL_WEIGHTS = ("rate", "beta", "kl_cycles", "free_bits_global", "free_bits_local")

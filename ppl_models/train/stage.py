@@ -10,8 +10,13 @@ class Stage(Protocol):
     """One objective with its data and optimisers. The weights belong to the loop."""
 
     name: str
-    steps_per_epoch: int
     steps: int | None  # its own length, unless it is the last stage, which the budget counts
+
+    @property
+    def steps_per_epoch(self) -> int: ...
+
+    def begin(self, step: int) -> None:
+        """Called before its first step, and again if training resumes at a later one."""
 
     def batches(self, start: int) -> Iterator[Any]:
         """The batches from step `start` on, without end."""

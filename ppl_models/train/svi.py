@@ -4,7 +4,8 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from itertools import count
+from functools import cached_property
+from itertools import count, islice
 from typing import Any, NamedTuple
 
 import pyro
@@ -29,7 +30,7 @@ _RATE_WARMUP = 0.05  # the share of a stage in which the learning rates rise
 class Feed(NamedTuple):
     """A stage's data, as lists of documents. The model's `collate` makes batches of them."""
 
-    epoch: Callable[[int], Sequence[Any]]  # from a seed
+    epoch: Callable[[int], Any]  # from a seed; it has a length, and can be iterated
     valid: Sequence[Any]
     typical_tokens: float  # in a batch, on average
 
@@ -41,6 +42,7 @@ class SVIStage:
     kl_weights: what sets the ELBO's beta, or None to leave it alone.
     rates: the peak learning rate of each parameter that trains.
     within: a context in which the model is called.
+    on_begin: what `begin` does.
     """
 
     def __init__(
@@ -57,11 +59,11 @@ class SVIStage:
         steps: int | None = None,
         within: Callable[[], AbstractContextManager[object]] = nullcontext,
         weight_decay: float = WEIGHT_DECAY,
+        on_begin: Callable[[int], None] = lambda _: None,
     ) -> None:
-        self.name, self.steps, self.within = name, steps, within
+        self.name, self.steps, self.within, self.on_begin = name, steps, within, on_begin
         self.model, self.feed, self.options = model, feed, options
         self.kl_names, self.kl_weights = kl_names, kl_weights
-        self.steps_per_epoch = len(feed.epoch(0))
         self.precision = pick_precision(options.precision, model.device)
         self.objective = Objective(model, guide, elbo)
         self.optimiser = FusedAdamW(_rate_groups(self.objective, rates), weight_decay)
@@ -69,11 +71,18 @@ class SVIStage:
         self._totals: dict[str, float] = {}  # of the last batch
         self._checked = False
 
+    @cached_property
+    def steps_per_epoch(self) -> int:
+        return len(self.feed.epoch(0))
+
+    def begin(self, step: int) -> None:
+        self.on_begin(step)
+
     def batches(self, start: int) -> Iterator[Any]:
         first, done = divmod(start, self.steps_per_epoch)
         for number in count(first):
             groups = self.feed.epoch(derive_seed(self.options.seed, "epoch", number))
-            yield from map(self.model.collate, groups[done if number == first else 0 :])
+            yield from map(self.model.collate, islice(groups, done * (number == first), None))
 
     def schedule(self, step: int, progress: float) -> None:
         rise = 0.1 + progress / _RATE_WARMUP
@@ -92,9 +101,9 @@ class SVIStage:
             pyro.validation_enabled(not self._checked),  # shapes and sites need checking once
             allow_precision(self.precision),
             in_mode(self.objective, training=True),
-            in_mode(self.model, training=False) if self.options.freeze_model else nullcontext(),
             self.within(),
         ):
+            self.model.train(not self.options.freeze_model)
             self.svi.step(batch)
         self._checked = True
         metrics, elbo = _averages(self._totals), self.objective.elbo
@@ -146,9 +155,9 @@ class SVIStage:
         )
 
     def _loss(self, model: Any, guide: Any, batch: Any) -> Tensor:
-        loss, terms = self.objective(batch)
+        loss, value, terms = self.objective(batch)
         kl = {self.kl_names.get(site, f"kl_{site}"): each for site, each in terms.kl.items()}
-        named = {**kl, "reconstruction": terms.reconstruction, "objective": loss.detach()}
+        named = {**kl, "reconstruction": terms.reconstruction, "objective": value}
         sums = torch.stack([each.sum() for each in named.values()]).tolist()
         self._totals = dict(zip(named, sums, strict=True))
         self._totals |= {"documents": len(batch), "tokens": batch.token_count}

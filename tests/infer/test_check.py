@@ -192,6 +192,40 @@ class ReadsAcrossDocuments(Sound):
         return self.to_z_t(self.gru(batch.x)[0][:, 0])
 
 
+@has("scale", "poutine.scale")
+class Annealed(Sound):
+    def forward(self, batch):
+        with pyro.poutine.scale(scale=0.5):
+            super().forward(batch)
+
+
+@has("shape", "test_check.py")
+class NoUnsqueeze(Sound):
+    def q_z(self, batch, z_t):
+        return dist.Normal(self.to_z(batch.x) + z_t, 0.5).to_event(2)
+
+
+@has("shape", "pyro.distributions")
+class FromTorch(Sound):
+    def q_z_t(self, batch):
+        return torch.distributions.MultivariateNormal(self.loc(batch), torch.eye(2))
+
+
+class Normalised(Sound):
+    def __init__(self):
+        super().__init__()
+        self.to_z_t = nn.Sequential(self.to_z_t, nn.BatchNorm1d(2))
+
+
+class Planar(Sound):
+    def __init__(self):
+        super().__init__()
+        self.planar = dist.transforms.Planar(2)
+
+    def q_z_t(self, batch):
+        return dist.TransformedDistribution(super().q_z_t(batch), [self.planar])
+
+
 class AveragesThePadding(Sound):
     def loc(self, batch):
         return self.to_z_t(batch.x.mean(1))
@@ -218,6 +252,55 @@ def test_padding_is_a_warning_only():
     with pytest.warns(UserWarning, match="depends on its padding"):
         report = ppl.check_guide(MODEL, AveragesThePadding(), BATCH)
     assert [fault.kind for fault in report.warnings] == ["padding"]
+
+
+@pytest.mark.parametrize(("guide_class", "kind"), [(Normalised, "batch norm"), (Planar, "inverse")])
+def test_these_train_and_score_with_a_warning(guide_class, kind):
+    with pytest.warns(UserWarning, match="LayerNorm|latest draw"):
+        (fault,) = ppl.check_guide(MODEL, guide_class(), BATCH).warnings
+        run = ppl.fit(MODEL, guide_class(), DOCUMENTS, steps=2, progress=False)
+    assert fault.kind == kind
+    for options in ({}, {"estimator": "smc"}, {"refine": 2}):
+        scores = run.evaluate(DOCUMENTS, **options)
+        assert scores.elbo < scores.log_likelihood < scores.exact
+
+
+def test_mistakes_around_the_guide_are_named(make_pair):
+    class NoEventInStep(Sound):
+        def q_z(self, batch, z_t):
+            return ppl.MarkovChain(
+                lambda z, x: dist.Normal(z, 1), MODEL.z_0, batch.x, batch.sentence_mask
+            )
+
+    model, guide = make_pair()
+    guide.kept = model
+    for arguments, message in (
+        ((MODEL, NoEventInStep(), BATCH), r"to_event\(1\)"),
+        ((MODEL, Sound(), DOCUMENTS), "model.collate"),
+        ((model, guide, model.collate(["A dog."])), "shares parameters"),
+    ):
+        with pytest.raises(ppl.InputError, match=message):
+            ppl.check_guide(*arguments)
+
+
+def test_two_pyro_modules_keep_their_own_weights():
+    class Own(pyro.nn.PyroModule):
+        def __init__(self, scale):
+            super().__init__()
+            self.scale = pyro.nn.PyroParam(torch.tensor(scale), dist.constraints.positive)
+
+        def forward(self, batch):
+            with pyro.plate("documents", len(batch)):
+                pyro.sample("z_t", dist.Normal(torch.zeros(2), self.scale).to_event(1))
+                each = dist.Normal(batch.x, self.scale).to_event(1)
+                pyro.sample("z", ppl.Padded(each, batch.sentence_mask))
+
+    guides = {"narrow": Own(0.5), "wide": Own(3.0)}
+    for guide in guides.values():
+        ppl.check_guide(MODEL, guide, BATCH)
+    both = ppl.compare(MODEL, guides, DOCUMENTS, refine=1, progress=False)
+    assert both.elbo["wide"] < both.elbo["narrow"] - 50
+    assert guides["wide"].scale_unconstrained.exp().item() == pytest.approx(3)
 
 
 def test_a_dependency_against_the_models_order_rules_out_the_closed_form():
@@ -284,7 +367,7 @@ def test_a_guide_without_rsample_trains_by_pyros_elbo():
     assert not same_weights(before, snapshot(guide.to_z_t))
 
 
-@pytest.mark.parametrize("guide_class", [Missing, Extra, Point, Sphere])
+@pytest.mark.parametrize("guide_class", [Missing, Extra, Point, Sphere, Annealed])
 def test_scoring_refuses_a_guide_that_would_give_a_wrong_number(guide_class):
     with pytest.raises(ppl.GuideError):
         ppl.estimate(MODEL, guide_class(), BATCH)

@@ -143,6 +143,15 @@ def test_smc_reads_each_token_once_for_each_particle(make_pair):
     assert sum(read) == 5 * batch.tokens.shape[1]
 
 
+def test_refinement_leaves_the_exact_guide_exact():
+    found = ppl.estimate(MODEL, Exact(MODEL), MODEL.collate(DOCUMENTS), refine=10)
+    assert found.elbo.tolist() == pytest.approx(EXACT.tolist(), abs=1e-3)
+
+
+def test_one_particle_cannot_show_that_an_estimate_is_tight():
+    assert ppl.estimate(MODEL, independent, MODEL.collate(DOCUMENTS), particles=1).loose.all()
+
+
 def test_refinement_reaches_the_best_diagonal_normal():
     found = ppl.estimate(MODEL, independent, MODEL.collate(DOCUMENTS), particles=4000, refine=600)
     for x, exact, elbo in zip(DOCUMENTS, EXACT, found.elbo, strict=True):

@@ -121,6 +121,13 @@ def test_whatever_is_optimised_the_true_elbo_is_reported(guide, settings):
     assert math.isclose(record["objective"], record["loss"], rel_tol=0.05) == is_the_elbo
 
 
+def test_an_objective_with_a_gradient_and_no_value_trains(guide):
+    objective = pyro.infer.TraceTailAdaptive_ELBO(8, vectorize_particles=True)
+    steps = training(ppl.fit(MODEL, guide, DOCUMENTS, steps=30, objective=objective))
+    assert steps[-1]["objective"] == pytest.approx(steps[-1]["loss"])
+    assert steps[-1]["loss"] < 0.8 * steps[0]["loss"]
+
+
 def test_cycles_and_beta_from_the_settings(make_pair):
     settings = {"steps": 8, "kl_cycles": 2, "beta": 0.5, "progress": False}
     run = ppl.fit(*make_pair(preset="paper"), stories(9), **settings)
@@ -131,9 +138,11 @@ def test_cycles_and_beta_from_the_settings(make_pair):
     ("settings", "message"),
     [
         ({"objective": "iwae", "beta": 2}, "no KL term"),
-        ({"rate": 5, "kl_cycles": 2}, "by itself"),
+        ({"rate": 5, "beta": 2}, "by itself"),
         ({"objective": ppl.IWAE(), "particles": 3}, "takes the place of particles"),
         ({"objective": ppl.IWAE}, "an instance"),
+        ({"objective": pyro.infer.JitTrace_ELBO()}, "Leave out Jit"),
+        ({"kl_cycles": 3}, "kl_warmup above 0"),
         ({"objective": ppl.ELBO({"z_t": 1, "z": 1, "zz": 1})}, "names zz"),
     ],
 )

@@ -78,6 +78,16 @@ def test_swapping_by_the_command(tmp_path, decoder, command, monkeypatch):
     assert rows[2]["log_likelihood"] * 3 == pytest.approx(alone["log_likelihood"])
     assert command("generate", "c", "--like", "test.txt", *own, "--max-length", 4)["texts"]
 
+    Path("beside.py").write_text(
+        EXAMPLE.read_text().replace("ahead[:0:-1], 1)", "ahead[1:], 1) + 9")
+    )
+    Path("other.py").write_text("from beside import Backward")
+    other = ["--guide", "other.py:Backward"]
+    command(*swap, *other, "--out", "e")
+    assert ppl.load("e", guide=Backward).guide.options["encoder_width"] == 16
+    assert command("compare", "c", "e", *scoring, *other)["guides"][0]["elbo"] == rows[2]["elbo"]
+    assert "of 0 runs" in command("compare", "a", *scoring, fails=True)
+
     command(*train, "--from", "a", "--out", "moved")
     assert "another model" in command("compare", "a", "moved", "test.txt", fails=True)
     assert "FILE.py:" in command("compare", "a", "c", "test.txt", fails=True)

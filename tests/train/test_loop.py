@@ -18,6 +18,9 @@ class Counting:
         self.name, self.network, self.clock = name, network, clock
         self.steps, self.best, self.progress = steps, best, []
 
+    def begin(self, step):
+        """It has nothing to prepare."""
+
     def batches(self, start):
         return itertools.count(start)
 
