@@ -6,8 +6,8 @@
 
 `fit` gives each guide the same start, data and steps; flags that it does not know go to `train`.
 `table` compares those guides with the run's own, and `curve` plots the run's own guide's bound.
-Each result is saved when it is known, and is not computed again. Run nothing else beside the last
-two, which are timed.
+Each result is saved when it is known, and is not computed again. Run nothing else beside `table`,
+which is timed.
 """
 
 import argparse
@@ -97,33 +97,30 @@ def curve(args: argparse.Namespace) -> None:
         {
             "estimator": estimator,
             "passes": k,
-            "seconds": seconds / len(each),
             "bound": each.log_likelihood.mean(),
             "gain": (each.log_likelihood - reference).mean(),
             "se": (each.log_likelihood - reference).sem(),
             "ess": each.ess.median(),
         }
-        for (estimator, k), (each, seconds) in scored.items()
+        for (estimator, k), (each, _) in scored.items()
     )
     print(points.sort_values("estimator", kind="stable").round(2).to_string(index=False))
     plot(points, most).savefig(args.out / "estimators.png", dpi=120)
 
 
 def plot(points: pd.DataFrame, most: int) -> Figure:
-    figure = Figure(figsize=(9, 3.8), layout="constrained")
-    work, clock = figure.subplots(1, 2, sharey=True)
-    for axes, x in ((work, "passes"), (clock, "seconds")):
-        for estimator, style in ESTIMATORS.items():
-            own = points[points.estimator == estimator]
-            axes.errorbar(own[x], own.gain, own.se, capsize=3, **style)
-        axes.axhline(0, color="grey", linewidth=0.8, linestyle=":")
+    figure = Figure(figsize=(6, 3.8), layout="constrained")
+    work = figure.subplots()
+    for estimator, style in ESTIMATORS.items():
+        own = points[points.estimator == estimator]
+        work.errorbar(own.passes, own.gain, own.se, capsize=3, **style)
+    work.axhline(0, color="grey", linewidth=0.8, linestyle=":")
     passes = sorted(set(points.passes))
     work.set(xscale="log", xlabel="the decoder's passes over each text (particles)")
     work.set_xticks(passes, map(str, passes))
     work.minorticks_off()
     work.set_ylabel(f"bound on log p(x), nats a document\nabove importance sampling with {most}")
     work.legend(loc="lower right")
-    clock.set_xlabel("seconds a document")
     return figure
 
 

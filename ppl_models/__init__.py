@@ -24,8 +24,12 @@ if TYPE_CHECKING:
     from ppl_models.models.priors import MixturePrior
     from ppl_models.nets.gaussian import GaussianHead
     from ppl_models.recipes.scores import LooseWarning
+    from ppl_models.regularize.norbert import NoRBERT
+    from ppl_models.regularize.record import record_states
+    from ppl_models.regularize.seq2seq import Seq2Seq
     from ppl_models.runs.comparing import compare
     from ppl_models.runs.fitting import fit
+    from ppl_models.runs.layers import Layer, add_layer
     from ppl_models.runs.run import Run, load
 
 __all__ = [
@@ -41,19 +45,24 @@ __all__ = [
     "GaussianHead",
     "GuideError",
     "InputError",
+    "Layer",
     "LinearGaussian",
     "LinearSchedule",
     "LooseWarning",
     "MarkovChain",
     "MixturePrior",
+    "NoRBERT",
     "Padded",
     "Run",
+    "Seq2Seq",
     "Vectors",
+    "add_layer",
     "check_guide",
     "compare",
     "estimate",
     "fit",
     "load",
+    "record_states",
 ]
 
 # Each name is imported on first use, so that `ppl-models --help` does not wait for torch.
@@ -70,19 +79,24 @@ _MODULES = {
     "IWAE": "infer.iwae",
     "InputError": "errors",
     "LM": "models.lm",
+    "Layer": "runs.layers",
     "LinearGaussian": "models.linear_gaussian",
     "LinearSchedule": "infer.schedules",
     "LooseWarning": "recipes.scores",
     "MarkovChain": "distributions.chain",
     "MixturePrior": "models.priors",
+    "NoRBERT": "regularize.norbert",
     "Padded": "distributions.padded",
     "Run": "runs.run",
+    "Seq2Seq": "regularize.seq2seq",
     "Vectors": "data.vectors",
+    "add_layer": "runs.layers",
     "check_guide": "infer.check",
     "compare": "runs.comparing",
     "estimate": "infer.estimators",
     "fit": "runs.fitting",
     "load": "runs.run",
+    "record_states": "regularize.record",
 }
 
 

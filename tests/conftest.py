@@ -37,6 +37,11 @@ def encoder(tmp_path_factory):
     return helpers.save_encoder(tmp_path_factory.mktemp("bert"))
 
 
+@pytest.fixture(scope="session")
+def bert(tmp_path_factory):
+    return helpers.save_masked_lm(tmp_path_factory.mktemp("masked"))
+
+
 @pytest.fixture
 def make_pair(decoder):
     """A model and its guide, the same for the same arguments."""

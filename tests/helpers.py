@@ -4,8 +4,22 @@ import random
 
 import pyro
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedTokenizerFast
+from tokenizers import (
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+    trainers,
+)
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForMaskedLM,
+    PreTrainedTokenizerFast,
+)
 
 from ppl_models import Corpus
 
@@ -137,3 +151,29 @@ def blobs(n, seed=0):
     centres = 5 * torch.randn(4, 8, generator=torch.Generator().manual_seed(0))
     labels = torch.randint(4, [n], generator=generator)
     return centres[labels] + torch.randn(n, 8, generator=generator), labels
+
+
+def save_masked_lm(folder, kind="bert"):
+    """One of three layers that knows the words of `stories`, some of them in pieces."""
+    marks = {"pad_token": "[PAD]", "unk_token": "[UNK]", "cls_token": "[CLS]", "sep_token": "[SEP]"}
+    special = [*marks.values(), "[MASK]"]
+    if kind == "roberta":
+        rules = Tokenizer(models.BPE())
+        rules.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        rules.decoder, letters = decoders.ByteLevel(), pre_tokenizers.ByteLevel.alphabet()
+        trainer = trainers.BpeTrainer(
+            special_tokens=special, initial_alphabet=letters, show_progress=False
+        )
+        rules.train_from_iterator(stories(50), trainer)
+    else:
+        words = sorted({*" ".join(stories(50)).lower().replace(".", " .").split()} - {"quietly"})
+        numbers = {word: at for at, word in enumerate([*special, *words, "quiet", "##ly"])}
+        rules = Tokenizer(models.WordPiece(numbers, unk_token="[UNK]"))
+        rules.normalizer, rules.decoder = normalizers.Lowercase(), decoders.WordPiece()
+        rules.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    rules.post_processor = processors.TemplateProcessing(
+        "[CLS] $A [SEP]", special_tokens=[("[CLS]", 2), ("[SEP]", 3)]
+    )
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=rules, mask_token="[MASK]", **marks)
+    sizes = {"num_hidden_layers": 3, "hidden_dim": 64, "pad_token_id": 0}
+    return save_network(folder, kind, tokenizer, AutoModelForMaskedLM, **sizes)

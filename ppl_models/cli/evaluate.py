@@ -10,7 +10,7 @@ from ppl_models.cli.score_rows import score_rows
 from ppl_models.errors import InputError
 from ppl_models.recipes.options import SCORING_FLAGS
 
-_HEADERS = (b"row,sentences,tokens,", b"row,log_likelihood,elbo,")
+_HEADERS = (b"row,sentences,tokens,", b"row,log_likelihood,elbo,", b"row,tokens,correct,")
 
 
 def run(given: dict[str, Any]) -> dict[str, Any]:

@@ -28,6 +28,17 @@ def open_run(
 
 def read_for(runs: Sequence[Run], path: str, given: Mapping[str, Any]) -> Any:
     """The documents that every run keeps. Columns default to those that the runs trained on."""
+    corpus, _ = read_whole(runs, path, given)
+    corpus = runs[0].model.fitting(corpus, Lengths.pick(given))
+    for other in runs[1:]:
+        corpus = other.model.fitting(corpus)
+    return corpus.head(given.get("limit", len(corpus)))
+
+
+def read_whole(
+    runs: Sequence[Run], path: str, given: Mapping[str, Any]
+) -> tuple[Any, dict[str, Any]]:
+    """All the data, and the settings that it was read with."""
     defaults: dict[str, Any] = {"part": "test"} if part_names(Path(path)) else {}
     for each in reversed(runs):
         defaults |= trained_columns(each.settings)
@@ -36,11 +47,8 @@ def read_for(runs: Sequence[Run], path: str, given: Mapping[str, Any]) -> Any:
     }
     for name in sorted(foreign & given.keys()):
         raise InputError(f"{name} is not a setting for the data of {runs[0].model.kind}.")
-    corpus = runs[0].recipe.read(path, {**defaults, **given})
-    corpus = runs[0].model.fitting(corpus, Lengths.pick(given))
-    for other in runs[1:]:
-        corpus = other.model.fitting(corpus)
-    return corpus.head(given.get("limit", len(corpus)))
+    settings = {**defaults, **given}
+    return runs[0].recipe.read(path, settings), settings
 
 
 def trained_columns(settings: Mapping[str, Any]) -> dict[str, str]:

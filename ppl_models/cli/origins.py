@@ -26,7 +26,11 @@ def start_from(
     origin: StoredRun, kind: str, recipe: Recipe, settings: Mapping[str, Any]
 ) -> tuple[Any, Any]:
     """The stored model, and a guide that starts from what it has in common with the stored one."""
+    changes = {}
     for name, before, now in _differences(origin, kind, settings, {}):
+        if name in recipe.changeable:
+            changes[name] = now
+            continue
         raise InputError(
             f"--from keeps the model of {origin.folder}, whose {name} is {before}, not {now}."
         )
@@ -38,6 +42,8 @@ def start_from(
         )
     model = origin.build_model(None)
     origin.load_weights(model, None)
+    if changes:
+        model = recipe.changed(model, changes)
     defaults = {} if about is None else _guide_defaults(about, settings)
     guide = recipe.new_guide(model, {**settings, **defaults})
     if guide is not None:

@@ -5,16 +5,34 @@ from collections.abc import Collection
 from typing import Any, NoReturn
 
 from ppl_models.data.options import Lengths, MatrixReading, Reading
-from ppl_models.models.options import Conditioning, EncoderOptions, GMVAEOptions, LatentOptions
+from ppl_models.models.options import (
+    Conditioning,
+    EncoderOptions,
+    GMVAEOptions,
+    LatentOptions,
+    NoRBERTOptions,
+    Seq2SeqOptions,
+)
 from ppl_models.nets.options import Sampling
 from ppl_models.recipes import MODELS
-from ppl_models.recipes.options import SCORING_FLAGS, GuideChoice, Scoring, VectorGuideChoice
+from ppl_models.recipes.options import (
+    SCORING_FLAGS,
+    GuideChoice,
+    HoleScoring,
+    Imputing,
+    Scoring,
+    VectorGuideChoice,
+)
 from ppl_models.settings import Settings
-from ppl_models.train.options import GMVAETraining, Training
+from ppl_models.train.options import GMVAETraining, ImputerTraining, Seq2SeqTraining, Training
 
 _DATA = (
     "a .jsonl, .csv, .tsv, .parquet or .txt file (or .gz), a folder of .txt, or a prepared corpus"
 )
+_IMPUTERS: dict[str, tuple[type[Settings], ...]] = {
+    "norbert": (NoRBERTOptions, ImputerTraining),
+    "seq2seq": (Seq2SeqOptions, Seq2SeqTraining),
+}
 
 
 class _Parser(ArgumentParser):
@@ -26,7 +44,7 @@ def build_parser() -> ArgumentParser:
     parser = _Parser(prog="ppl-models", description="Latent-variable models of text, in Pyro.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     writing = (_generate, _interpolate, _rewrite)
-    for add_flags in (_demo, _prepare, _train, _evaluate, _compare, *writing):
+    for add_flags in (_demo, _prepare, _train, _evaluate, _compare, *writing, _impute):
         command = commands.add_parser(
             add_flags.__name__[1:],
             help=add_flags.__doc__,
@@ -77,16 +95,21 @@ def _train(command: ArgumentParser) -> None:
     model = command.add_argument_group("ht-hvae, ht-vae and lm")
     for group in (LatentOptions, GuideChoice, EncoderOptions):
         _add(model, group)
-    gmvae = command.add_argument_group("gmvae")
+    gmvae = command.add_argument_group("gmvae, whose DATA is a .npy or HDF5 file")
     for each in (GMVAEOptions, Conditioning, VectorGuideChoice, MatrixReading):
         _add(gmvae, each, whose="gmvae")
+    imputers = command.add_argument_group("norbert and seq2seq, which take gmvae's sizes too")
+    for whose, groups in _IMPUTERS.items():
+        for own in groups:
+            _add(imputers, own, whose=whose)
     _add_reading(command)
 
 
 def _evaluate(command: ArgumentParser) -> None:
-    """score documents: likelihood, perplexity and KL"""
+    """score a run: its likelihood and perplexity, or how well it fills holes"""
     command.add_argument("run", metavar="RUN", help="a run's folder")
     _add_scoring(command)
+    _add(command.add_argument_group("norbert and seq2seq"), HoleScoring, only=["masking", "output"])
     command.add_argument("--out", metavar="FILE.csv", help="write a row for each document")
     command.add_argument("--against", metavar="RUN", help="compare, with a paired interval")
     command.add_argument("--guide", metavar="FILE.py:Class", help="the run's custom guide")
@@ -141,6 +164,22 @@ def _rewrite(command: ArgumentParser) -> None:
     )
     command.add_argument("-n", type=_count, default=3, help="how many versions (default: 3)")
     _add_writing(command)
+
+
+def _impute(command: ArgumentParser) -> None:
+    """fill each [MASK] in texts, or hide words and fill those"""
+    command.add_argument("run", metavar="RUN", help="a run of norbert or seq2seq")
+    command.add_argument("data", metavar="DATA", help=_DATA)
+    _add(command, Imputing, only=Imputing.model_fields.keys() - {"progress"})
+    command.add_argument("--limit", type=_count, metavar="N", help="use the first N texts")
+    command.add_argument("--out", metavar="FILE", help="write the texts, with DATA's other columns")
+    command.add_argument("--overwrite", action="store_true", help="replace that file")
+    _add(command, Training, only=["device"])
+    _add(
+        command.add_argument_group("reading DATA"),
+        Reading,
+        only=Reading.model_fields.keys() - {"title_field"},
+    )
 
 
 def _add_scoring(command: ArgumentParser) -> None:

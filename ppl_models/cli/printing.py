@@ -12,9 +12,13 @@ def table(rows: Mapping[str, object]) -> str:
     return "\n".join(f"{name:<{width}}  {value}" for name, value in rows.items())
 
 
-def numbered(texts: Sequence[str], labels: Sequence[object] | None = None) -> str:
+def printable(text: str) -> str:
     """A model can write control characters, which a terminal would obey: show them instead."""
-    shown = [_CONTROL.sub(lambda found: repr(found[0])[1:-1], text) for text in texts]
+    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
+
+
+def numbered(texts: Sequence[str], labels: Sequence[object] | None = None) -> str:
+    shown = map(printable, texts)
     labels = labels or range(1, len(texts) + 1)
     return "\n\n".join(f"[{label}] {text}" for label, text in zip(labels, shown, strict=True))
 

@@ -6,10 +6,17 @@ from ppl_models.cli.printing import kl_levels
 from ppl_models.errors import counted
 
 Result = dict[str, Any]
+_IMPUTATION = {
+    "accuracy": ("accuracy", ".2%"),
+    "masked_accuracy": ("on masked tokens", ".2%"),
+    "bleu": ("BLEU", ".2f"),
+    "masked_bleu": ("Masked BLEU", ".2f"),
+}
 
 
 def score_rows(result: Result) -> dict[str, str]:
-    return {"perplexity": _perplexity, "density": _density}[result["measures"]](result)
+    kinds = {"perplexity": _perplexity, "density": _density, "imputation": _imputation}
+    return kinds[result["measures"]](result)
 
 
 def _perplexity(result: Result) -> dict[str, str]:
@@ -46,6 +53,21 @@ def _density(result: Result) -> dict[str, str]:
             f"({_interval(other['interval'], '+.2f')})"
         )
     return rows
+
+
+def _imputation(result: Result) -> dict[str, str]:
+    rows = {}
+    for name, (label, style) in _IMPUTATION.items():
+        rows[label] = "none: no hole" if result[name] is None else f"{result[name]:{style}}"
+        if other := result.get("against", {}).get(name):
+            interval = _interval(other["interval"], f"+{style}")
+            rows[label] += f", {other['difference']:+{style}} against the other run ({interval})"
+    rows["copying the input"] = f"{result['copy_accuracy']:.2%} of all tokens"
+    rows["documents"] = (
+        f"{result['documents']:,} ({result['tokens']:,} tokens, {result['masked']:,} masked by "
+        f"{result['masking']}), {result['skipped']:,} skipped"
+    )
+    return rows | ({} if result["components"] is None else {"GMVAE": _health(result)})
 
 
 def _bounds(result: Result, noun: str) -> dict[str, str]:

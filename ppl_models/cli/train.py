@@ -117,6 +117,8 @@ def show(result: dict[str, Any]) -> str:
     }
     if result["stage"] == "topics":
         rows["trained"] += ", all in the stage without the decoder"
+    elif result["stage"] in ("network", "fine-tuning"):
+        rows["trained"] += f", in the stage {result['stage']}"
     if result["loss"] is not None:
         rows["loss"] = f"{result['loss']:.3f} nats a {token}, over the last steps"
     if levels := kl_levels(result, 1, document):

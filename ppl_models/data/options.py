@@ -7,6 +7,8 @@ from pydantic import Field, field_validator, model_validator
 
 from ppl_models.settings import Settings
 
+Policy = Literal["low", "medium", "high", "disrupted", "b1", "b2"]
+
 
 class Reading(Settings):
     text_field: str = Field("text", description="the column that holds the text")
@@ -48,6 +50,13 @@ class Lengths(Settings):
         if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
             raise ValueError("min_tokens is above max_tokens, so no document could be kept.")
         return self
+
+    def reason_to_skip(self, tokens: int) -> str | None:
+        if self.min_tokens is not None and tokens < self.min_tokens:
+            return f"under {self.min_tokens:,} tokens"
+        if self.max_tokens is not None and tokens > self.max_tokens:
+            return f"over {self.max_tokens:,} tokens"
+        return None if tokens else "beyond what the tokenizer can spell"
 
 
 class MatrixReading(Settings):

@@ -84,11 +84,9 @@ class Tokenizer:
         if self._huge(document):
             return too_long
         tokens, _, breaks, _ = self.encoding(document)
-        if lengths.min_tokens is not None and len(tokens) < lengths.min_tokens:
-            return f"under {lengths.min_tokens:,} tokens"
-        if lengths.max_tokens is not None and len(tokens) > lengths.max_tokens:
-            return f"over {lengths.max_tokens:,} tokens"
-        if not len(tokens) or self.end in tokens:
+        if reason := lengths.reason_to_skip(len(tokens)):
+            return reason
+        if self.end in tokens:
             return "beyond what the tokenizer can spell"
         # Markers count for a model without them too, so that all models keep the same documents.
         if len(self.prompt(document, titles)) + len(tokens) + len(breaks) > self.context:

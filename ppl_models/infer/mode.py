@@ -1,6 +1,6 @@
 """Switch dropout, or gradients, on or off for a while."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import pyro
@@ -45,12 +45,15 @@ def in_mode(*callables: object, training: bool) -> Iterator[None]:
             part.training = was_training
 
 
-@contextmanager
-def frozen(*callables: object) -> Iterator[None]:
+def frozen(*callables: object) -> AbstractContextManager[None]:
     """In this block no weight of those that are modules takes a gradient."""
     modules = nn.ModuleList(each for each in callables if isinstance(each, nn.Module))
-    training = [weight for weight in modules.parameters() if weight.requires_grad]
-    modules.requires_grad_(False)
+    return frozen_weights(modules.parameters())
+
+
+@contextmanager
+def frozen_weights(weights: Iterable[nn.Parameter]) -> Iterator[None]:
+    training = [weight.requires_grad_(False) for weight in weights if weight.requires_grad]
     try:
         yield
     finally:

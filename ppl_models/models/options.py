@@ -3,10 +3,11 @@
 import os
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from ppl_models.settings import Settings
 
+DEFAULT_BERT = "google-bert/bert-base-uncased"
 DEFAULT_DECODER = "distilbert/distilgpt2"
 # What the preset `paper` has in place of the defaults below.
 PAPER_MODEL = {"global_dim": 32, "plan_dim": 256}
@@ -102,3 +103,56 @@ class LayerOptions(Settings):
         "sample",
         description="the decoder's mean at a draw of z; noisy adds its noise; mean draws nothing",
     )
+
+
+class ImputerOptions(GMVAEOptions, LayerOptions):
+    """Those of the layer. A subclass adds those of its network."""
+
+    layer: Any
+
+
+class NoRBERTOptions(ImputerOptions):
+    encoder: Name = Field(DEFAULT_BERT, description="a BERT's hub name or folder")
+    layer: Annotated[int, Field(ge=1)] | Literal["top", "none"] = Field(
+        1, description="the one that holds the GMVAE: a number from 1, top, or none"
+    )
+    dropout: float = Field(0.1, ge=0, lt=1, description="in the network, while it trains")
+
+    @field_validator("layer", mode="wrap")
+    @classmethod
+    def _one_message(cls, given: Any, check: Any) -> Any:
+        try:
+            return check(given)
+        except ValueError:
+            raise ValueError("it is a number from 1, top or none") from None
+
+
+class Seq2SeqOptions(ImputerOptions):
+    layer: Literal["code", "states", "contexts", "none"] = Field(
+        "code", description="code, or with attention states or contexts (then the default), or none"
+    )
+    attention: bool = Field(False, description="use Luong's global attention")
+    lstm_width: int = Field(256, ge=2, multiple_of=2, description="of the LSTMs and embeddings")
+    lstm_layers: int = Field(2, ge=1, description="in the encoder, and in the decoder")
+    dropout: float = Field(0.1, ge=0, lt=1, description="in the network, while it trains")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_preset(cls, given: dict[str, Any]) -> dict[str, Any]:
+        attends = given.get("attention", given.get("layer") in ("states", "contexts"))
+        given = {"attention": attends, "layer": "contexts" if attends else "code", **given}
+        # Appendix C.3, and C.2.
+        own = (
+            {"noise_variance": 1e-2}
+            if attends
+            else {"z_dim": 100, "w_dim": 20, "components": 10, "depth": 5}
+        )
+        paper = {**cls.paper, **own, "lstm_width": 1024}
+        return paper | given if given.get("preset") == "paper" else given
+
+    @model_validator(mode="after")
+    def _layer_exists(self) -> Self:
+        if self.layer != "none" and self.attention == (self.layer == "code"):
+            needs = "without" if self.attention else "with"
+            raise ValueError(f"The layer {self.layer} is for a network {needs} attention.")
+        return self

@@ -13,6 +13,8 @@ MODELS = {
     "ht-vae": "ht_vae",
     "lm": "lm",
     "gmvae": "gmvae",
+    "norbert": "norbert",
+    "seq2seq": "seq2seq",
 }
 _ALL = MODELS | {"linear-gaussian": "linear_gaussian"}  # with those that have no command
 

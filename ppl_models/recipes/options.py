@@ -1,11 +1,13 @@
-"""Settings for choosing a guide, and for scoring."""
+"""Settings for choosing a guide, for scoring and for imputing."""
 
 import tomllib
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
+from ppl_models.data.options import Policy
 from ppl_models.infer.options import Estimating
+from ppl_models.models.options import Output
 from ppl_models.settings import Settings
 
 
@@ -31,4 +33,34 @@ class Scoring(Estimating):
     progress: bool = Field(True, description="show a progress bar")
 
 
-SCORING_FLAGS = ("particles", "estimator", "refine", "seed")
+class _WithLayer(Settings):
+    output: Output | None = Field(None, description="the layer's: sample, noisy or mean")
+    seed: int = Field(0, description="of every random draw")
+    progress: bool = Field(True, description="show a progress bar")
+
+
+class HoleScoring(_WithLayer):
+    masking: Policy = Field("low", description="low, medium, high, disrupted, b1 or b2")
+
+
+class Imputing(_WithLayer):
+    samples: int | None = Field(
+        None, ge=1, description="draw this many for each text; if not set, take the likeliest words"
+    )
+    temperature: float = Field(1.0, ge=0, description="of the samples; at 0, only the layer varies")
+    top: int = Field(0, ge=0, description="also give this many alternatives for each mask")
+    masking: Literal["low", "medium", "high", "b1", "b2"] | None = Field(
+        None, description="first hide words by this policy: low, medium, high, b1 or b2"
+    )
+    rewrite: bool = Field(False, description="let the model change the other words too")
+
+    @model_validator(mode="after")
+    def _nothing_ignored(self) -> Self:
+        if self.rewrite and self.top:
+            raise ValueError("top is for masks alone, so it does not go with rewrite.")
+        if self.samples is None and self.temperature != 1:
+            raise ValueError("temperature goes with samples.")
+        return self
+
+
+SCORING_FLAGS = ("particles", "estimator", "refine", "seed", "masking", "output")

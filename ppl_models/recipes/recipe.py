@@ -18,6 +18,7 @@ from ppl_models.train.stage import Stage
 class Course(NamedTuple):
     stages: Sequence[Stage]
     data: dict[str, Any]  # describes the data; a run resumes only with the same "identity"
+    options: Training | None = None  # if the recipe has filled in some that were not set
 
 
 class Recipe(ABC):
@@ -28,6 +29,11 @@ class Recipe(ABC):
     groups: Sequence[type[Settings]] = ()  # `build`
     training: type[Training] = Training
     scoring: type[Settings] = Scoring
+    changeable: Sequence[str] = ()  # the options that `changed` takes
+
+    def changed(self, model: Any, changes: Mapping[str, Any]) -> Any:
+        """A trained model with other options, for `train --from`."""
+        raise NotImplementedError
 
     def read(self, path: str | os.PathLike[str], settings: Mapping[str, Any]) -> Any:
         """The data in a file."""

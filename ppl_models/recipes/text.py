@@ -7,21 +7,18 @@ from typing import Any
 from torch import nn
 
 from ppl_models.data.corpus import Corpus, Texts
-from ppl_models.errors import counted
 from ppl_models.infer.traces import Guide
 from ppl_models.models.options import DecoderOptions, EncoderOptions
 from ppl_models.models.text_model import TextModel
 from ppl_models.recipes.evaluation import Evaluation, evaluate
 from ppl_models.recipes.guide_lookup import build_guide, find_guide
+from ppl_models.recipes.held_out import describe_data, training_and_validation
 from ppl_models.recipes.options import GuideChoice, Scoring
 from ppl_models.recipes.pair import require_pair
 from ppl_models.recipes.recipe import Course, Recipe
 from ppl_models.recipes.text_stages import text_stages
-from ppl_models.seeding import derive_seed
 from ppl_models.settings import Settings
 from ppl_models.train.options import Training
-
-_HELD_OUT_SHARE = 0.05
 
 
 class TextRecipe(Recipe):
@@ -63,57 +60,19 @@ class TextRecipe(Recipe):
         objective: Any,
     ) -> Course:
         require_pair(guide, self.kl_names)
-        given = model.keep(train)
+        given, training, held_out = training_and_validation(model, train, valid, options.valid_size)
         if given.has_titles and not model.conditional:
             warnings.warn(
                 "The model ignores the titles: it was not built with conditional=True.",
                 stacklevel=4,
             )
-        if valid is None:
-            training, held_out = _hold_out(given, options.valid_size)
-        else:
-            training, held_out = given, _first_by_hash(model.keep(valid), options.valid_size)
-        if shared := len({d.digest for d in training} & {d.digest for d in held_out}):
-            warnings.warn(
-                f"The training data holds {counted(shared, 'validation document')}, so validation "
-                "cannot show overfitting.",
-                stacklevel=4,
-            )
         stages = text_stages(
             model, guide, training, held_out, self.kl_names, options, resuming, objective
         )
-        data = {
-            "documents": len(training),
-            "valid_documents": len(held_out),
-            "skipped": len(given.skipped),
-            "identity": {
-                "validation": "held out" if valid is None else _identity(held_out),
-                "training": _identity(given),
-            },
-        }
-        return Course(stages, data)
+        return Course(stages, describe_data(given, training, held_out, valid is None))
 
     def evaluate(
         self, model: TextModel, guide: Guide | None, data: Texts, scoring: Scoring
     ) -> Evaluation:
         require_pair(guide, self.kl_names)
         return evaluate(model, guide, data, self.kl_names, scoring)
-
-
-def _identity(corpus: Corpus) -> str:
-    return f"{counted(len(corpus), 'document')} with the fingerprint {corpus.fingerprint[:16]}"
-
-
-def _first_by_hash(corpus: Corpus, size: int) -> Corpus:
-    """All copies of `size` texts, chosen by another hash than that of `Corpus.split`."""
-    digests = sorted({d.digest for d in corpus}, key=lambda digest: derive_seed("valid", digest))
-    chosen = set(digests[:size])
-    return Corpus._of(document for document in corpus if document.digest in chosen)
-
-
-def _hold_out(corpus: Corpus, most: int) -> tuple[Corpus, Corpus]:
-    distinct = len({document.digest for document in corpus})
-    size = min(most, max(1, round(_HELD_OUT_SHARE * distinct)), distinct - 1)
-    held_out = _first_by_hash(corpus, size)
-    chosen = {document.digest for document in held_out}
-    return Corpus._of(d for d in corpus if d.digest not in chosen), held_out

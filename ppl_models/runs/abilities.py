@@ -50,6 +50,13 @@ class ModelsVectors(Protocol):
     def p_x(self, z: Tensor) -> Any: ...
 
 
+@runtime_checkable
+class Imputes(Protocol):
+    """fill masks"""
+
+    def with_layer(self, layer: int | str, **options: Any) -> Any: ...
+
+
 def require_guide(guide: Guide | None) -> Guide:
     if guide is None:
         raise InputError(

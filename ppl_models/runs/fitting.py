@@ -108,9 +108,10 @@ def train_run(
         stored.load_weights(run.model, run.guide)
     fixed = [run.model] if options.freeze_model else []
     with frozen(*fixed):
-        stages, data = run.recipe.course(
+        stages, data, filled_in = run.recipe.course(
             run.model, run.guide, train, valid, options, resuming, objective
         )
+    options = filled_in or options
     run.settings = {
         **options.model_dump(),
         "own_objective": None if objective is None else type(objective).__name__,

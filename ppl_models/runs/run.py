@@ -14,7 +14,9 @@ from ppl_models.errors import InputError
 from ppl_models.infer.traces import Guide
 from ppl_models.models.text_model import Title
 from ppl_models.recipes import recipe_for
+from ppl_models.recipes.options import Imputing
 from ppl_models.runs import abilities, steering, vectors
+from ppl_models.runs.imputing import Imputation, impute
 from ppl_models.runs.posterior import Posterior, clusters, posterior
 from ppl_models.runs.steering import Keep, Text
 from ppl_models.runs.store import StoredRun, check_owns_parameters, write_run
@@ -47,6 +49,8 @@ class Run:
         """The likelihood, and for text the perplexity. A GMVAE takes vectors.
 
         The options are `particles`, `estimator` ("is" or "smc"), `refine`, `seed` and `progress`.
+        NoRBERT and seq2seq are scored on filling holes, with `masking` and `output` in place of
+        the first three.
         """
         options = self.recipe.scoring.parse(scoring)
         return self.recipe.evaluate(self.model, self.guide, texts, options)
@@ -131,6 +135,14 @@ class Run:
     def clusters(self, texts: Any, *, seed: int = 0) -> Tensor:
         """[documents, clusters]: how likely each is to be from each part of a mixture prior."""
         return clusters(self.model, self.guide, texts, seed)
+
+    def impute(self, texts: Texts, **options: Any) -> list[Imputation]:
+        """Fill each [MASK], for NoRBERT or seq2seq: one result for each text, or each sample.
+
+        The options are `samples`, `temperature`, `top`, `masking`, `rewrite`, `output`, `seed` and
+        `progress`.
+        """
+        return impute(self.model, texts, Imputing.parse(options))
 
     def sample(
         self,

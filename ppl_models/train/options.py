@@ -4,6 +4,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
+from ppl_models.data.options import Policy
 from ppl_models.settings import Settings
 
 
@@ -116,6 +117,33 @@ class GMVAETraining(Training):
     learning_rate: float = _default("learning_rate", 3e-4)
     kl_warmup: float = _default("kl_warmup", 0.0)
     valid_size: int = _default("valid_size", 2048)
+
+
+class ImputerTraining(Training):
+    unused = (
+        *("new_learning_rate", "topic_steps", "rate", "particles", "beta", "kl_warmup"),
+        *("kl_cycles", "free_bits_global", "free_bits_local", "freeze_model", "skip_check"),
+    )
+    batch_size: int = _default("batch_size", 32)
+    learning_rate: float = _default("learning_rate", 5e-5)
+    valid_size: int = _default("valid_size", 256)
+    masking: Policy | Literal["bert"] = Field(
+        "bert", description="in training: bert, low, medium, high, disrupted, b1 or b2"
+    )
+    first_steps: int | None = Field(
+        None, ge=0, description="of the network, before the GMVAE; if not set, as many as after it"
+    )
+    gmvae_steps: int | None = Field(
+        None, ge=0, description="of the GMVAE; if not set, ten for each of --steps, up to 1,000"
+    )
+    gmvae_documents: int = Field(5000, ge=1, description="the most whose states it is fitted to")
+    gmvae_learning_rate: float = Field(3e-4, gt=0, description="its peak")
+
+
+class Seq2SeqTraining(ImputerTraining):
+    batch_size: int = _default("batch_size", 64)
+    learning_rate: float = _default("learning_rate", 2e-3)
+    masking: Policy = Field("b1", description=ImputerTraining.model_fields["masking"].description)
 
 
 _KL_WEIGHTS = ("rate", "beta", "kl_cycles", "free_bits_global", "free_bits_local")

@@ -1,0 +1,160 @@
+"""Texts as tokens with holes in them, for a model that fills those."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ppl_models.data.batch import pad
+from ppl_models.data.corpus import Corpus
+from ppl_models.data.document import Document, Skip
+from ppl_models.data.masking import choose_words
+from ppl_models.data.options import Lengths
+from ppl_models.errors import InputError, counted
+from ppl_models.seeding import derive_seed
+
+_BLOCK = 512  # texts for each call of the backend
+_BERT_RATE, _BERT_MASKED, _BERT_RANDOM = 0.15, 0.8, 0.1
+
+
+@dataclass(frozen=True, repr=False)
+class Holes:
+    """Each tensor is [documents, positions], with the tokenizer's special tokens and padding."""
+
+    documents: Sequence[Document]
+    inputs: Tensor
+    targets: Tensor
+    attention_mask: Tensor  # False at padding
+    holes: Tensor
+    scored: Tensor  # the positions that training learns from
+
+    def __len__(self) -> int:
+        return len(self.documents)
+
+    def __repr__(self) -> str:
+        return (
+            f"<Batch of {counted(len(self), 'document')}, {counted(int(self.holes.sum()), 'hole')}>"
+        )
+
+    @property
+    def token_count(self) -> int:
+        return int(self.scored.sum())
+
+
+class HoleTokenizer:
+    """Wraps a tokenizer of transformers. `context` is the most positions that its model takes."""
+
+    def __init__(self, backend: Any, context: int) -> None:
+        if not backend.is_fast or None in (backend.mask_token_id, backend.pad_token_id):
+            raise InputError(
+                f"{backend.name_or_path} cannot fill masks: that takes a masked language model "
+                "whose tokenizer gives offsets, and has tokens for masks and padding."
+            )
+        self.backend, self.mask = backend, backend.mask_token_id
+        framed = backend(backend.mask_token).input_ids
+        at = framed.index(self.mask)
+        self.before, self.after = framed[:at], framed[at + 1 :]
+        self.room = context - len(framed) + 1
+        self.ordinary = sorted({*range(len(backend))} - {*backend.all_special_ids})
+        self._known: dict[int, np.ndarray] = {}  # by digest: each token's id, start and end
+        self._most_characters = 100 * self.room  # a longer text is not worth tokenising
+
+    def tokens(self, document: Document) -> np.ndarray:
+        return self._spans(document)[:, 0]
+
+    def encode(self, texts: Sequence[str]) -> Any:
+        """A special token's spelling is ordinary text here."""
+        options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
+        return self.backend(list(texts), return_offsets_mapping=True, **options)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self.backend.decode(list(tokens), clean_up_tokenization_spaces=False).strip()
+
+    def fitting(self, corpus: Corpus, lengths: Lengths | None) -> Corpus:
+        """The documents that fit the model and `lengths`. The others join `skipped`."""
+        new = [d for d in corpus if d.digest not in self._known and not self.is_huge(d.text)]
+        for at in range(0, len(new), _BLOCK):
+            self._learn(new[at : at + _BLOCK])
+        lengths, kept, skipped = lengths or Lengths.parse({}), [], list(corpus.skipped)
+        for document in corpus:
+            count = self.room + 1 if self.is_huge(document.text) else len(self.tokens(document))
+            if count > self.room:
+                skipped.append(Skip(document.row, f"over the model's {self.room:,} tokens"))
+            elif reason := lengths.reason_to_skip(count):
+                skipped.append(Skip(document.row, reason))
+            else:
+                kept.append(document)
+        return Corpus._of(kept, skipped)
+
+    def is_huge(self, text: str) -> bool:
+        return len(text) > self._most_characters
+
+    def punch(
+        self, documents: Sequence[Document], policy: Any, seed: int, device: torch.device
+    ) -> Holes:
+        inputs, holes = zip(*(self._punch(each, policy, seed) for each in documents), strict=True)
+        targets, present = self.framed([self.tokens(each) for each in documents], device)
+        edges = (len(self.before), len(self.after))
+        is_hole = pad([np.pad(each, edges) for each in holes], device)[0].bool()
+        scored = is_hole if policy == "bert" else present
+        return Holes(documents, self.framed(inputs, device)[0], targets, present, is_hole, scored)
+
+    def framed(self, rows: Sequence[Any], device: torch.device) -> tuple[Tensor, Tensor]:
+        """With the special tokens around each row, and a mask that is False at padding."""
+        whole = [np.array([*self.before, *row, *self.after]) for row in rows]
+        return pad(whole, device, self.backend.pad_token_id)
+
+    @cached_property
+    def words(self) -> list[str]:
+        return [self.decode([token]) for token in range(len(self.backend))]
+
+    @cached_property
+    def whole_words(self) -> Tensor:
+        """[2, vocabulary]: the tokens that their own word gives, without a space and after one."""
+        allowed = torch.zeros(2, len(self.backend), dtype=torch.bool)
+        for spaced, lead in enumerate(("", " ")):
+            again = self.encode([lead + self.words[token] for token in self.ordinary]).input_ids
+            allowed[spaced, self.ordinary] = torch.tensor(
+                [
+                    ids == [token] and bool(self.words[token])
+                    for token, ids in zip(self.ordinary, again, strict=True)
+                ]
+            )
+        return allowed
+
+    def _punch(self, document: Document, policy: Any, seed: int) -> tuple[np.ndarray, np.ndarray]:
+        tokens, starts, ends = self._spans(document).T
+        chance = random.Random(derive_seed(seed, "tokens", document.digest))
+        holes = np.zeros(len(tokens), dtype=bool)
+        if policy == "bert":
+            count = max(1, int(_BERT_RATE * len(tokens) + chance.random()))
+            holes[chance.sample(range(len(tokens)), count)] = True
+        else:
+            for start, end in choose_words(document.text, policy, seed):
+                holes |= (starts < end) & (ends > start)
+        inputs = tokens.copy()
+        for at in np.flatnonzero(holes):
+            draw = chance.random() if policy == "bert" else 0.0
+            if policy == "disrupted" or draw > 1 - _BERT_RANDOM:
+                inputs[at] = chance.choice(self.ordinary)
+            elif draw < _BERT_MASKED:
+                inputs[at] = self.mask
+        return inputs, holes
+
+    def _spans(self, document: Document) -> np.ndarray:
+        if document.digest not in self._known:
+            self._learn([document])
+        return self._known[document.digest]
+
+    def _learn(self, documents: Sequence[Document]) -> None:
+        found = self.encode([document.text for document in documents])
+        for document, ids, spans in zip(
+            documents, found.input_ids, found.offset_mapping, strict=True
+        ):
+            rows = [(token, *span) for token, span in zip(ids, spans, strict=True)]
+            self._known[document.digest] = np.array(rows, dtype=np.int32).reshape(-1, 3)

@@ -1,0 +1,59 @@
+"""Which documents a model trains on, and which it is validated on."""
+
+import warnings
+from typing import Any
+
+from ppl_models.data.corpus import Corpus, Texts
+from ppl_models.errors import counted
+from ppl_models.seeding import derive_seed
+
+_HELD_OUT_SHARE = 0.05
+
+
+def training_and_validation(
+    model: Any, train: Texts, valid: Texts | None, most: int
+) -> tuple[Corpus, Corpus, Corpus]:
+    """All that the model keeps of `train`, the part that it trains on, and that for validation."""
+    given = model.keep(train)
+    if valid is None:
+        training, held_out = _hold_out(given, most)
+    else:
+        training, held_out = given, _first_by_hash(model.keep(valid), most)
+    if shared := len({d.digest for d in training} & {d.digest for d in held_out}):
+        warnings.warn(
+            f"The training data holds {counted(shared, 'validation document')}, so validation "
+            "cannot show overfitting.",
+            stacklevel=5,
+        )
+    return given, training, held_out
+
+
+def describe_data(given: Corpus, training: Corpus, valid: Corpus, held_out: bool) -> dict[str, Any]:
+    return {
+        "documents": len(training),
+        "valid_documents": len(valid),
+        "skipped": len(given.skipped),
+        "identity": {
+            "validation": "held out" if held_out else _identity(valid),
+            "training": _identity(given),
+        },
+    }
+
+
+def _identity(corpus: Corpus) -> str:
+    return f"{counted(len(corpus), 'document')} with the fingerprint {corpus.fingerprint[:16]}"
+
+
+def _first_by_hash(corpus: Corpus, size: int) -> Corpus:
+    """All copies of `size` texts, chosen by another hash than that of `Corpus.split`."""
+    digests = sorted({d.digest for d in corpus}, key=lambda digest: derive_seed("valid", digest))
+    chosen = set(digests[:size])
+    return Corpus._of(document for document in corpus if document.digest in chosen)
+
+
+def _hold_out(corpus: Corpus, most: int) -> tuple[Corpus, Corpus]:
+    distinct = len({document.digest for document in corpus})
+    size = min(most, max(1, round(_HELD_OUT_SHARE * distinct)), distinct - 1)
+    held_out = _first_by_hash(corpus, size)
+    chosen = {document.digest for document in held_out}
+    return Corpus._of(d for d in corpus if d.digest not in chosen), held_out

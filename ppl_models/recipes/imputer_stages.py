@@ -1,0 +1,99 @@
+"""The four steps of section 4.1, as three stages: the layer goes in as the last one begins."""
+
+import math
+import tempfile
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from ppl_models.data.corpus import Corpus
+from ppl_models.data.matrices import writing_states
+from ppl_models.data.vectors import Vectors
+from ppl_models.infer.elbo import ELBO
+from ppl_models.infer.mode import frozen_weights
+from ppl_models.regularize.imputer import Imputer
+from ppl_models.seeding import derive_seed, seeded
+from ppl_models.train.gmvae import KL_NAMES, gmvae_stage, start_pair, vector_feed
+from ppl_models.train.objective import choose_objective
+from ppl_models.train.options import GMVAETraining, ImputerTraining
+from ppl_models.train.svi import Feed, SVIStage
+
+_MOST_GMVAE_STEPS = 1000
+_GMVAE_STEPS_A_STEP = 10  # so that a trial of a few steps stays quick
+
+
+def imputer_stages(
+    model: Imputer, training: Corpus, held_out: Corpus, options: ImputerTraining
+) -> list[SVIStage]:
+    """The baseline has the same two stages of the network, with the same batches and holes."""
+    size, policy, layer = options.batch_size, options.masking, model.layer
+
+    def stage(name: str, held: list[nn.Parameter], **more: Any) -> SVIStage:
+        feed = Feed(
+            epoch=lambda seed: model.epoch(training, size, policy, derive_seed(seed, name)),
+            valid=model.epoch(held_out, size, policy, 0) if held_out else [],
+            typical_tokens=size,  # the gradient is clipped, so only its order matters
+        )
+        rates = dict.fromkeys({*model.network.parameters()} - {*held}, options.learning_rate)
+        more["within"] = lambda: frozen_weights(held)
+        return SVIStage(name, model, None, ELBO(), feed, {}, None, rates, options, **more)
+
+    def switch(active: bool) -> None:
+        if layer is not None:
+            layer.active.fill_(active)
+
+    first = stage("network", [], steps=options.first_steps, on_begin=lambda _: switch(False))
+    if layer is None:
+        return [first, stage("fine-tuning", [])]
+
+    @cache  # the folder lasts as long as the stages do
+    def recorded() -> tuple[Vectors, Any]:
+        """From the weights alone, so a resumed run records the same states again."""
+        switch(False)
+        chosen = np.random.default_rng(options.seed % 2**63).permutation(len(training))
+        some = Corpus._of(training[i] for i in chosen[: options.gmvae_documents])
+        folder = tempfile.TemporaryDirectory(prefix="ppl-models-")
+        with writing_states(file := Path(folder.name) / "states.h5") as append:
+            model.layer_inputs(map(model.collate, model.epoch(some, size, policy, 0)), append)
+        return Vectors.read(file), folder
+
+    def start(_: int) -> None:
+        if not layer.model.started:
+            start_pair(layer.model, layer.guide, recorded()[0])
+
+    def put_in(step: int) -> None:
+        start(step)
+        switch(True)
+
+    own = GMVAETraining.parse(
+        {
+            **options.model_dump(include={"objective", "seed", "precision"}),
+            "learning_rate": options.gmvae_learning_rate,
+        }
+    )
+    feed = vector_feed(lambda: recorded()[0], own.batch_size, np.empty(0, dtype=int), None)
+    elbo = choose_objective(own, None, KL_NAMES)
+    second = gmvae_stage(
+        layer.model, layer.guide, elbo, feed, own, steps=options.gmvae_steps, on_begin=start
+    )
+    with seeded(0, model.device), torch.no_grad():
+        below = model.weights_below(model.collate(([training[0]], policy, 0)))
+    return [first, second, stage("fine-tuning", below, on_begin=put_in)]
+
+
+def with_stage_lengths(model: Imputer, documents: int, options: Any) -> ImputerTraining:
+    """With `first_steps` and `gmvae_steps` set. A part that has been trained before gets none."""
+    last = options.steps
+    if last is None:
+        last = math.ceil((options.epochs or 1) * -(-documents // options.batch_size))
+    fitted = model.layer is None or bool(model.layer.model.started)
+    defaults = {
+        "first_steps": 0 if model.trained_on else last,
+        "gmvae_steps": 0 if fitted else min(_MOST_GMVAE_STEPS, _GMVAE_STEPS_A_STEP * last),
+    }
+    unset = {name: value for name, value in defaults.items() if getattr(options, name) is None}
+    return options.model_copy(update=unset)

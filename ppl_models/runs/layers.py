@@ -1,0 +1,165 @@
+"""`Layer` and `add_layer`: a GMVAE inside any network, kept as a run."""
+
+import os
+import tempfile
+import warnings
+from collections.abc import Iterable, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from ppl_models.errors import InputError
+from ppl_models.guides import GMVAEGuide
+from ppl_models.models.gmvae import GMVAE
+from ppl_models.models.options import Conditioning, GMVAEOptions, LayerOptions
+from ppl_models.regularize.layer import StochasticLayer
+from ppl_models.regularize.record import Call, record_states, weights_below
+from ppl_models.regularize.tap import USUAL_MASK, Argument, Place
+from ppl_models.runs.abilities import ModelsVectors, require, require_guide
+from ppl_models.runs.fitting import fit
+from ppl_models.runs.run import Run, load
+from ppl_models.seeding import seeded
+from ppl_models.train.options import GMVAETraining
+
+_A_FUNCTION = {"function": True}  # what a run keeps in place of one
+
+
+class Layer:
+    """The GMVAE of `run`, in place of the output of the submodule `at`.
+
+    mask, condition: as for `record_states`.
+    freeze: the names of the weights or submodules that do not train while it is attached.
+    output: as for `Run.reconstruct`.
+    straight_through: pass the gradient on as if the layer were not there. Otherwise none passes.
+    """
+
+    def __init__(
+        self,
+        run: Run,
+        at: str,
+        *,
+        mask: Argument = USUAL_MASK,
+        condition: Argument = None,
+        freeze: Sequence[str] = (),
+        output: str = "sample",
+        straight_through: bool = False,
+    ) -> None:
+        pair = require(run.model, ModelsVectors), require_guide(run.guide)
+        self.run, self.freeze = run, [freeze] if isinstance(freeze, str) else list(freeze)
+        self._layer = StochasticLayer(*pair, Place(at, mask, condition), output, straight_through)
+        self._frozen: list[torch.Tensor] = []
+        self._reminder: Any = None
+        self._is_saved = False
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], *, guide: Any = None, **changes: Any) -> Self:
+        """Open a saved one. `changes` are arguments of `Layer`; a function must be given again."""
+        run = load(path, guide=guide, device="cpu")
+        arguments = run.settings.get("layer", {}) | changes
+        if "at" not in arguments:
+            raise InputError(f"{path} was not saved as a layer. Say where it goes, with at=.")
+        for name in (name for name, value in arguments.items() if value == _A_FUNCTION):
+            raise InputError(
+                f"This layer's {name} was a function, which a run does not keep. Pass it."
+            )
+        layer = cls(run, **arguments)
+        layer._is_saved = True
+        return layer
+
+    @property
+    def output(self) -> str:
+        return self._layer.output
+
+    @output.setter
+    def output(self, kind: str) -> None:
+        self._layer.output = LayerOptions.parse({"output": kind}).output
+
+    def attach(self, network: nn.Module) -> Self:
+        """The layer is a hook, so the network's own weights and their names stay as they are."""
+        named = dict(network.named_parameters(remove_duplicate=False))
+        weights = []
+        for wanted in self.freeze:
+            found = [w for name, w in named.items() if f"{name}.".startswith(f"{wanted}.")]
+            if not found:
+                raise InputError(f'The network has no weight "{wanted}" to freeze.')
+            weights += found
+        self._layer.attach(network)
+        self._frozen = [weight.requires_grad_(False) for weight in weights if weight.requires_grad]
+        self._reminder = network.register_state_dict_pre_hook(self._remind)
+        return self
+
+    def remove(self) -> None:
+        """Take it out of the network, and let the weights that it froze train again."""
+        self._layer.remove()
+        while self._frozen:
+            self._frozen.pop().requires_grad_(True)
+        if self._reminder is not None:
+            self._reminder.remove()
+
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write a run, which `Layer.load`, `load` and the command open."""
+        place = self._layer.place._asdict()
+        self.run.settings["layer"] = {
+            **{name: _A_FUNCTION if callable(each) else each for name, each in place.items()},
+            "freeze": self.freeze,
+            "output": self.output,
+            "straight_through": self._layer.straight_through,
+        }
+        self.run.save(path, overwrite=overwrite)
+        self._is_saved = True
+
+    def __repr__(self) -> str:
+        return f'<Layer at "{self._layer.place.at}">'
+
+    def _remind(self, *_: object) -> None:
+        if not self._is_saved:
+            warnings.warn(
+                f'The layer at "{self._layer.place.at}" is not among the network\'s weights, and '
+                "has not been saved. Call its save(), and later Layer.load(path).attach(network).",
+                stacklevel=3,
+            )
+
+
+def add_layer(
+    network: nn.Module,
+    at: str,
+    batches: Iterable[Any],
+    *,
+    mask: Argument = USUAL_MASK,
+    condition: Argument = None,
+    call: Call | None = None,
+    freeze: bool | Sequence[str] = True,
+    output: str = "sample",
+    straight_through: bool = False,
+    progress: bool = True,
+    **settings: Any,
+) -> Layer:
+    """Record the outputs of the submodule `at`, fit a GMVAE to them, and attach it there.
+
+    batches, mask, condition, call: as for `record_states`.
+    freeze: True is every weight that those outputs depend on; or names, as for `Layer`.
+    settings: the options of `GMVAE`, and those of `fit`.
+    """
+    own = {*GMVAEOptions.model_fields, *Conditioning.model_fields}
+    options = {name: settings.pop(name) for name in own & settings.keys()}
+    # Checked now, since recording can take long.
+    seed = GMVAETraining.parse(settings).seed
+    GMVAEOptions.pick(options), Conditioning.pick(options), LayerOptions.parse({"output": output})
+    batches = iter(batches)
+    if (first := next(batches, None)) is None:
+        raise InputError("There is no batch to record.")
+    if isinstance(freeze, bool):
+        freeze = weights_below(network, at, first, call) if freeze else []
+    where: dict[str, Any] = {"mask": mask, "condition": condition}
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder) / "states.h5"
+        states = record_states(network, at, chain([first], batches), file, call=call, **where)
+        with seeded(seed, torch.device("cpu")):
+            model = GMVAE(states.dim, condition_dim=states.condition_dim, **options)
+            guide = GMVAEGuide(model)
+        run = fit(model, guide, states, progress=progress, **settings)
+    how: dict[str, Any] = {"freeze": freeze, "output": output, "straight_through": straight_through}
+    return Layer(run, at, **where, **how).attach(network)

@@ -1,0 +1,150 @@
+import copy
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+import ppl_models as ppl
+from helpers import blobs, same_weights, save_masked_lm, snapshot, stories
+
+SMALL = {"hidden": 8, "components": 2, "steps": 2, "progress": False}
+X = blobs(300)[0]
+
+
+class Tagger(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.rnn = nn.Embedding(9, 6), nn.GRU(6, 6, batch_first=True)
+        self.side, self.head = nn.Linear(2, 6), nn.Linear(6, 9)
+        self.head.weight = self.embedding.weight
+
+    def forward(self, tokens, style=None):
+        states = self.rnn(self.embedding(tokens))[0]
+        return self.head(states if style is None else states + self.side(style)[:, None])
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(8, 12), nn.ReLU(), nn.Dropout(), nn.Linear(12, 4))
+
+
+def is_real(tokens, style=None):
+    return tokens > 0
+
+
+def test_states_are_recorded_in_order_without_padding_or_dropout(tmp_path):
+    network, tokens, style = Tagger(), torch.randint(9, [10, 5]), torch.randn(10, 2)
+    batches = [{"tokens": tokens[:4], "style": style[:4]}, (tokens[4:], style[4:])]
+    where = {"mask": is_real, "condition": "style"}
+    rows = ppl.record_states(network, "rnn", batches, tmp_path / "a.h5", **where).rows()
+    torch.testing.assert_close(rows.x, network.rnn(network.embedding(tokens))[0][tokens > 0])
+    assert torch.equal(rows.condition, style.repeat_interleave((tokens > 0).sum(1), 0))
+    network = mlp()
+    rows = ppl.record_states(network, "2", X.split(64), tmp_path / "b.h5").rows()
+    torch.testing.assert_close(rows.x, network[:2](X))
+    assert network.training
+
+
+def test_a_failed_recording_loses_nothing(tmp_path):
+    file, network = tmp_path / "states.h5", mlp()
+    ppl.record_states(network, "1", [X], file)
+    for arguments, options, message in (
+        (("1", [X]), {"overwrite": False}, "exists"),
+        (("relu", [X]), {}, 'no submodule "relu"'),
+        (("1", []), {}, "gave no vector"),
+        (("1", [X]), {"mask": "lengths"}, 'argument "lengths"'),
+        (("1", [X]), {"mask": lambda x: x > 0}, "The mask has shape"),
+    ):
+        with pytest.raises(ppl.InputError, match=message):
+            ppl.record_states(network, *arguments, file, **{"overwrite": True, **options})
+    assert (len(ppl.Vectors.read(file)), list(tmp_path.iterdir())) == (300, [file])
+    assert not network[1]._forward_hooks
+
+
+def test_the_layer_gives_the_gmvaes_reconstruction_and_comes_out_again():
+    network = mlp().eval()
+    before, weights = network(X), snapshot(network)
+    layer = ppl.add_layer(network, "1", iter(X.split(64)), **SMALL)
+    assert not torch.equal(network(X), network(X))
+    layer.output = "mean"
+    wanted = network[3](layer.run.reconstruct(network[0](X).relu(), output="mean"))
+    torch.testing.assert_close(network(X), wanted)
+    torch.testing.assert_close(copy.deepcopy(network)(X), wanted)
+    assert [weight.requires_grad for weight in network.parameters()] == [False, False, True, True]
+    with pytest.raises(ppl.InputError, match="in a network already"):
+        layer.attach(network)
+    layer.remove()
+    assert torch.equal(network(X), before)
+    assert same_weights(weights, snapshot(network))
+    assert all(weight.requires_grad for weight in network.parameters())
+
+
+def test_what_lies_below_is_frozen_with_its_ties_and_padding_is_skipped(tmp_path):
+    network, batch = Tagger(), (torch.randint(9, [40, 5]), torch.randn(40, 2))
+    before, real = network(*batch), batch[0] > 0
+    layer = ppl.add_layer(network, "rnn", [batch], mask=is_real, condition="style", **SMALL)
+    training = [name for name, weight in network.named_parameters() if weight.requires_grad]
+    assert training == ["side.weight", "side.bias", "head.bias"]
+    assert torch.equal((network(*batch) != before).any(-1), real)
+    with pytest.raises(ppl.InputError, match="and no condition"):
+        network(batch[0])
+    layer.save(tmp_path / "layer")
+    with pytest.raises(ppl.InputError, match="mask was a function"):
+        ppl.Layer.load(tmp_path / "layer")
+    assert ppl.Layer.load(tmp_path / "layer", mask=is_real).freeze == layer.freeze
+
+
+@pytest.mark.parametrize("straight_through", [True, False])
+def test_the_gradient_passes_straight_through_or_not_at_all(straight_through):
+    network = mlp().eval()
+    wanted = torch.autograd.grad(network(X).sum(), network[0].weight)[0]
+    ppl.add_layer(network, "1", [X], freeze=False, straight_through=straight_through, **SMALL)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert network(X).dtype == torch.bfloat16
+    network(X).sum().backward()
+    found = network[0].weight.grad
+    assert torch.allclose(found, wanted) if straight_through else found is None
+
+
+ELSEWHERE = """
+import sys, torch, transformers, ppl_models as ppl
+network = transformers.AutoModelForSequenceClassification.from_pretrained("classifier")
+ppl.Layer.load("layer").attach(network)
+torch.manual_seed(0)
+torch.save(network(**torch.load("batch.pt")).logits, "logits.pt")
+"""
+
+
+@pytest.mark.filterwarnings("ignore:.*pin_memory")
+def test_a_roberta_classifier_trained_by_trainer_opens_in_another_process(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    folder = save_masked_lm("roberta", "roberta")
+    tokenizer, texts = transformers.AutoTokenizer.from_pretrained(folder), stories(64)
+    network = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
+    batch = dict(tokenizer(texts, padding=True, return_tensors="pt"))
+    before = snapshot(network)
+    layer = ppl.add_layer(network, "roberta.encoder.layer.1.attention.output", [batch], **SMALL)
+    assert layer.run.settings["data"]["documents"] <= batch["attention_mask"].sum()
+    rows = [{**tokenizer(text), "label": int("cat" in text)} for text in texts]
+    settings = {"max_steps": 3, "save_strategy": "no", "use_cpu": True, "disable_tqdm": True}
+    settings |= {"gradient_checkpointing": True, "weight_decay": 0.1}
+    options = transformers.TrainingArguments("trainer", **settings)
+    transformers.Trainer(network, options, train_dataset=rows, processing_class=tokenizer).train()
+    with pytest.warns(UserWarning, match="has not been saved"):
+        network.save_pretrained("classifier")
+    layer.save("layer")
+    moved = {
+        name for name, each in snapshot(network).items() if not torch.equal(each, before[name])
+    }
+    assert not moved & set(layer.freeze)
+    assert "roberta.encoder.layer.1.attention.output.LayerNorm.bias" in layer.freeze
+    assert "roberta.encoder.layer.1.intermediate.dense.weight" in moved
+
+    torch.save(batch, "batch.pt")
+    subprocess.run([sys.executable, "-c", ELSEWHERE], check=True)
+    torch.manual_seed(0)
+    torch.testing.assert_close(torch.load("logits.pt"), network.eval()(**batch).logits)
+    layer.remove()
+    assert (torch.load("logits.pt") - network(**batch).logits).abs().max() > 0.01
