@@ -87,9 +87,8 @@ def _settings(kind: str, recipe: Recipe, flags: dict[str, Any]) -> dict[str, Any
     if flags.keys() & set(BUDGETS):
         from_file = {name: value for name, value in from_file.items() if name not in BUDGETS}
     groups: Any = (recipe.training, Lengths, recipe.reading, *recipe.groups)
-    return (
-        create_model(kind, __base__=groups).parse(from_file | flags).model_dump(exclude_unset=True)
-    )
+    given = from_file | flags
+    return create_model(kind, __base__=groups).parse(given).model_dump(include=set(given))
 
 
 def _read(

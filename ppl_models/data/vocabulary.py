@@ -7,6 +7,8 @@ from typing import Any
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
+from ppl_models.data.document import normalise
+
 _SPECIAL = {
     "pad_token": "[PAD]",
     "eos_token": "[END]",
@@ -23,6 +25,7 @@ def commonest_words(texts: Iterable[str]) -> list[str]:
         word
         for text in texts
         for word, _ in rules.pre_tokenizer.pre_tokenize_str(rules.normalizer.normalize_str(text))
+        if normalise(word) == word
     )
     return sorted(word for word, _ in counts.most_common(MOST_WORDS))
 

@@ -88,7 +88,9 @@ def text_stages(
 
     latent = {*networks.parameters()} - {*model.decoder.parameters()} | {topics.words.weight}
     first = dict.fromkeys(latent, _TOPIC_LEARNING_RATE) | pretrained
-    second = new | dict.fromkeys(latent, _SETTLED * options.learning_rate) | pretrained
+    # With the model frozen, the guide has a fixed aim, and can move faster.
+    settled = () if options.freeze_model else latent
+    second = new | dict.fromkeys(settled, _SETTLED * options.learning_rate) | pretrained
     return [
         stage(
             "topics",

@@ -63,12 +63,12 @@ class Imputer(nn.Module):
     def with_layer(self, layer: int | str, **options: Any) -> Self:
         """A copy with this network's weights and a new layer, which `fit` has yet to fit.
 
-        options: `output`, and those of `GMVAE`.
+        options: `output`, and those of `GMVAE`. The others stay, unless a `preset` sets them.
         """
         for name in options.keys() - ImputerOptions.model_fields.keys():
             raise InputError(f"{name} is not a setting of the layer.")
-        fixed = self.settings.model_fields.keys() - ImputerOptions.model_fields.keys()
-        kept = {name: self.options[name] for name in fixed}
+        anew = GMVAEOptions.model_fields if "preset" in options else ()
+        kept = {name: self.options[name] for name in self.settings.model_fields if name not in anew}
         parsed = self.settings.parse({**kept, **options, "layer": layer})
         if self.layer is not None:
             self.layer.remove()  # so that the copy has no hook of the old layer's

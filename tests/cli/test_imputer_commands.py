@@ -47,7 +47,7 @@ def test_evaluate(command, capsys, trained):
 
 def test_impute(command, capsys):
     result = command("impute", "top", "masked.txt", "--samples", 3, "--top", 2)
-    assert result["rows"] == [0, 0, 0, 2, 2, 2]
+    assert result["rows"] == [0, 0, 0, 1, 1, 1]
     assert len(set(result["texts"])) > 2
     assert [len(words) for words in result["alternatives"][-1]] == [2, 2]
     assert command("impute", "top", "masked.txt", "--samples", 3, "--top", 2) == result

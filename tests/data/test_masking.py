@@ -32,7 +32,7 @@ def test_policies_that_spare_stop_words(policy, chances):
 @pytest.mark.parametrize(("policy", "rate"), [("medium", 0.4), ("high", 0.6), ("b2", 0.6)])
 def test_policies_that_spare_nothing(policy, rate):
     counts = Counter(word for words in hidden(policy) for word in words)
-    assert [count / 4000 for count in counts.values()] == pytest.approx([rate] * 12, abs=0.03)
+    assert [count / 4000 for count in counts.values()] == pytest.approx([rate] * 13, abs=0.03)
 
 
 def test_all_models_hide_the_same_whole_words_in_any_batch(bert):

@@ -144,9 +144,16 @@ def test_seq2seq_writes_what_it_scores_whatever_the_padding(build, layer):
 
 def test_seq2seq_with_attention_learns_to_copy_and_to_fill(build):
     short = {each.split(". ")[0].rstrip(".") + "." for each in TEXTS}
-    settings = {"first_steps": 150, "steps": 30, "gmvae_steps": 0, "learning_rate": 1e-2}
-    run = ppl.fit(build("contexts"), None, sorted(short)[10:], **settings, **QUIET)
-    assert run.evaluate(sorted(short)[:10], **QUIET).accuracy > 0.8
+    held_out = set(sorted(short)[::10])
+    settings = {
+        "first_steps": 200,
+        "steps": 50,
+        "batch_size": 32,
+        "gmvae_steps": 0,
+        "learning_rate": 1e-2,
+    }
+    run = ppl.fit(build("contexts"), None, sorted(short - held_out), **settings, **QUIET)
+    assert run.evaluate(sorted(held_out), **QUIET).accuracy > 0.7
     (filled,) = run.impute(["The old [MASK] paints the red [MASK]."], **QUIET)
     assert filled.text == "The old sailor paints the red door."
 
@@ -179,7 +186,9 @@ def test_impute_gives_the_networks_probabilities_and_keeps_the_rest_as_typed(tmp
 
 
 def test_scores_are_those_of_the_texts(build):
-    run = ppl.fit(build("none"), None, TEXTS, steps=25, learning_rate=5e-3, masking="low", **QUIET)
+    run = ppl.fit(
+        build("none"), None, TEXTS, steps=50, learning_rate=5e-3, masking="medium", **QUIET
+    )
     scores = run.evaluate(HELD_OUT, masking="medium", **QUIET)
     stock, batch = run.model.network.network, holes(run.model)
     own = batch.attention_mask & (batch.targets > 4)

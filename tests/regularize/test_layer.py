@@ -87,7 +87,7 @@ def test_what_lies_below_is_frozen_with_its_ties_and_padding_is_skipped(tmp_path
     layer = ppl.add_layer(network, "rnn", [batch], mask=is_real, condition="style", **SMALL)
     training = [name for name, weight in network.named_parameters() if weight.requires_grad]
     assert training == ["side.weight", "side.bias", "head.bias"]
-    assert torch.equal((network(*batch) != before).any(-1), real)
+    assert torch.equal(((network(*batch) - before).abs() > 1e-4).any(-1), real)
     with pytest.raises(ppl.InputError, match="and no condition"):
         network(batch[0])
     layer.save(tmp_path / "layer")

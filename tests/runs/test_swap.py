@@ -25,7 +25,7 @@ def test_a_new_guide_fits_a_frozen_model_and_reloads(make_pair, tmp_path, guide_
     model, _ = make_pair(shaken=True, dropout=0.1)
     guide, before = guide_class(model, **SMALL_GUIDE), snapshot(model)
     untrained = ppl.Run(model, guide).evaluate(HELD_OUT, particles=64).elbo
-    settings = {"steps": 25, "topic_steps": 0, "learning_rate": 4e-3, "out": tmp_path / "run"}
+    settings = {"steps": 25, "topic_steps": 0, "new_learning_rate": 2e-3, "out": tmp_path / "run"}
     run = ppl.fit(model, guide, TEXTS, freeze_model=True, **settings, **QUIET)
     assert same_weights(before, snapshot(model))
     assert all(weight.requires_grad for weight in model.parameters())
