@@ -37,11 +37,12 @@ def examples(page):
 
 
 @pytest.mark.parametrize("page", sorted(page for page in PAGES if any(examples(page))))
-def test_examples_run(page, tmp_path, monkeypatch, decoder, encoder):
+def test_examples_run(page, tmp_path, monkeypatch, decoder, encoder, bert):
     monkeypatch.chdir(tmp_path)
     # A folder takes precedence over a hub name.
     shutil.copytree(decoder, "distilbert/distilgpt2")
     shutil.copytree(encoder, "sentence-transformers/all-MiniLM-L6-v2")
+    shutil.copytree(bert, "google-bert/bert-base-uncased")
     shutil.copy(ROOT / "examples/backward.py", ".")
     frame = pd.DataFrame({"body": stories(120), "title": "A review", "stars": 4})
     frame["category"] = ["math.AP", "cs.CV"] * 60
