@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import ppl_models as ppl
-from helpers import SMALL_GUIDE, batch_of, same_weights, shake, snapshot, stories
-from ppl_models.guides import Exact, Flow, LowRank, MeanField, Structured
+from helpers import SMALL_GUIDE, batch_of, blobs, same_weights, shake, snapshot, stories
+from ppl_models.guides import Exact, Flow, GMVAEGuide, LowRank, MeanField, Structured
 from ppl_models.infer.traces import run_sites
 
 pytestmark = [
@@ -98,3 +98,45 @@ def test_the_estimators_find_the_exact_value(estimator):
     batch, exact = model.collate(documents), model.log_likelihood(documents).cpu()
     found = ppl.estimate(model, Exact(model), batch, particles=4000, estimator=estimator)
     assert found.log_likelihood.tolist() == pytest.approx(exact.tolist(), abs=0.15)
+
+
+@pytest.mark.parametrize("objective", ["elbo", "components"])
+def test_a_gmvae_finds_the_clusters_and_scores_as_on_the_cpu(tmp_path, objective):
+    (x, labels), model = blobs(1000), ppl.GMVAE(8, components=4, hidden=16)
+    settings = {"steps": 30, "objective": objective, "out": tmp_path / "run"}
+    run = ppl.fit(model, GMVAEGuide(model), x[100:], **settings, **QUIET)
+    found = run.clusters(x[:100]).argmax(1).tolist()
+    assert len({*found}) == len({*zip(found, labels.tolist(), strict=False)}) == 4
+    wanted = ppl.load(tmp_path / "run", device="cpu").evaluate(x[:100], particles=256)
+    scores = run.evaluate(x[:100], particles=256)
+    assert scores.log_likelihood == pytest.approx(wanted.log_likelihood, rel=0.01)
+    assert run.sample(3).shape == run.reconstruct(x[:3]).shape == (3, 8)
+
+
+def test_a_layer_follows_its_network_from_one_device_to_the_other():
+    network = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.Linear(16, 2)).cuda()
+    x = blobs(500)[0].cuda()
+    plain = network(x).cpu()
+    ppl.add_layer(network, "0", x.split(64), steps=10, components=4, output="mean", **QUIET)
+    on_gpu = network(x).cpu()
+    assert 0 < (on_gpu - plain).norm() < 0.3 * plain.norm()
+    torch.testing.assert_close(network.cpu()(x.cpu()), on_gpu, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("layer", [1, "top", "code", "states", "contexts"])
+def test_an_imputer_trains_and_fills_as_on_the_cpu(bert, tmp_path, layer):
+    texts, options = stories(130), {"layer": layer, "hidden": 8, "components": 2}
+    is_bert = layer in (1, "top")
+    model = ppl.NoRBERT(bert, **options) if is_bert else ppl.Seq2Seq(texts, **options)
+    settings = {"steps": 20, "gmvae_steps": 5, "learning_rate": 3e-3, "out": tmp_path / "run"}
+    runs = ppl.fit(model, None, texts[30:], **settings, **QUIET), ppl.load(tmp_path / "run")
+    runs[1].model.cpu()
+    ours, wanted = (run.evaluate(texts[:30], masking="medium", output="mean") for run in runs)
+    assert ours.accuracy == pytest.approx(wanted.accuracy, abs=0.02)
+    assert ours.explained_variance == pytest.approx(wanted.explained_variance, abs=0.02)
+    ours, wanted = (
+        [share for _, share in run.impute(["The [MASK]."], output="mean")[0].alternatives[0]]
+        for run in runs
+    )
+    assert ours == pytest.approx(wanted, abs=0.01)
+    assert len(runs[0].impute(texts[:2], masking="b1", samples=2, rewrite=True)) == 4

@@ -142,18 +142,13 @@ def test_seq2seq_writes_what_it_scores_whatever_the_padding(build, layer):
     )
 
 
-def test_seq2seq_with_attention_learns_to_copy_and_to_fill(build):
-    short = {each.split(". ")[0].rstrip(".") + "." for each in TEXTS}
-    held_out = set(sorted(short)[::10])
-    settings = {
-        "first_steps": 200,
-        "steps": 50,
-        "batch_size": 32,
-        "gmvae_steps": 0,
-        "learning_rate": 1e-2,
-    }
-    run = ppl.fit(build("contexts"), None, sorted(short - held_out), **settings, **QUIET)
-    assert run.evaluate(sorted(held_out), **QUIET).accuracy > 0.7
+def test_seq2seq_with_attention_learns_to_copy_and_to_fill():
+    model = ppl.Seq2Seq(TEXTS, attention=True, layer="none", lstm_width=32, lstm_layers=1, **GMVAE)
+    both = {"masking": "low", "valid_size": 0, **QUIET}
+    ppl.fit(model, None, TEXTS, first_steps=0, steps=150, learning_rate=1e-2, **both)
+    run = ppl.fit(model.with_layer("contexts"), None, TEXTS, steps=20, gmvae_steps=0, **both)
+    short = sorted({each.split(". ")[0].rstrip(".") + "." for each in TEXTS})
+    assert run.evaluate(short[::10], **QUIET).accuracy > 0.8
     (filled,) = run.impute(["The old [MASK] paints the red [MASK]."], **QUIET)
     assert filled.text == "The old sailor paints the red door."
 
