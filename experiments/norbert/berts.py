@@ -1,0 +1,89 @@
+"""BERT on SNLI, and the NoRBERTs that are made of it (section 5)."""
+
+from typing import Any, NamedTuple
+
+from study import Study, cell, print_table
+
+import ppl_models as ppl
+
+
+class Preset(NamedTuple):
+    layers: dict[str, dict[str, Any]]  # each model's name, and its arguments for `with_layer`
+    gmvae: dict[str, Any]
+    budget: dict[str, Any]  # before the layer, and again after
+    gmvae_training: dict[str, Any]
+    tested: dict[str, int | None]  # sentences, for each masking
+
+
+def deep(*layers: int) -> dict[str, dict[str, Any]]:
+    each = {f"{layer}-Deep": {"layer": layer} for layer in layers}
+    return {"BERT": {"layer": "none"}, **each, "Top": {"layer": "top"}}
+
+
+MASKINGS = ("low", "disrupted", "medium", "high")
+PRESETS = {
+    "smoke": Preset(
+        deep(1),
+        {"hidden": 8, "components": 2},
+        {"steps": 2},
+        {"gmvae_steps": 2, "gmvae_documents": 50},
+        dict.fromkeys(MASKINGS, 20),
+    ),
+    "cpu": Preset(
+        deep(1, 3, 12) | {"1-Deep, z of 512": {"layer": 1, "z_dim": 512}},
+        {},
+        {"steps": 400},
+        {"gmvae_steps": 1000, "gmvae_documents": 4000},
+        {"low": 5000, "disrupted": 1500, "medium": 700, "high": 700},
+    ),
+    "paper": Preset(
+        deep(1, 2, 3, 9, 11, 12),
+        {"preset": "paper"},
+        {"epochs": 8},
+        # 500 epochs over the 14 or so tokens of each of 50,000 sentences, 256 at a time.
+        {"gmvae_steps": 1_400_000, "gmvae_documents": 50_000, "gmvae_learning_rate": 5e-5},
+        dict.fromkeys(MASKINGS),
+    ),
+}
+
+
+def bert(study: Study, name: str) -> ppl.Run:
+    """All go on from one fine-tuned BERT, with the same batches and holes."""
+    preset = PRESETS[study.preset]
+    settings = {"first_steps": 0, **preset.budget}
+
+    def build() -> Any:
+        first = study.run(
+            "BERT, step 1",
+            lambda: ppl.NoRBERT(study.args.encoder, layer="none"),
+            "snli",
+            **settings,
+        )
+        return first.model.with_layer(**preset.gmvae | preset.layers[name])
+
+    # Another seed, or they would see the batches of step 1 again.
+    return study.run(name, build, "snli", seed=1, **settings, **preset.gmvae_training)
+
+
+def scores(study: Study, masking: str, names: tuple[str, ...] = ()) -> dict[str, Any]:
+    preset = PRESETS[study.preset]
+
+    def score(name: str) -> Any:
+        test = study.sentences("snli")[2][: preset.tested[masking]]
+        return bert(study, name).evaluate(test, masking=masking)
+
+    return {
+        name: study.once(f"{name} {masking}", lambda name=name: score(name))
+        for name in names or preset.layers
+    }
+
+
+def print_by_rate(study: Study, measure: str) -> None:
+    by_rate = {masking: scores(study, masking) for masking in ("low", "medium", "high")}
+    print_table(
+        [measure, *by_rate],
+        (
+            [name, *(cell(each[name], each["BERT"], measure) for each in by_rate.values())]
+            for name in by_rate["low"]
+        ),
+    )

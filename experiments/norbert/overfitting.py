@@ -1,0 +1,89 @@
+"""Where BERT overfits, on few sentences for many epochs: 1-Deep against stronger dropout."""
+
+from typing import Any, NamedTuple
+
+import berts
+import pandas as pd
+from matplotlib.figure import Figure
+from study import STYLES, Study, print_scores
+
+import ppl_models as ppl
+
+
+class Preset(NamedTuple):
+    sentences: int
+    first_steps: int
+    steps: int
+    tested: int | None
+
+
+class Result(NamedTuple):
+    losses: pd.Series  # on validation, by step
+    best: Any  # the scores of the weights with the lowest of them
+    last: Any
+
+
+PRESETS = {
+    "smoke": Preset(40, 1, 2, 20),
+    "cpu": Preset(2000, 63, 63 * 12, 1500),
+    "paper": Preset(2000, 63, 63 * 100, None),
+}
+RIVALS = {
+    "BERT": {"layer": "none"},
+    "dropout 0.2": {"layer": "none", "dropout": 0.2},
+    "1-Deep": {"layer": 1},
+}
+
+
+def measure(study: Study, name: str) -> tuple[Any, ...]:
+    preset, layer = PRESETS[study.preset], berts.PRESETS[study.preset]
+    model = ppl.NoRBERT(study.args.encoder, **RIVALS[name], **layer.gmvae)
+    test = study.sentences("snli")[2][: preset.tested]
+
+    def score(model: Any) -> Any:  # this masking has more holes than low, and of the same kind
+        return ppl.Run(model).evaluate(test, masking="b1")
+
+    def last_scores() -> Any:
+        return study.once(f"few sentences, {name}, last weights", lambda: score(model))
+
+    def at_the_end(record: dict[str, Any]) -> None:  # before `fit` goes back to the best weights
+        if (record["stage"], record["step"]) == ("fine-tuning", preset.steps):
+            last_scores()
+
+    run = study.run(
+        f"few sentences, {name}",
+        lambda: model,
+        "snli",
+        most=preset.sentences,
+        first_steps=preset.first_steps,
+        steps=preset.steps,
+        learning_rate=1e-4,
+        valid_size=512,
+        callbacks=[at_the_end],
+        **layer.gmvae_training,
+    )
+    history = pd.DataFrame(run.history).query("stage == 'fine-tuning' and split == 'valid'")
+    return history.set_index("step").loss, score(run.model), last_scores()
+
+
+def plot(results: dict[str, Result]) -> Figure:
+    figure = Figure(figsize=(5.5, 3.4), layout="constrained")
+    panel = figure.subplots()
+    for (name, result), style in zip(results.items(), STYLES, strict=False):
+        panel.plot(result.losses, label=name, markersize=4, **style)
+    panel.set(xlabel="step of fine-tuning", ylabel="validation loss, nats a hole")
+    panel.legend()
+    return figure
+
+
+if __name__ == "__main__":
+    study = Study(__doc__)
+    results = {
+        name: Result(*study.once(f"few sentences, {name}", lambda name=name: measure(study, name)))
+        for name in RIVALS
+    }
+    for weights in ("last", "best"):
+        print(f"The {weights} weights. ", end="")
+        scored = {name: getattr(result, weights) for name, result in results.items()}
+        print_scores(scored, ["masked_accuracy"])
+    study.save("overfitting", plot(results))
