@@ -1,10 +1,11 @@
-"""The real models that the docs name. They download 1.3 GB; `-m "not hub"` leaves them out."""
+"""The real models that the docs name. They download 2.5 GB; `-m "not hub"` leaves them out."""
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, pipeline
 
 import ppl_models as ppl
+from helpers import stories
 from ppl_models.guides import MeanField
 
 pytestmark = [pytest.mark.hub, pytest.mark.filterwarnings("ignore:.*had not ended")]
@@ -51,3 +52,22 @@ def test_hthvae_trains_and_reloads(tmp_path, name, words):
     assert loaded.evaluate([TEXT], particles=2) == after
     assert loaded.model.decoder.tokenizer.fingerprint == model.decoder.tokenizer.fingerprint
     assert all(loaded.generate(2, seed=0, max_length=5))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "google-bert/bert-base-uncased",
+        "FacebookAI/roberta-base",
+        "distilbert/distilbert-base-uncased",
+    ],
+)
+def test_norbert_fills_as_transformers_does_and_takes_a_layer(name):
+    stock = pipeline("fill-mask", reachable(name), device="cpu")
+    (wanted,) = stock(f"Paris is the {stock.tokenizer.mask_token} of France.", top_k=1)
+    model = ppl.NoRBERT(name, layer=1, components=2)
+    (filled,) = ppl.Run(model).impute(["Paris is the [MASK] of France."], top=1)
+    assert filled.text == "Paris is the capital of France."
+    assert filled.alternatives[0][0][1] == pytest.approx(wanted["score"], abs=0.01)
+    run = ppl.fit(model, None, stories(40), steps=1, first_steps=0, batch_size=4, valid_size=0)
+    assert 0.6 < run.evaluate(stories(4, seed=1)).explained_variance < 1

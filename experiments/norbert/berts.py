@@ -1,10 +1,12 @@
 """BERT on SNLI, and the NoRBERTs that are made of it (section 5)."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from study import Study, cell, print_table
 
 import ppl_models as ppl
+from ppl_models.regularize.record import weights_below
 
 
 class Preset(NamedTuple):
@@ -13,11 +15,15 @@ class Preset(NamedTuple):
     budget: dict[str, Any]  # before the layer, and again after
     gmvae_training: dict[str, Any]
     tested: dict[str, int | None]  # sentences, for each masking
+    top: Mapping[str, Any] = {}  # the settings in which Top differs
+
+
+FROZEN = "frozen as 1-Deep"  # with no GMVAE, to tell the layer's effect from that of freezing
 
 
 def deep(*layers: int) -> dict[str, dict[str, Any]]:
     each = {f"{layer}-Deep": {"layer": layer} for layer in layers}
-    return {"BERT": {"layer": "none"}, **each, "Top": {"layer": "top"}}
+    return {"BERT": {"layer": "none"}, FROZEN: {"layer": "none"}, **each, "Top": {"layer": "top"}}
 
 
 MASKINGS = ("low", "disrupted", "medium", "high")
@@ -43,6 +49,7 @@ PRESETS = {
         # 500 epochs over the 14 or so tokens of each of 50,000 sentences, 256 at a time.
         {"gmvae_steps": 1_400_000, "gmvae_documents": 50_000, "gmvae_learning_rate": 5e-5},
         dict.fromkeys(MASKINGS),
+        {"epochs": 0.5, "gmvae_steps": 560_000, "gmvae_learning_rate": 1e-4},
     ),
 }
 
@@ -59,10 +66,19 @@ def bert(study: Study, name: str) -> ppl.Run:
             "snli",
             **settings,
         )
-        return first.model.with_layer(**preset.gmvae | preset.layers[name])
+        model = first.model.with_layer(**preset.gmvae | preset.layers[name])
+        return freeze_below_layer_1(model) if name == FROZEN else model
 
     # Another seed, or they would see the batches of step 1 again.
-    return study.run(name, build, "snli", seed=1, **settings, **preset.gmvae_training)
+    own = settings | preset.gmvae_training | (preset.top if name == "Top" else {})
+    return study.run(name, build, "snli", seed=1, **own)
+
+
+def freeze_below_layer_1(model: Any) -> Any:
+    batch = model.collate((ppl.Corpus(["a"]), "low", 0))
+    for name in weights_below(model.network, model.network.submodule_for(1), batch, model.states):
+        model.network.get_parameter(name).requires_grad_(False)
+    return model
 
 
 def scores(study: Study, masking: str, names: tuple[str, ...] = ()) -> dict[str, Any]:

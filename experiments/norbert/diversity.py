@@ -74,7 +74,10 @@ def measure(study: Study) -> dict[tuple[str, float], pd.DataFrame]:
 
 
 def summarise(points: dict[tuple[str, float], pd.DataFrame]) -> pd.DataFrame:
-    """`lead` is the plausibility above BERT's curve at the same variety, with a paired interval."""
+    """`lead` is the plausibility above BERT's curve at the same variety, with a paired interval.
+
+    It is NaN past that curve's end.
+    """
     arrays = {key: table.to_numpy(dtype=float) for key, table in points.items()}
 
     def place(key: tuple[str, float], at: np.ndarray) -> np.ndarray:
@@ -84,7 +87,7 @@ def summarise(points: dict[tuple[str, float], pd.DataFrame]) -> pd.DataFrame:
     def lead(key: tuple[str, float], at: np.ndarray) -> float:
         plain = sorted(tuple(place(other, at)) for other in arrays if other[0] == "BERT")
         variety, plausibility = place(key, at)
-        return plausibility - np.interp(variety, *zip(*plain, strict=True))
+        return plausibility - np.interp(variety, *zip(*plain, strict=True), right=np.nan)
 
     rows = []
     for key, array in arrays.items():

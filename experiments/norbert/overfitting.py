@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import berts
 import pandas as pd
+import torch
 from matplotlib.figure import Figure
 from study import STYLES, Study, print_scores
 
@@ -31,13 +32,17 @@ PRESETS = {
 RIVALS = {
     "BERT": {"layer": "none"},
     "dropout 0.2": {"layer": "none", "dropout": 0.2},
+    berts.FROZEN: {"layer": "none"},
     "1-Deep": {"layer": 1},
 }
 
 
 def measure(study: Study, name: str) -> tuple[Any, ...]:
     preset, layer = PRESETS[study.preset], berts.PRESETS[study.preset]
+    torch.manual_seed(0)
     model = ppl.NoRBERT(study.args.encoder, **RIVALS[name], **layer.gmvae)
+    if name == berts.FROZEN:
+        berts.freeze_below_layer_1(model)
     test = study.sentences("snli")[2][: preset.tested]
 
     def score(model: Any) -> Any:  # this masking has more holes than low, and of the same kind

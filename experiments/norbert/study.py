@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+import torch
 from matplotlib.figure import Figure
 
 import ppl_models as ppl
@@ -39,6 +40,9 @@ class Study:
         self.preset, self.out = self.args.preset, self.args.out / self.args.preset
         self.out.mkdir(parents=True, exist_ok=True)
         keep_freed_memory()
+        models = self.args.encoder, self.args.judge
+        if (kept := self.once("models", lambda: models)) != models:
+            parser.error(f"{self.out} holds results of {' and '.join(kept)}. Choose another --out.")
 
     def once(self, name: str, compute: Callable[[], T]) -> T:
         file = self.out / f"{name}.pickle"
@@ -58,7 +62,9 @@ class Study:
         else:
             train, valid = train.split(0.97, 0.03)
         seen = {text.lower() for text in (*train.texts, *valid.texts)}
-        return train, valid, ppl.Corpus([text for text in test.texts if text.lower() not in seen])
+        # By their hash, since neighbours in the file are alike and a preset may take the first few.
+        new = sorted((d for d in test if d.text.lower() not in seen), key=lambda d: d.digest)
+        return train, valid, ppl.Corpus(new)
 
     def run(self, name: str, build: Callable[[], Any], corpus: str, **settings: Any) -> ppl.Run:
         """The trained run. `most` limits the training sentences; the other settings are `fit`'s."""
@@ -67,6 +73,7 @@ class Study:
         def train() -> list[dict[str, Any]]:
             texts, valid, _ = self.sentences(corpus)
             where = {"out": folder, "resume": folder.exists(), "device": device}
+            torch.manual_seed(0)
             return ppl.fit(build(), None, texts[:most], valid=valid, **where, **settings).history
 
         # Ctrl-C would return an unfinished run, with this warning.

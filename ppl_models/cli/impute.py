@@ -6,7 +6,8 @@ from typing import Any
 
 from ppl_models.cli.opening import open_run, read_whole
 from ppl_models.cli.printing import printable
-from ppl_models.data.table_writing import check_writable, write_records
+from ppl_models.data.options import Reading
+from ppl_models.data.table_writing import TableCopy
 from ppl_models.errors import counted
 from ppl_models.recipes.options import Imputing
 from ppl_models.runs.abilities import Imputes, require
@@ -16,17 +17,16 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
     options = Imputing.pick(given)
     loaded = open_run(given)
     require(loaded.model, Imputes)
-    corpus, reading = read_whole([loaded], given["data"], given)
+    corpus, reading = read_whole([loaded], given["data"], given | {"title_field": None})
     corpus = corpus.head(given.get("limit", len(corpus)))
-    out = Path(given["out"]).expanduser() if "out" in given else None
-    if out is not None:
-        columns = [*{name: None for document in corpus for name in document.fields}]
-        check_writable(out, given.get("overwrite", False), columns, corpus.texts)
+    copy = None
+    if "out" in given:
+        source = Path(given["data"]).expanduser()
+        overwrite = given.get("overwrite", False)
+        copy = TableCopy(given["out"], overwrite, source, Reading.pick(reading), corpus)
     filled = loaded.impute(corpus, **options.model_dump(exclude_unset=True))
-    if out is not None:
-        text_field, by_row = reading.get("text_field", "text"), {d.row: d for d in corpus}
-        records = [{text_field: each.text, **by_row[each.row].fields} for each in filled]
-        write_records(out, records, text_field)
+    if copy is not None:
+        copy.write([each.row for each in filled], [each.text for each in filled])
     return {
         "texts": [each.text for each in filled],
         "rows": [each.row for each in filled],
@@ -34,13 +34,14 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
         "alternatives": [each.alternatives for each in filled],
         "skipped": len(corpus.skipped),
         "seed": options.seed,
-        "out": None if out is None else str(out),
+        "out": None if copy is None else str(copy.path),
     }
 
 
 def show(result: dict[str, Any]) -> str:
-    if result["out"] is not None:
-        return f"Wrote {counted(len(result['texts']), 'text')} to {result['out']}."
+    wrote = f"Wrote {counted(len(result['texts']), 'text')} to {result['out']}."
+    if result["out"] is not None and not any(words for e in result["alternatives"] for words in e):
+        return wrote
     blocks = []
     columns = (result[name] for name in ("rows", "templates", "texts", "alternatives"))
     for (row, template), samples in groupby(zip(*columns, strict=True), lambda each: each[:2]):
@@ -53,4 +54,4 @@ def show(result: dict[str, Any]) -> str:
                 if words
             ]
         blocks.append(printable("\n".join(lines)))
-    return "\n\n".join(blocks)
+    return "\n\n".join(blocks + [wrote] * (result["out"] is not None))

@@ -101,6 +101,11 @@ def _read(
     train = recipe.read(data, settings | {"part": part})
     if valid is None:
         return train, None
+    if Path(settings.get("condition") or "").expanduser().is_file():
+        raise InputError(
+            "--condition names a file, which has no conditions for --valid. Keep the vectors and "
+            "conditions of each in one HDF5 file, or leave out --valid."
+        )
     return train, recipe.read(
         valid, settings | {"part": "valid" if part_names(Path(valid)) else None}
     )

@@ -165,7 +165,8 @@ def _header(rows: Iterator[tuple[str, list[str]]], reading: Reading) -> list[str
     named = [name for name in header if name.strip()]
     if twice := sorted({name for name in named if named.count(name) > 1}):
         raise InputError(f'{place} has two columns named "{twice[0]}". Rename one.')
-    return header
+    # Columns with no name would otherwise take each other's place.
+    return [f"Unnamed: {at}" if name in header[:at] else name for at, name in enumerate(header)]
 
 
 def _table(path: Path, reading: Reading) -> Iterator[Record]:

@@ -13,7 +13,7 @@ from torch import Tensor
 from ppl_models.data.batch import pad
 from ppl_models.data.corpus import Corpus
 from ppl_models.data.document import Document, Skip
-from ppl_models.data.masking import choose_words
+from ppl_models.data.masking import choose_words, is_word
 from ppl_models.data.options import Lengths
 from ppl_models.errors import InputError, counted
 from ppl_models.seeding import derive_seed
@@ -112,6 +112,11 @@ class HoleTokenizer:
     @cached_property
     def words(self) -> list[str]:
         return [self.decode([token]) for token in range(len(self.backend))]
+
+    @cached_property
+    def are_words(self) -> Tensor:
+        """[vocabulary]: False for punctuation and other signs."""
+        return torch.tensor([is_word(each) for each in self.words])
 
     @cached_property
     def whole_words(self) -> Tensor:

@@ -41,6 +41,10 @@ def choose_words(text: str, policy: Policy, seed: int) -> list[Span]:
     return sorted(chance.sample(content, min(count, len(content))))
 
 
+def is_word(token: str) -> bool:
+    return any(character.isalnum() for character in token)
+
+
 def _is_content(word: str) -> bool:
     stem, _, ending = word.lower().replace("\u2019", "'").partition("'")
     return word[0].isalnum() and stem not in STOP_WORDS and ending != "t"  # as in "isn't"

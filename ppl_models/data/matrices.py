@@ -9,6 +9,7 @@ from typing import Any
 import h5py
 import numpy as np
 
+from ppl_models.data.files import writing
 from ppl_models.data.rows import Rows
 from ppl_models.errors import InputError, first_line
 
@@ -89,21 +90,15 @@ def _choose(path: Path, names: list[str], dataset: str | None) -> StoredMatrix:
 @contextmanager
 def writing_states(path: Path) -> Iterator[Callable[[Rows], None]]:
     """Yields a function that appends rows. The file appears whole, or not at all."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with h5py.File(partial, "w") as file:
-            file.attrs.update(kind=KIND, format=FORMAT)
+    with writing(path) as partial, h5py.File(partial, "w") as file:
+        file.attrs.update(kind=KIND, format=FORMAT)
 
-            def append(rows: Rows) -> None:
-                for name, new in (("x", rows.x), ("condition", rows.condition)):
-                    if new is not None:
-                        _append(file, name, new.cpu().numpy())
+        def append(rows: Rows) -> None:
+            for name, new in (("x", rows.x), ("condition", rows.condition)):
+                if new is not None:
+                    _append(file, name, new.cpu().numpy())
 
-            yield append
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+        yield append
 
 
 def _append(file: h5py.File, name: str, new: np.ndarray) -> None:

@@ -9,6 +9,7 @@ import h5py
 import numpy as np
 
 from ppl_models.data.document import Document, Encoding, Skip
+from ppl_models.data.files import writing
 from ppl_models.data.options import Reading
 from ppl_models.errors import InputError, first_line
 
@@ -26,22 +27,16 @@ def write_prepared(
     """Store documents with their encodings under the tokenizer of that fingerprint."""
     labelled = [(document, name) for name, part in parts.items() for document in part]
     documents, labels = zip(*sorted(labelled, key=lambda pair: pair[0].row), strict=True)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with h5py.File(partial, "w") as file:
-            file.attrs.update(kind=KIND, format=FORMAT, tokenizer=tokenizer, parts=list(parts))
-            file["row"] = [document.row for document in documents]
-            file["part"] = np.array([list(parts).index(label) for label in labels], dtype=np.uint8)
-            _write_json(file, "skipped", skipped)
-            _write_json(file, "documents", [(d.text, d.title, d.fields) for d in documents])
-            encodings = [document.encodings[tokenizer] for document in documents]
-            for name, arrays in zip(Encoding._fields, zip(*encodings, strict=True), strict=True):
-                file[f"{name}/values"] = np.concatenate(arrays)
-                file[f"{name}/ends"] = np.cumsum([len(array) for array in arrays])
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with writing(path) as partial, h5py.File(partial, "w") as file:
+        file.attrs.update(kind=KIND, format=FORMAT, tokenizer=tokenizer, parts=list(parts))
+        file["row"] = [document.row for document in documents]
+        file["part"] = np.array([list(parts).index(label) for label in labels], dtype=np.uint8)
+        _write_json(file, "skipped", skipped)
+        _write_json(file, "documents", [(d.text, d.title, d.fields) for d in documents])
+        encodings = [document.encodings[tokenizer] for document in documents]
+        for name, arrays in zip(Encoding._fields, zip(*encodings, strict=True), strict=True):
+            file[f"{name}/values"] = np.concatenate(arrays)
+            file[f"{name}/ends"] = np.cumsum([len(array) for array in arrays])
 
 
 def part_names(path: Path) -> list[str]:

@@ -1,50 +1,80 @@
-"""Write texts with their other columns, in a format that `Corpus.read` reads."""
+"""Write a copy of a data file with new texts, in a format that `Corpus.read` reads."""
 
+import csv
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import pyarrow.parquet
 
+from ppl_models.data.corpus import Corpus
+from ppl_models.data.files import free_path, writing
+from ppl_models.data.formats import find_column, read_records
+from ppl_models.data.options import Reading
+from ppl_models.data.prepared import is_prepared
 from ppl_models.errors import InputError, first_line
 
 _SUFFIXES = (".jsonl", ".csv", ".tsv", ".parquet", ".txt")
 
 
-def check_writable(
-    path: Path, overwrite: bool, columns: Sequence[str], texts: Sequence[str]
-) -> None:
-    """Before the work. `columns` are those beside the text."""
-    if path.suffix.lower() not in _SUFFIXES:
-        raise InputError(f"{path} must end in one of: {', '.join(_SUFFIXES)}.")
-    if path.exists() and not overwrite:
-        raise InputError(f"{path} exists. Pass --overwrite to replace it.")
-    if path.suffix.lower() == ".txt" and (columns or any("\n" in text for text in texts)):
-        lost = f"the column {columns[0]}" if columns else "a text of several lines"
-        raise InputError(f"A .txt file cannot hold {lost}. Write a .jsonl or a .csv.")
+class TableCopy:
+    """`corpus` was read from `source` by `reading`. Make one before the work: it checks `path`."""
 
+    def __init__(
+        self, path: str, overwrite: bool, source: Path, reading: Reading, corpus: Corpus
+    ) -> None:
+        self.path, self.source, self.reading = free_path(path, overwrite), source, reading
+        self.suffix = self.path.suffix.lower()
+        if self.suffix not in _SUFFIXES:
+            raise InputError(f"{path} must end in one of: {', '.join(_SUFFIXES)}.")
+        self.records = {
+            each.row: {reading.text_field: each.text}
+            | ({} if each.title is None else {"title": each.title})
+            | {**each.fields}
+            for each in corpus
+        }
+        if not is_prepared(source):  # the file has the columns' own names and order
+            for row, record in zip(
+                range(max(self.records, default=-1) + 1),
+                read_records(source, reading),
+                strict=False,
+            ):
+                if row in self.records:
+                    self.records[row] = record.cells
+        columns = [name for each in corpus for name in each.fields] + ["title"] * corpus.has_titles
+        if self.suffix == ".txt" and (columns or any("\n" in text for text in corpus.texts)):
+            lost = f"the column {columns[0]}" if columns else "a text of several lines"
+            raise InputError(f"A .txt file cannot hold {lost}. Write a .jsonl or a .csv.")
 
-def write_records(path: Path, records: Sequence[Mapping[str, Any]], text_field: str) -> None:
-    """The file appears whole, or not at all."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial, suffix = path.with_name(f".{path.name}.partial"), path.suffix.lower()
-    try:
-        if suffix in (".txt", ".jsonl"):
-            lines = (
-                record[text_field]
-                if suffix == ".txt"
-                else json.dumps(record, ensure_ascii=False, default=str)
-                for record in records
-            )
-            partial.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
-        elif suffix == ".parquet":
-            pd.DataFrame(records, dtype=object).to_parquet(partial, index=False)
-        else:  # as objects, so that a gap does not turn a column's integers into floats
-            separator = "\t" if suffix == ".tsv" else ","
-            pd.DataFrame(records, dtype=object).to_csv(partial, sep=separator, index=False)
-        partial.replace(path)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"Cannot write {path}: {first_line(error)}. Try a .jsonl.") from error
-    finally:
-        partial.unlink(missing_ok=True)
+    def write(self, rows: Sequence[int], texts: Sequence[str]) -> None:
+        """A record for each text, with the other columns of its row in the source."""
+        records = [
+            own | {find_column(self.reading.text_field, own): text}
+            for own, text in zip(map(self.records.__getitem__, rows), texts, strict=True)
+        ]
+        try:
+            with writing(self.path) as partial:
+                self._write(partial, records, texts)
+        except (TypeError, ValueError, csv.Error) as error:
+            reason = first_line(error)
+            raise InputError(f"Cannot write {self.path}: {reason}. Try a .jsonl.") from error
+
+    def _write(self, file: Path, records: list[dict[Any, Any]], texts: Sequence[str]) -> None:
+        # As objects, so that a gap does not turn a column's integers into floats.
+        table = pd.DataFrame(records, dtype=object)
+        if self.suffix in (".txt", ".jsonl"):
+            as_json = (json.dumps(each, ensure_ascii=False, default=str) for each in records)
+            lines = texts if self.suffix == ".txt" else as_json
+            file.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+        elif self.suffix != ".parquet":
+            quoting = csv.QUOTE_NONE if self.reading.no_quotes else csv.QUOTE_MINIMAL
+            separator = "\t" if self.suffix == ".tsv" else ","
+            mark = None if self.reading.no_quotes else '"'
+            table.to_csv(file, sep=separator, index=False, quoting=quoting, quotechar=mark)
+        elif self.source.suffix.lower() == ".parquet":
+            types = pyarrow.parquet.read_schema(self.source)
+            pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records, types), file)
+        else:
+            table.to_parquet(file, index=False)

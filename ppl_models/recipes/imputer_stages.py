@@ -2,6 +2,8 @@
 
 import math
 import tempfile
+import time
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -24,6 +26,7 @@ from ppl_models.train.svi import Feed, SVIStage
 
 _MOST_GMVAE_STEPS = 1000
 _GMVAE_STEPS_A_STEP = 10  # so that a trial of a few steps stays quick
+_RECORDING_SHARE = 1 / 8  # of a budget of minutes: half of what the GMVAE's stage may take
 
 
 def imputer_stages(
@@ -58,7 +61,8 @@ def imputer_stages(
         some = Corpus._of(training[i] for i in chosen[: options.gmvae_documents])
         folder = tempfile.TemporaryDirectory(prefix="ppl-models-")
         with writing_states(file := Path(folder.name) / "states.h5") as append:
-            model.layer_inputs(map(model.collate, model.epoch(some, size, policy, 0)), append)
+            groups = _within_time(model.epoch(some, size, policy, 0), options.minutes)
+            model.layer_inputs(map(model.collate, groups), append)
         return Vectors.read(file), folder
 
     def start(_: int) -> None:
@@ -85,12 +89,21 @@ def imputer_stages(
     return [first, second, stage("fine-tuning", below, on_begin=put_in)]
 
 
+def _within_time(groups: list[Any], minutes: float | None) -> Iterator[Any]:
+    end = time.monotonic() + 60 * _RECORDING_SHARE * (minutes or math.inf)
+    for group in groups:
+        yield group
+        if time.monotonic() > end:
+            return
+
+
 def with_stage_lengths(model: Imputer, documents: int, options: Any) -> ImputerTraining:
     """With `first_steps` and `gmvae_steps` set. A part that has been trained before gets none."""
     last = options.steps
     if last is None:
         last = math.ceil((options.epochs or 1) * -(-documents // options.batch_size))
-    fitted = model.layer is None or bool(model.layer.model.started)
+    # A GMVAE no longer fits once the weights below it have trained.
+    fitted = model.layer is None or (model.layer.model.started and not options.first_steps)
     defaults = {
         "first_steps": 0 if model.trained_on else last,
         "gmvae_steps": 0 if fitted else min(_MOST_GMVAE_STEPS, _GMVAE_STEPS_A_STEP * last),

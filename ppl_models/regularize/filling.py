@@ -1,6 +1,7 @@
 """Fill the masks in texts, from left to right, or have the model write the texts anew."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ppl_models.data.holes import HoleTokenizer
-from ppl_models.data.masking import Span
+from ppl_models.data.masking import Span, is_word
 from ppl_models.nets.options import Sampling
 from ppl_models.nets.writing import draw
 from ppl_models.regularize.imputer import Imputer
@@ -25,6 +26,7 @@ class Template:
     pieces: list[str]
     tokens: list[int]
     places: list[int]  # of the masks among the tokens
+    is_word: list[bool]  # for each mask; otherwise it stands for punctuation
     words: list[str] = field(default_factory=list)
     alternatives: list[list[tuple[str, float]]] = field(default_factory=list)
 
@@ -33,14 +35,18 @@ class Template:
         """The masks are those typed in the text, and the `hidden` words outside them."""
         typed = [found.span() for found in _TYPED_MASK.finditer(text)]
         others = [(a, b) for a, b in hidden if all(b <= c or a >= d for c, d in typed)]
-        edges = [0, *(edge for span in sorted(typed + others) for edge in span), len(text)]
+        kinds = {(a, b): is_word(text[a:b]) for a, b in others}
+        # A word that touched another would fuse with it.
+        kinds |= {(a, b): not any(map(_fuses, text[a - 1 : a] + text[b : b + 1])) for a, b in typed}
+        spans = sorted(kinds)
+        edges = [0, *(edge for span in spans for edge in span), len(text)]
         pieces = [text[a:b] for a, b in zip(edges[::2], edges[1::2], strict=True)]
         tokens, places = [], []
         # The space before a mask belongs to the token that fills it.
         for ids in tokenizer.encode([piece.rstrip(" ") for piece in pieces]).input_ids:
             tokens += [*ids, tokenizer.mask]
             places.append(len(tokens) - 1)
-        return cls(pieces, tokens[:-1], places[:-1])
+        return cls(pieces, tokens[:-1], places[:-1], [kinds[span] for span in spans])
 
     def joined(self, words: Sequence[str]) -> str:
         return "".join(a + b for a, b in zip(self.pieces, [*words, ""], strict=True))
@@ -58,7 +64,11 @@ def fill(
         inputs, mask = tokenizer.framed([each.tokens for each in open_ones], model.device)
         at = [len(tokenizer.before) + each.places[len(each.words)] for each in open_ones]
         spaced = [int(each.pieces[len(each.words)].endswith(" ")) for each in open_ones]
-        allowed = tokenizer.whole_words[spaced].to(model.device)
+        wants_word = torch.tensor([[each.is_word[len(each.words)]] for each in open_ones])
+        allowed = tokenizer.whole_words[spaced] & (tokenizer.are_words == wants_word)
+        # A small vocabulary may have no token of that kind.
+        allowed = torch.where(allowed.any(1, True), allowed, tokenizer.whole_words[spaced])
+        allowed = allowed.to(model.device)
         p = allowed.new_zeros(allowed.shape, dtype=torch.float)
         for _ in range(draws):
             states = model.network(inputs, mask, inputs)[range(len(at)), at]
@@ -86,6 +96,11 @@ def rewrite(
 ) -> list[list[int]]:
     """The tokens that the model gives for each whole row, as in the paper's tables."""
     return model.network.rewrite(inputs, mask, _chooser(model, temperature))
+
+
+def _fuses(character: str) -> bool:
+    """Not in Chinese or Japanese, whose wide characters need no space between words."""
+    return character.isalnum() and unicodedata.east_asian_width(character) != "W"
 
 
 def _chooser(model: Imputer, temperature: float | None) -> Callable[[Tensor], Tensor]:

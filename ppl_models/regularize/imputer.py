@@ -105,6 +105,10 @@ class Imputer(nn.Module):
         once = self.layer.place.condition is None  # a recurrent layer runs at every position
         each_output(self.network, self.layer.place, batches, self.states, take, once)
 
+    def layer_tokens(self, batch: Holes) -> Tensor | None:
+        """The token of each vector that `layer_inputs` gives, or None if those are whole texts'."""
+        raise NotImplementedError
+
     def keep(self, corpus: Texts, **lengths: int) -> Corpus:
         """The documents that this model can take. It warns of the others."""
         report_skipped(kept := self.fitting(corpus, Lengths.parse(lengths)))

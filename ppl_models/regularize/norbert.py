@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from ppl_models.data.holes import Holes, HoleTokenizer
 from ppl_models.models.options import DEFAULT_BERT, NoRBERTOptions
@@ -33,6 +33,9 @@ class NoRBERT(Imputer):
         assert self.layer is not None
         names = weights_below(self.network, self.layer.place.at, batch, self.states)
         return [self.network.get_parameter(name) for name in names]
+
+    def layer_tokens(self, batch: Holes) -> Tensor:
+        return batch.inputs[batch.attention_mask]
 
     def _new_layer(self, options: NoRBERTOptions) -> StochasticLayer:
         place, pair = (

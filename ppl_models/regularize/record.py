@@ -1,14 +1,15 @@
 """Record a submodule's outputs, and find the weights that they depend on."""
 
+import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ppl_models.data.files import free_path
 from ppl_models.data.matrices import writing_states
 from ppl_models.data.rows import Rows
 from ppl_models.data.vectors import Vectors
@@ -41,9 +42,7 @@ def record_states(
     mask, condition: the name of an argument of the network, or else of the submodule; or a
         function of the network's arguments. Vectors where the mask is 0 are left out.
     """
-    if (path := Path(out).expanduser()).exists() and not overwrite:
-        raise InputError(f"{path} exists. Pass overwrite=True to replace it.")
-    with writing_states(path) as append:
+    with writing_states(path := free_path(out, overwrite)) as append:
         each_output(network, Place(at, mask, condition), batches, call, append)
     return Vectors.read(path)
 
@@ -116,4 +115,12 @@ def _run(network: nn.Module, batch: Any, call: Call | None) -> object:
         return call(batch)
     if isinstance(batch, Mapping):
         return network(**{name: moved(value) for name, value in batch.items()})
-    return network(*map(moved, batch if isinstance(batch, tuple | list) else [batch]))
+    given = batch if isinstance(batch, tuple | list) else [batch]
+    try:
+        inspect.signature(network.forward).bind(*given)
+    except TypeError as error:
+        raise InputError(
+            f"The network cannot be called with a batch of {len(given)} items: {error}. If the "
+            "batch has labels too, pass call=lambda batch: network(batch[0])."
+        ) from error
+    return network(*map(moved, given))

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from ppl_models.data.corpus import Texts, as_corpus
 from ppl_models.data.holes import Holes, HoleTokenizer
@@ -41,6 +41,12 @@ class Seq2Seq(Imputer):
     def weights_below(self, batch: Holes) -> list[nn.Parameter]:
         """The decoder trains on, though its states are what the layer is given (appendix C.3)."""
         return list(self.network.encoder.parameters())
+
+    def layer_tokens(self, batch: Holes) -> Tensor | None:
+        """Those that the decoder is about to write."""
+        if self.network.stepwise:
+            return batch.targets.T[batch.attention_mask.T]
+        return None if self.options["layer"] == "code" else batch.targets[batch.attention_mask]
 
     def _new_layer(self, options: Seq2SeqOptions) -> StochasticLayer:
         width, is_code = options.lstm_width, options.layer == "code"

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ppl_models.data.rows import Rows
 from ppl_models.errors import InputError
 
-USUAL_MASK = "attention_mask"
+USUAL_MASK, _DECODER_MASK = "attention_mask", "decoder_attention_mask"
 # The name of an argument of the network or else of the submodule, or a function of the network's.
 Argument = str | Callable[..., Tensor] | None
 
@@ -50,6 +50,12 @@ class Tap:
         self._call: tuple[nn.Module, Any, Any] | None = None
         self._running = False
         part = submodule(network, place.at)
+        # In evaluation, torch's TransformerEncoder would pass its layers nested tensors.
+        self._nesting = [m for m in network.modules() if getattr(m, "use_nested_tensor", False)]
+        self._set_nesting(False)
+        # In a model of transformers that has both, the usual mask is the encoder's.
+        has_both = getattr(getattr(network, "config", None), "is_encoder_decoder", False)
+        self._in_decoder = has_both and "decoder" in place.at.split(".")
         self._hooks = [
             network.register_forward_pre_hook(self._enter, with_kwargs=True),
             part.register_forward_hook(self._take, with_kwargs=True, prepend=first),
@@ -59,6 +65,11 @@ class Tap:
     def remove(self) -> None:
         for hook in self._hooks:
             hook.remove()
+        self._set_nesting(True)
+
+    def _set_nesting(self, allowed: bool) -> None:
+        for each in self._nesting:
+            vars(each)["use_nested_tensor"] = allowed
 
     def _enter(self, network: nn.Module, args: Any, kwargs: Any) -> None:
         self._call, self._running = (network, args, kwargs), True
@@ -78,7 +89,8 @@ class Tap:
             )
         in_call = self._call is not None and (self._running or torch.is_grad_enabled())
         calls = [self._call] * in_call + [(part, args, kwargs)]
-        mask = self._mask(x, _resolve(self.place.mask, calls))
+        is_decoders = self._in_decoder and self.place.mask == USUAL_MASK
+        mask = self._mask(x, _resolve(_DECODER_MASK if is_decoders else self.place.mask, calls))
         condition = self._condition(x, _resolve(self.place.condition, calls))
         if (new := self.handle(Output(x, mask, condition))) is None:
             return None
@@ -88,6 +100,10 @@ class Tap:
         # One vector for each text, as from a pooler, has no padding.
         if mask is None or (self.place.mask == USUAL_MASK and mask.dim() >= x.dim()):
             return x.new_ones(x.shape[:-1], dtype=torch.bool)
+        if self.place.mask == USUAL_MASK and mask.dim() == 2:
+            mask = mask[:, -x.shape[1] :]  # with a cache, it covers the earlier positions too
+        if isinstance(self.place.mask, str) and self.place.mask.endswith("padding_mask"):
+            mask = mask == 0  # torch's masks of this name mark the padding
         if mask.shape != x.shape[:-1]:
             raise InputError(
                 f'The mask has shape {[*mask.shape]}, and "{self.place.at}" gives {[*x.shape]}. '
@@ -129,6 +145,6 @@ def _resolve(wanted: Argument, calls: list[Any]) -> Tensor | None:
         bound.apply_defaults()
         if wanted in (named := {**bound.arguments, **kwargs}):
             return named[wanted]
-    if wanted == USUAL_MASK:
+    if wanted in (USUAL_MASK, _DECODER_MASK):
         return None
     raise InputError(f'Neither the network nor the submodule was given an argument "{wanted}".')

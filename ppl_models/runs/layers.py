@@ -1,5 +1,6 @@
 """`Layer` and `add_layer`: a GMVAE inside any network, kept as a run."""
 
+import inspect
 import os
 import tempfile
 import warnings
@@ -43,15 +44,17 @@ class Layer:
         *,
         mask: Argument = USUAL_MASK,
         condition: Argument = None,
-        freeze: Sequence[str] = (),
+        freeze: bool | Sequence[str] = (),
         output: str = "sample",
         straight_through: bool = False,
     ) -> None:
         pair = require(run.model, ModelsVectors), require_guide(run.guide)
-        self.run, self.freeze = run, [freeze] if isinstance(freeze, str) else list(freeze)
+        if freeze is True:
+            raise InputError("freeze takes names here. Only add_layer finds the weights below.")
+        self.run, self.freeze = run, [freeze] if isinstance(freeze, str) else list(freeze or ())
         self._layer = StochasticLayer(*pair, Place(at, mask, condition), output, straight_through)
         self._frozen: list[torch.Tensor] = []
-        self._reminder: Any = None
+        self._hooks: list[Any] = []
         self._is_saved = False
 
     @classmethod
@@ -88,7 +91,10 @@ class Layer:
             weights += found
         self._layer.attach(network)
         self._frozen = [weight.requires_grad_(False) for weight in weights if weight.requires_grad]
-        self._reminder = network.register_state_dict_pre_hook(self._remind)
+        self._hooks = [network.register_state_dict_pre_hook(self._remind)]
+        for part in network.modules():  # a frozen BatchNorm would still move its statistics
+            if getattr(part, "track_running_stats", False) and {*part.parameters()} & {*weights}:
+                self._hooks.append(part.register_forward_pre_hook(_in_evaluation))
         return self
 
     def remove(self) -> None:
@@ -96,8 +102,8 @@ class Layer:
         self._layer.remove()
         while self._frozen:
             self._frozen.pop().requires_grad_(True)
-        if self._reminder is not None:
-            self._reminder.remove()
+        while self._hooks:
+            self._hooks.pop().remove()
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write a run, which `Layer.load`, `load` and the command open."""
@@ -123,6 +129,10 @@ class Layer:
             )
 
 
+def _in_evaluation(part: nn.Module, _: object) -> None:
+    part.eval()
+
+
 def add_layer(
     network: nn.Module,
     at: str,
@@ -146,7 +156,8 @@ def add_layer(
     own = {*GMVAEOptions.model_fields, *Conditioning.model_fields}
     options = {name: settings.pop(name) for name in own & settings.keys()}
     # Checked now, since recording can take long.
-    seed = GMVAETraining.parse(settings).seed
+    of_fit = inspect.signature(fit).parameters
+    seed = GMVAETraining.parse({k: v for k, v in settings.items() if k not in of_fit}).seed
     GMVAEOptions.pick(options), Conditioning.pick(options), LayerOptions.parse({"output": output})
     batches = iter(batches)
     if (first := next(batches, None)) is None:

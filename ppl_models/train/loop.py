@@ -80,6 +80,8 @@ class Loop:
                 done = max(done, total * (at.seconds - at.stage_began) / share)
         elif options.minutes is not None:
             done, total = at.seconds - at.stage_began, 60 * options.minutes - at.stage_began
+            if self.history and not at.steps:  # however late it begins, it takes a step
+                return 0.0
         elif options.steps is not None:
             done, total = at.steps, options.steps
         else:
@@ -139,6 +141,9 @@ class Loop:
             if due and self.progress < 1:
                 save()
                 saved = at.seconds
+        if self.finished and self.history and not at.steps:  # it may put the last parts in place
+            with self._seeded("begin"):
+                self.stage.begin(0)
         if self.finished and at.steps and self.history[-1]["split"] == "train":
             self._report(self._validate(), callbacks)
 

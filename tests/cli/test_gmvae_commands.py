@@ -37,6 +37,8 @@ def test_train_evaluate_and_compare(command, capsys):
 
 
 def test_a_conditional_run(command):
+    both = ["train", "gmvae", "x.npy", "--condition", "x.npy", "--valid", "x.npy", "--out", "both"]
+    assert "no conditions for --valid" in command(*both, fails=True)
     command("train", "gmvae", "x.h5", "--condition", "h", "--conditioning", "a", "--out", "run")
     assert ppl.load("run").model.h_for_w == 1
     assert command("evaluate", "run", "x.h5", "--condition", "h", "--limit", 3)["documents"] == 3

@@ -66,6 +66,21 @@ def test_augmenting_keeps_the_other_columns(command, name):
     assert "--overwrite" in command(*words, fails=True)
 
 
+def test_augmenting_keeps_the_header_the_types_and_the_quoting(command, bert):
+    lines = ["id\ttitle\tText\t\t\tlabel", *['7\tA\tThe "[MASK]" door.\tb\tc\td'] * 2]
+    Path("in.tsv").write_text("\n".join(lines))
+    flags = ["--title-field", "title", "--encoder", bert, "--steps", 0, "--no-quotes"]
+    command("train", "norbert", "in.tsv", *flags, "--out", "titled")
+    text = command("impute", "titled", "in.tsv", "--no-quotes", "--out", "out.tsv")["texts"][0]
+    header, row, _ = Path("out.tsv").read_text().splitlines()
+    assert header == "id\ttitle\tText\t\tUnnamed: 4\tlabel"
+    assert row == f"7\tA\t{text}\tb\tc\td"
+    frame = pd.DataFrame({"x": [0.5], "text": "A [MASK].", "kind": "a"})
+    (frame := frame.astype({"x": "float32", "kind": "category"})).to_parquet("in.parquet")
+    command("impute", "titled", "in.parquet", "--samples", 2, "--out", "out.parquet")
+    assert pd.read_parquet("out.parquet").dtypes.equals(frame.dtypes)
+
+
 def test_seq2seq(command):
     train = ["train", "seq2seq", "train.csv", "--text-field", "body", "--lstm-width", 8, *SHORT]
     command(*train, "--attention", "--out", "a")

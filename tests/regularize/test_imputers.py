@@ -1,3 +1,4 @@
+import re
 import signal
 
 import pytest
@@ -202,3 +203,23 @@ def test_scores_are_those_of_the_texts(build):
         assert 0 < low < estimate < high
     with pytest.raises(ppl.InputError, match="same tokens and holes"):
         scores.against(run.evaluate(HELD_OUT, masking="medium", seed=1))
+
+
+def test_a_word_stays_a_word_and_never_fuses_with_another(build):
+    run = ppl.Run(build("none"))
+    typed = run.impute(["The cat[MASK] [MASK]"], samples=50, **QUIET)
+    assert all(re.fullmatch(r"The cat\. \w+", each.text) for each in typed)
+    hidden = run.impute(["red.door.cat paints."], masking="high", samples=50, **QUIET)
+    assert all(re.fullmatch(r"\w+\.\w+\.\w+ \w+\.", each.text) for each in hidden)
+
+
+@pytest.mark.parametrize("budget", [{"minutes": 1e-5}, {"steps": 0, "gmvae_steps": 2}])
+def test_the_layer_goes_in_however_small_the_budget(build, budget):
+    assert ppl.fit(build("top"), None, TEXTS, **budget, **QUIET).model.has_active_layer
+
+
+def test_the_gmvae_is_fitted_again_if_the_weights_below_train_again(build):
+    model = ppl.fit(build(1), None, TEXTS, **SHORT).model
+    for first_steps, stages in ((0, 1), (2, 3)):
+        run = ppl.fit(model, None, TEXTS, steps=1, first_steps=first_steps, **QUIET)
+        assert len({record["stage"] for record in run.history}) == stages

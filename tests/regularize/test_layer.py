@@ -148,3 +148,48 @@ def test_a_roberta_classifier_trained_by_trainer_opens_in_another_process(tmp_pa
     torch.testing.assert_close(torch.load("logits.pt"), network.eval()(**batch).logits)
     layer.remove()
     assert (torch.load("logits.pt") - network(**batch).logits).abs().max() > 0.01
+
+
+def test_a_frozen_batch_norm_keeps_its_statistics(tmp_path):
+    network = nn.Sequential(nn.Linear(8, 6), nn.BatchNorm1d(6), nn.ReLU(), nn.BatchNorm1d(6))
+    seen = []
+    own = {"out": tmp_path / "run", "callbacks": [seen.append], "objective": ppl.ComponentELBO()}
+    layer = ppl.add_layer(network, "2", X.split(100), **own, **SMALL)
+    assert seen == ppl.load(tmp_path / "run").history
+    network.train()(X)
+    assert [int(network[at].num_batches_tracked) for at in (1, 3)] == [0, 1]
+    layer.remove()
+    network.train()(X)
+    assert network[1].num_batches_tracked == 1
+    with pytest.raises(ppl.InputError, match="call=lambda"):
+        ppl.add_layer(network, "2", [(X, X)], **SMALL)
+
+
+def test_the_masks_of_torchs_transformer_and_of_an_encoder_with_a_decoder(tmp_path):
+    real = torch.arange(6) < torch.tensor([[6], [4], [2]])
+    network = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 2)
+    batch = {"src": torch.randn(3, 6, 8), "src_key_padding_mask": ~real}
+    where = {"mask": "src_key_padding_mask"}
+    assert len(ppl.record_states(network, "layers.0", [batch], tmp_path / "a.h5", **where)) == 12
+    assert network.use_nested_tensor
+
+    sizes = {"vocab_size": 9, "d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
+    t5, tokens = transformers.T5Model(transformers.T5Config(**sizes)), torch.randint(9, [3, 6])
+    batch = {"input_ids": tokens, "attention_mask": real, "decoder_input_ids": tokens}
+    counts = [
+        len(ppl.record_states(t5, f"{at}.dropout", [each], tmp_path / "b.h5", overwrite=True))
+        for at, each in (
+            ("encoder.block.0.layer.1", batch),
+            ("decoder.block.0.layer.2", batch),
+            ("decoder.block.0.layer.2", batch | {"decoder_attention_mask": real | real[1]}),
+        )
+    ]
+    assert counts == [12, 18, 14]
+
+
+def test_a_decoder_with_a_layer_writes_the_same_with_its_cache(decoder):
+    network = transformers.AutoModelForCausalLM.from_pretrained(decoder)
+    batch = {"input_ids": torch.randint(99, [8, 7]), "attention_mask": torch.ones(8, 7).long()}
+    ppl.add_layer(network, "transformer.h.0.mlp", [batch], output="mean", **SMALL)
+    one, other = (network.generate(**batch, max_new_tokens=3, use_cache=on) for on in (True, False))
+    assert torch.equal(one, other)

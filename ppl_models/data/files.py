@@ -1,0 +1,30 @@
+"""Write a file so that it appears whole, or not at all."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ppl_models.errors import InputError
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[Path]:
+    """Yields the path to write to, which takes `path`'s place if the block ends well."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def free_path(path: str | os.PathLike[str], overwrite: bool) -> Path:
+    """Call it before the work."""
+    path = Path(path).expanduser()
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Name a file.")
+    if path.exists() and not overwrite:
+        raise InputError(f"{path} exists. To replace it, pass --overwrite, or overwrite=True.")
+    return path
