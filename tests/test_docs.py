@@ -44,8 +44,8 @@ def test_examples_run(page, tmp_path, monkeypatch, decoder, encoder, bert):
     shutil.copytree(encoder, "sentence-transformers/all-MiniLM-L6-v2")
     shutil.copytree(bert, "google-bert/bert-base-uncased")
     shutil.copy(ROOT / "examples/backward.py", ".")
-    frame = pd.DataFrame({"body": stories(120), "title": "A review", "stars": 4})
-    frame["category"] = ["math.AP", "cs.CV"] * 60
+    frame = pd.DataFrame({"body": stories(140), "title": "A review", "stars": 4})
+    frame["category"] = ["math.AP", "cs.CV"] * 70
     frame.to_csv("reviews.csv", index=False)
     frame = frame.rename(columns={"body": "text"})
     for name, rows in {"train": frame[:100], "valid": frame[100:110], "test": frame[110:]}.items():

@@ -14,6 +14,7 @@ import sys, ppl_models.guides
 from ppl_models.cli.main import main
 assert all(each.__file__.startswith(sys.argv[1]) for each in (ppl_models, ppl_models.guides))
 assert not main([*"train ht-hvae data.txt --out run --steps 1 --decoder".split(), sys.argv[2]])
+assert not main("analyze run data.txt --out report.html".split())
 sys.exit(main(["evaluate", "run", "data.txt", "--particles", "2", "--json"]))
 """
 

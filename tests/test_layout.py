@@ -8,7 +8,7 @@ import ppl_models as ppl
 ROOT = Path(__file__).parent.parent
 ORDER = [
     *("errors", "settings", "hardware", "seeding", "data", "nets", "distributions", "models"),
-    *("guides", "metrics", "infer", "train", "regularize", "recipes", "runs", "cli"),
+    *("guides", "metrics", "infer", "train", "regularize", "recipes", "runs", "analysis", "cli"),
 ]
 
 
@@ -27,7 +27,7 @@ def imports_of(file):
 
 
 def test_every_part_has_a_place_in_the_order():
-    parts = {path.stem for path in (ROOT / "ppl_models").iterdir() if path.name != "py.typed"}
+    parts = {path.stem for path in (ROOT / "ppl_models").iterdir()} - {"py", "templates"}
     assert {part for part in parts if not part.startswith("_")} | {"guides"} == set(ORDER)
 
 

@@ -1,10 +1,14 @@
 """`ppl-models demo`"""
 
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from ppl_models.cli.printing import kl_levels, numbered, table
+from ppl_models.analysis import report
+from ppl_models.cli.printing import kl_levels, numbered, table, verdicts
+from ppl_models.data.files import free_path
 from ppl_models.data.python_docs import python_docs
 from ppl_models.hardware import pick_device
 from ppl_models.recipes import recipe_named
@@ -14,7 +18,7 @@ from ppl_models.seeding import seeded
 from ppl_models.train.options import Training
 
 _PARTICLES = 4
-_SCORED = 40
+_SCORED, _STUDIED = 40, 200
 _SETTINGS = {"rate": 30, "batch_size": 12}  # the paragraphs are short
 _SOURCES = (
     "Connect the socket to the server at this host and port. If it times out, close it.",
@@ -26,6 +30,7 @@ _SOURCES = (
 def run(given: dict[str, Any]) -> dict[str, Any]:
     options = Training.pick(_SETTINGS | given)
     device, seed = pick_device(options.device), options.seed
+    page = free_path(given["report"], overwrite=False) if "report" in given else None
     corpus = python_docs()
     train, test = corpus.split(0.97, 0.03)
     print(f"{len(corpus):,} paragraphs of Python's documentation; {len(test)} are held out.")
@@ -34,13 +39,17 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
     print("Training HT-HVAE: first its latents alone, then with the decoder.")
     trained = fit(model, guide, train, out=given.get("out"), **options.model_dump())
     print("Scoring held-out paragraphs under HT-HVAE, then under the untrained decoder.")
-    test = test[:: max(1, len(test) // _SCORED)]
+    studied, test = (test[:: max(1, len(test) // most)] for most in (_STUDIED, _SCORED))
     scores = trained.evaluate(test, particles=_PARTICLES, seed=seed)
     plain, _ = recipe_named("lm").build(given, train)
     untrained = Run(plain.to(device)).evaluate(test)
     writing: dict[str, Any] = {"seed": seed, "max_length": 160}
     steered = trained.generate(like=_SOURCES, **writing)
+    print("Studying the latents.")
+    page = page or Path(given.get("out") or tempfile.mkdtemp(prefix="ppl-models-")) / "report.html"
     return {
+        "verdicts": report(trained, studied, page, seed=seed),
+        "report": str(page),
         **scores.to_dict(),
         "untrained_perplexity": untrained.perplexity,
         "texts": trained.generate(2, **writing),
@@ -63,5 +72,5 @@ def show(result: dict[str, Any]) -> str:
         f"KL: {kl_levels(result, n, 'document')}\n\n"
         f"New paragraphs, from the prior:\n\n{numbered(result['texts'])}\n\n"
         "Steering. The decoder sees the given text's latents, and none of its words:\n\n"
-        f"{pairs}"
+        f"{pairs}\n\n{verdicts(result['verdicts'])}\n\nThe whole report is in {result['report']}"
     )

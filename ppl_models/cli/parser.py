@@ -17,9 +17,11 @@ from ppl_models.nets.options import Sampling
 from ppl_models.recipes import MODELS
 from ppl_models.recipes.options import (
     SCORING_FLAGS,
+    Drawing,
     GuideChoice,
     HoleScoring,
     Imputing,
+    Reporting,
     Scoring,
     VectorGuideChoice,
 )
@@ -44,7 +46,8 @@ def build_parser() -> ArgumentParser:
     parser = _Parser(prog="ppl-models", description="Latent-variable models of text, in Pyro.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     writing = (_generate, _interpolate, _rewrite)
-    for add_flags in (_demo, _prepare, _train, _evaluate, _compare, *writing, _impute):
+    others = (_encode, _analyze, _impute)
+    for add_flags in (_demo, _prepare, _train, _evaluate, _compare, *writing, *others):
         command = commands.add_parser(
             add_flags.__name__[1:],
             help=add_flags.__doc__,
@@ -58,9 +61,12 @@ def build_parser() -> ArgumentParser:
 
 
 def _demo(command: ArgumentParser) -> None:
-    """train, score and generate, on text that ships with Python"""
+    """train, score, generate and write a report, on text that ships with Python"""
     command.add_argument("--minutes", type=float, default=2.0, help="of training (default: 2)")
     command.add_argument("--out", metavar="RUN", help="keep the run in this folder")
+    command.add_argument(
+        "--report", metavar="FILE.html", help="(default: report.html in RUN, or in a new folder)"
+    )
     _add(command, LatentOptions, only=["decoder"])
     _add(command, Training, only=["seed", "device"])
 
@@ -164,6 +170,31 @@ def _rewrite(command: ArgumentParser) -> None:
     )
     command.add_argument("-n", type=_count, default=3, help="how many versions (default: 3)")
     _add_writing(command)
+
+
+def _encode(command: ArgumentParser) -> None:
+    """write the posterior of each document and sentence to HDF5"""
+    _add_studying(command, "FILE.h5", "the first N that are kept")
+    _add(command, Drawing)
+
+
+def _analyze(command: ArgumentParser) -> None:
+    """write a report on a run's latents, as one HTML file"""
+    _add_studying(command, "FILE.html", "the first N (default: 200 documents, or 20,000 vectors)")
+    command.add_argument("--lm", metavar="RUN", help="the plain decoder, trained for as long")
+    _add(command, Reporting, only=Reporting.model_fields.keys() - {"progress"})
+    _add(command.add_argument_group("reading a matrix, for gmvae"), MatrixReading)
+
+
+def _add_studying(command: ArgumentParser, file: str, limit: str) -> None:
+    command.add_argument("run", metavar="RUN", help="a run's folder")
+    command.add_argument("data", metavar="DATA", help=_DATA)
+    command.add_argument("--out", metavar=file, required=True, help="the file to write")
+    command.add_argument("--overwrite", action="store_true", help="replace that file")
+    command.add_argument("--limit", type=_count, metavar="N", help=f"use {limit}")
+    command.add_argument("--guide", metavar="FILE.py:Class", help="the run's custom guide")
+    _add(command, Training, only=["device"])
+    _add_reading(command)
 
 
 def _impute(command: ArgumentParser) -> None:

@@ -1,6 +1,7 @@
 """Results as text for a terminal."""
 
 import re
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -21,6 +22,11 @@ def numbered(texts: Sequence[str], labels: Sequence[object] | None = None) -> st
     shown = map(printable, texts)
     labels = labels or range(1, len(texts) + 1)
     return "\n\n".join(f"[{label}] {text}" for label, text in zip(labels, shown, strict=True))
+
+
+def verdicts(by_question: Mapping[str, str]) -> str:
+    each = (printable(f"{question} {answer}") for question, answer in by_question.items())
+    return "\n\n".join(textwrap.fill(text, 100) for text in each)
 
 
 def kl_levels(result: Mapping[str, Any], count: int, noun: str) -> str:

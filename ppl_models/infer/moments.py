@@ -3,10 +3,9 @@
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from ppl_models.distributions.chain import MarkovChain
-from ppl_models.infer.traces import Guide, run_sites
+from ppl_models.infer.traces import Guide, Site, run_sites
 
 
 class Moments(NamedTuple):
@@ -21,10 +20,11 @@ def guide_moments(guide: Guide, batch: Any, draws: int) -> dict[str, Moments]:
     They are exact for a site that depends on no other and whose distribution knows its moments.
     """
     sites = run_sites(guide, batch, draws)
-    return {name: _moments(site["fn"], site["value"]) for name, site in sites.items()}
+    return {name: site_moments(site) for name, site in sites.items()}
 
 
-def _moments(distribution: Any, value: Tensor) -> Moments:
+def site_moments(site: Site) -> Moments:
+    distribution, value = site["fn"], site["value"]
     if isinstance(distribution, MarkovChain):
         distribution = distribution.conditionals(value)
     try:

@@ -63,4 +63,20 @@ class Imputing(_WithLayer):
         return self
 
 
+class Drawing(Settings):
+    draws: int = Field(16, ge=1, description="from each document's posterior")
+    seed: int = Field(0, description="of every random draw")
+
+
+class Reporting(Settings):
+    by: str | None = Field(
+        None, description="the field to map and predict; if not set, the first whose values repeat"
+    )
+    guide_documents: int = Field(
+        0, ge=0, description="judge the guide on this many, each read 100 times by the decoder"
+    )
+    seed: int = Field(0, description="of every random draw")
+    progress: bool = Field(True, description="show a progress bar")
+
+
 SCORING_FLAGS = ("particles", "estimator", "refine", "seed", "masking", "output")

@@ -2,73 +2,160 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
+import numpy as np
+import pandas as pd
 import torch
-from torch import Tensor
 
 from ppl_models.data.batch import unpadded_groups
 from ppl_models.data.corpus import Corpus, Texts
 from ppl_models.errors import InputError, counted
 from ppl_models.infer.mode import in_mode
-from ppl_models.infer.moments import Moments, guide_moments
+from ppl_models.infer.moments import Moments, site_moments
 from ppl_models.infer.traces import Guide, run_sites
 from ppl_models.models.priors import MixturePrior
+from ppl_models.recipes.options import Drawing
 from ppl_models.runs.abilities import ModelsVectors, TakesGuides, require, require_guide
 from ppl_models.runs.vectors import component_shares
+from ppl_models.runs.views import Shown
 from ppl_models.seeding import seeded
 
 _BATCH_SIZE = 16
-_DRAWS = 128
+_FOR_MOMENTS = 128  # draws
+
+
+class Latent(NamedTuple):
+    """`scale` is a standard deviation. `draws` has one more dimension, in front."""
+
+    mean: Any
+    scale: Any
+    draws: Any
 
 
 @dataclass(frozen=True, repr=False)
-class Posterior:
+class Posterior(Shown):
     """In the order of `corpus`, which holds the documents that the model kept.
 
-    z_t: `mean` and `scale` (a standard deviation), each [documents, global_dim].
-    z: the same, each a list with one [sentences, local_dim] tensor for each document.
+    z_t: its mean is [documents, global_dim].
+    z: lists, with a tensor for each document. A mean is [sentences, local_dim].
+    sentences: each document's, as text.
+
+    Draws with the same index were drawn together.
     """
 
     corpus: Corpus
-    z_t: Moments
-    z: Moments
+    z_t: Latent
+    z: Latent
+    sentences: list[list[str]]
 
     def __repr__(self) -> str:
+        return f"<{self.title}>"
+
+    @property
+    def title(self) -> str:
         sentences = counted(sum(map(len, self.z.mean)), "sentence")
-        return f"<Posterior of {counted(len(self.corpus), 'document')} and {sentences}>"
+        return f"Posterior of {counted(len(self.corpus), 'document')} and {sentences}"
 
+    def tables(self) -> dict[str, pd.DataFrame]:
+        return {"The first documents": self.to_pandas().head().iloc[:, :8]}
 
-def posterior(model: Any, guide: Guide | None, texts: Texts, seed: int) -> Posterior:
-    corpus = require(model, TakesGuides).keep(texts)
-    require_guide(guide)
-    found: dict[str, list[Any]] = {"z_t": [None] * len(corpus), "z": [None] * len(corpus)}
-    with in_mode(model, guide, training=False), seeded(seed, model.device):
-        for indices, batch in _unpadded(model, corpus):
-            moments = guide_moments(guide, batch, _DRAWS)
-            for site, slots in found.items():
-                for index, mean, scale in zip(indices, *moments[site], strict=True):
-                    slots[index] = (mean.cpu(), scale.cpu())
-    z_t, z = (map(list, zip(*slots, strict=True)) for slots in found.values())
-    return Posterior(corpus, Moments(*map(torch.stack, z_t)), Moments(*z))
+    def to_pandas(self, site: Literal["z_t", "z"] = "z_t") -> pd.DataFrame:
+        """A row for each document, or for `z` each sentence, with the data's other columns."""
+        if site not in ("z_t", "z"):
+            raise InputError(f'The site is "z_t" or "z", not {site!r}.')
+        labels, fields = self.labels(site), self.fields()
+        latent = self.z_t if site == "z_t" else Moments(*map(torch.cat, self.z[:2]))
+        numbers = [
+            pd.DataFrame(values.numpy()).add_prefix(f"{name}_")
+            for name, values in (("mean", latent.mean), ("scale", latent.scale))
+        ]
+        taken = {name for table in (labels, *numbers) for name in table}
+        fields = fields.rename(columns=lambda name: f"{name} (data)" if name in taken else name)
+        fields = fields.iloc[labels.index]
+        parts = [labels, fields, *numbers]
+        return pd.concat([each.reset_index(drop=True) for each in parts], axis=1)
+
+    def to_arviz(self) -> Any:
+        """One chain of draws. The sentences of all documents lie end to end."""
+        try:
+            import arviz
+            import xarray
+        except ImportError as error:
+            raise ImportError('This needs: pip install "ppl-models[arviz]"') from error
+        documents, sentences = self.labels("z_t"), self.labels("z")
+        draws = xarray.Dataset(
+            {
+                "z_t": (("chain", "draw", "document", "global_dim"), self.z_t.draws[None]),
+                "z": (("chain", "draw", "sentence", "local_dim"), torch.cat(self.z.draws, 1)[None]),
+            },
+            {
+                "document": documents.row.to_numpy(),
+                "sentence_row": ("sentence", sentences.row.to_numpy()),
+                "sentence_position": ("sentence", sentences.position.to_numpy()),
+            },
+        )
+        numbered = {name: range(size) for name, size in draws.sizes.items() if name != "document"}
+        # ArviZ 1 has xarray's DataTree in place of its own InferenceData.
+        convert = getattr(arviz, "convert_to_datatree", None) or arviz.convert_to_inference_data
+        return convert(draws.as_numpy().assign_coords(numbered))
+
+    def labels(self, site: str) -> pd.DataFrame:
+        """What each vector belongs to. The index is its document's place in `corpus`."""
+        rows = [getattr(each, "row", at) for at, each in enumerate(self.corpus)]
+        if site == "z_t":
+            texts = [getattr(each, "text", "") for each in self.corpus]
+            return pd.DataFrame({"row": rows, "text": texts})
+        owners = np.repeat(range(len(rows)), [len(each) for each in self.sentences])
+        columns = {
+            "row": np.array(rows)[owners],
+            "position": [at for each in self.sentences for at in range(len(each))],
+            "text": [text for each in self.sentences for text in each],
+        }
+        return pd.DataFrame(columns, index=owners)
+
+    def fields(self) -> pd.DataFrame:
+        """The data's other columns, with any title."""
+        if not isinstance(self.corpus, Corpus):
+            return pd.DataFrame(index=range(len(self.corpus)))
+        titled = self.corpus.has_titles
+        return pd.DataFrame(
+            [{**({"title": each.title} if titled else {}), **each.fields} for each in self.corpus]
+        )
 
 
 @torch.no_grad()
-def clusters(model: Any, guide: Guide | None, texts: Texts, seed: int) -> Tensor:
+def posterior(model: Any, guide: Guide | None, texts: Texts, options: Drawing) -> Posterior:
+    corpus = require(model, TakesGuides).keep(texts)
+    require_guide(guide)
+    found: dict[str, list[Any]] = {name: [None] * len(corpus) for name in ("z_t", "z", "text")}
+    with in_mode(model, guide, training=False), seeded(options.seed, model.device):
+        for indices, batch in unpadded(model, corpus):
+            sites = run_sites(guide, batch, max(options.draws, _FOR_MOMENTS))
+            for name in ("z_t", "z"):
+                draws = sites[name]["value"][: options.draws].transpose(0, 1)
+                for index, *own in zip(indices, *site_moments(sites[name]), draws, strict=True):
+                    found[name][index] = [each.to("cpu", copy=True) for each in own]
+            blank = [[""] * batch.sentence_mask.shape[1]] * len(batch)  # vectors have no text
+            for index, sentences in zip(indices, getattr(batch, "sentences", blank), strict=True):
+                found["text"][index] = sentences
+    (mean, scale, draws), z = (map(list, zip(*found[name], strict=True)) for name in ("z_t", "z"))
+    z_t = Latent(torch.stack(mean), torch.stack(scale), torch.stack(draws, 1))
+    return Posterior(corpus, z_t, Latent(*z), found["text"])
+
+
+@torch.no_grad()
+def clusters(model: Any, guide: Guide | None, texts: Texts, seed: int) -> torch.Tensor:
     if isinstance(model, ModelsVectors):
         return component_shares(model, guide, texts, seed)
     prior = getattr(model, "global_prior", None)
     if not isinstance(prior, MixturePrior):
         raise InputError("This model has no clusters. Build or train it with the setting clusters.")
-    corpus = model.keep(texts)
-    shares = torch.zeros(len(corpus), len(prior.loc))
-    with in_mode(model, guide, training=False), seeded(seed, model.device):
-        for indices, batch in _unpadded(model, corpus):
-            z_t = run_sites(require_guide(guide), batch, _DRAWS)["z_t"]["value"]
-            shares[indices] = prior.responsibilities(z_t).mean(0).cpu()
-    return shares
+    draws = posterior(model, guide, texts, Drawing(draws=_FOR_MOMENTS, seed=seed)).z_t.draws
+    return prior.responsibilities(draws.to(model.device)).mean(0).cpu()
 
 
-def _unpadded(model: Any, corpus: Corpus) -> Iterator[tuple[list[int], Any]]:
+def unpadded(model: Any, corpus: Any) -> Iterator[tuple[list[int], Any]]:
+    """Batches whose documents have one number of sentences, with their places in `corpus`."""
     for indices in unpadded_groups([model.sentence_count(each) for each in corpus], _BATCH_SIZE):
         yield indices, model.collate([corpus[i] for i in indices])

@@ -14,8 +14,9 @@ from ppl_models.errors import InputError
 from ppl_models.infer.traces import Guide
 from ppl_models.models.text_model import Title
 from ppl_models.recipes import recipe_for
-from ppl_models.recipes.options import Imputing
+from ppl_models.recipes.options import Drawing, Imputing
 from ppl_models.runs import abilities, steering, vectors
+from ppl_models.runs.encoding import encode
 from ppl_models.runs.imputing import Imputation, impute
 from ppl_models.runs.posterior import Posterior, clusters, posterior
 from ppl_models.runs.steering import Keep, Text
@@ -128,9 +129,21 @@ class Run:
         """
         return abilities.decode(self.model, z_t, z, title, seed, sampling)
 
-    def posterior(self, texts: Texts, *, seed: int = 0) -> Posterior:
-        """The mean and scale of z_t and of each z_i, under the guide."""
-        return posterior(self.model, self.guide, texts, seed)
+    def posterior(self, texts: Texts, **options: Any) -> Posterior:
+        """The mean, scale and draws of z_t and of each z_i. The options are `draws` and `seed`."""
+        return posterior(self.model, self.guide, texts, Drawing.parse(options))
+
+    def encode(
+        self,
+        texts: Texts,
+        out: str | os.PathLike[str],
+        *,
+        overwrite: bool = False,
+        progress: bool = True,
+        **options: Any,
+    ) -> None:
+        """Write the posterior to an HDF5 file, a block at a time. The options are the same."""
+        encode(self.model, self.guide, texts, out, Drawing.parse(options), overwrite, progress)
 
     def clusters(self, texts: Any, *, seed: int = 0) -> Tensor:
         """[documents, clusters]: how likely each is to be from each part of a mixture prior."""

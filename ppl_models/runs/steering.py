@@ -16,10 +16,12 @@ from ppl_models.infer.traces import Guide
 from ppl_models.models.text_model import Title
 from ppl_models.nets.options import Sampling
 from ppl_models.nets.writing import Script
+from ppl_models.recipes.options import Drawing
 from ppl_models.runs.abilities import Generates, HasLatents, require, require_guide
 from ppl_models.runs.posterior import posterior
 from ppl_models.seeding import seeded
 
+_MEANS = Drawing(draws=1, seed=0)
 Keep = Literal["all", "global"]
 Text = str | Document
 
@@ -81,7 +83,7 @@ def interpolate(
         first, last = (
             model.draw_z_t(1, title)[0]
             if end is None
-            else posterior(model, guide, _titled([end], title), 0).z_t.mean[0].to(model.device)
+            else posterior(model, guide, _titled([end], title), _MEANS).z_t.mean[0].to(model.device)
             for end in ends
         )
         z_t = torch.lerp(first, last, torch.linspace(0, 1, n, device=model.device)[:, None])
@@ -122,7 +124,9 @@ def rewrite(
 
 
 def direction(model: Any, guide: Guide | None, start: Texts, end: Texts) -> Tensor:
-    first, last = (posterior(model, guide, group, 0).z_t.mean.mean(0) for group in (start, end))
+    first, last = (
+        posterior(model, guide, group, _MEANS).z_t.mean.mean(0) for group in (start, end)
+    )
     return last - first
 
 

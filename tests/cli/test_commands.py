@@ -280,4 +280,5 @@ def test_demo(command, capsys, tmp_path):
     assert main(["demo", "--decoder", decoder, "--minutes", "0.03", "--out", "demo"]) == 0
     printed = capsys.readouterr().out
     assert all(part in printed for part in ("untrained", "HT-HVAE", "[2]", "[wrote]"))
+    assert "Is it collapsed?" in Path("demo/report.html").read_text(encoding="utf-8")
     assert json.loads(Path("demo/run.json").read_text())["position"]["steps"] > 0

@@ -127,3 +127,24 @@ def test_guides_are_fitted_compared_and_plotted(
     assert script(f"table {few} {guides} --particles 2 --refine 1 --refined backward") == table
     assert len(script(f"curve {few} --particles 1 4").splitlines()) == 5
     assert Path("out/estimators.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_coherence_is_scored_by_every_judge(
+    make_pair, tmp_path, data, encoder, monkeypatch, capsys
+):
+    ppl.Run(*make_pair(ppl.LM)).save(tmp_path / "lm")
+    ppl.Run(*make_pair(shaken=True)).save(tmp_path / "vae")
+    data.write_text("\n".join(stories(80)))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["", str(data), "lm", "vae", "--embedder", encoder])
+    script = runpy.run_path(str(EXPERIMENTS / "coherence.py"), run_name="__main__")
+    assert len(re.findall(r"% ± \d+% \| \d+% ±", capsys.readouterr().out)) == 4
+
+    made = script["trials"](ppl.load("lm").model, ppl.Corpus(stories(80)), 9)
+    places = {tuple(each.planted): each.place for each in made}
+    oracle = script["Judge"](
+        lambda texts: np.array([float(text in [each.original for each in made]) for text in texts]),
+        lambda texts: [np.arange(len(text)) == places[tuple(text)] for text in texts],
+    )
+    script["print_coherence"]({"oracle": oracle}, made)
+    assert "| oracle | 100% ± 0% | 100% ± 0% |" in capsys.readouterr().out

@@ -1,0 +1,38 @@
+"""Diagnostics of a run's latents, their plots, and the report. See docs/analysis.md."""
+
+from ppl_models.analysis.collapse import collapse
+from ppl_models.analysis.components import components
+from ppl_models.analysis.contents import nearest, probe
+from ppl_models.analysis.dependence import dependence
+from ppl_models.analysis.guide_quality import guide_quality
+from ppl_models.analysis.plots import (
+    plot_components,
+    plot_kl_by_dimension,
+    plot_kl_by_position,
+    plot_map,
+    plot_noise,
+    plot_path,
+    plot_training,
+    plot_weights,
+)
+from ppl_models.analysis.report import report
+from ppl_models.analysis.surprise import surprise
+
+__all__ = [
+    "collapse",
+    "components",
+    "dependence",
+    "guide_quality",
+    "nearest",
+    "plot_components",
+    "plot_kl_by_dimension",
+    "plot_kl_by_position",
+    "plot_map",
+    "plot_noise",
+    "plot_path",
+    "plot_training",
+    "plot_weights",
+    "probe",
+    "report",
+    "surprise",
+]

@@ -1,0 +1,135 @@
+"""Inside a GMVAE: the use of its components, their tokens, and how much noise each token gets."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy.stats import spearmanr
+
+from ppl_models.analysis.sampling import studying
+from ppl_models.data.rows import Rows
+from ppl_models.errors import InputError
+from ppl_models.infer.reconstruct import component_shares, health, reconstruct
+from ppl_models.metrics.intervals import Interval, bootstrap
+from ppl_models.runs.abilities import Imputes, ModelsVectors, require, require_guide
+from ppl_models.runs.run import Run
+from ppl_models.runs.views import Shown
+
+_AT_ONCE = 256
+_TYPICAL = 8  # tokens shown for a component
+_LEAST_TOKENS = 10  # distinct ones, for a correlation
+_POOR = 0.5  # of the variance
+
+
+@dataclass(frozen=True, repr=False)
+class Components(Shown):
+    """noise is a vector's squared error after the GMVAE, over the data's whole variance.
+
+    components: each one's `share` of the responsibility, and its `typical` tokens.
+    tokens: each one's `count` and mean `noise`. None if the vectors have no tokens.
+    rarity: Spearman's correlation of a token's rarity with its noise, with a 95% interval.
+    """
+
+    vectors: int
+    explained_variance: float | None
+    components_in_use: int
+    components: pd.DataFrame
+    tokens: pd.DataFrame | None
+    rarity: Interval | None
+
+    title = "Is the GMVAE collapsed?"
+
+    @property
+    def verdict(self) -> str:
+        kept, size = self.explained_variance or 0.0, len(self.components)
+        few = self.components_in_use < min(2, size)
+        opening = "Yes." if kept < 0.05 else "Partly." if kept < _POOR or few else "No."
+        words = (
+            f"{opening} Its reconstructions explain {kept:z.0%} of the variance, and "
+            f"{self.components_in_use} of its {size} components are in use."
+        )
+        if self.rarity is None:
+            return words
+        more = (
+            "more" if self.rarity.low > 0 else "less" if self.rarity.high < 0 else "no clearly more"
+        )
+        return f"{words} Rare tokens get {more} noise than common ones."
+
+    def figures(self) -> dict[str, str]:
+        kept = self.explained_variance or 0.0
+        rows = {
+            "explained variance": f"{kept:z.2f}, over {self.vectors:,} vectors",
+            "components in use": f"{self.components_in_use} of {len(self.components)}",
+        }
+        if self.rarity is not None:
+            rows["rank correlation of noise with rarity"] = "{:.2f} ({:.2f} to {:.2f})".format(
+                *self.rarity
+            )
+        return rows
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        if self.tokens is None:
+            return {}
+        return {"The tokens typical of each component": self.components.reset_index()}
+
+
+def components(
+    run: Run, data: Any, *, tokens: Sequence[str] | None = None, seed: int = 0
+) -> Components:
+    """For a GMVAE's run, `data` is vectors, and `tokens` may name each one.
+
+    For NoRBERT or seq2seq, `data` is texts, and the GMVAE is their layer.
+    """
+    with studying(run, seed):
+        if isinstance(run.model, Imputes):
+            model, guide, batches, tokens = _layer_and_inputs(run.model, data, tokens, seed)
+        else:
+            model, guide = require(run.model, ModelsVectors), require_guide(run.guide)
+            batches = [model.collate(part) for part in model.keep(data).parts(_AT_ONCE)]
+        count = sum(map(len, batches))
+        if tokens is not None and len(tokens) != count:
+            raise InputError(f"There are {len(tokens):,} tokens for {count:,} vectors.")
+        shares = torch.cat([component_shares(model, guide, each) for each in batches]).cpu().numpy()
+        errors = [(each.x - reconstruct(model, guide, each, "sample")) for each in batches]
+        variance = torch.cat([each.x for each in batches]).var(0).sum()
+        noise = (torch.cat(errors).square().sum(1) / variance).cpu().numpy()
+        found = health(model, guide, batches)
+    table = pd.DataFrame({"share": shares.mean(0)}).rename_axis("component")
+    by_token = rarity = None
+    if tokens is not None:
+        names = np.array(list(map(str, tokens)), dtype=object)
+        table["typical"] = _typical(pd.DataFrame(shares).groupby(names).sum())
+        by_token = pd.Series(noise).groupby(names).agg(count="count", noise="mean")
+        rarity = _rarity(by_token, seed)
+    table = table.sort_values("share", ascending=False)
+    return Components(count, *found, table, by_token, rarity)
+
+
+def _layer_and_inputs(model: Any, texts: Any, tokens: object, seed: int) -> tuple[Any, ...]:
+    if not model.has_active_layer:
+        raise InputError("This run has no GMVAE layer in use.")
+    if tokens is not None:
+        raise InputError("tokens is for vectors. This model finds the tokens of its texts itself.")
+    holes = [model.collate(group) for group in model.epoch(model.keep(texts), 16, "low", seed)]
+    batches: list[Rows] = []
+    model.layer_inputs(holes, batches.append)
+    ids = [model.layer_tokens(batch) for batch in holes]
+    names = None if ids[0] is None else [model.tokenizer.words[at] for at in torch.cat(ids)]
+    return model.layer.model, model.layer.guide, [each for each in batches if len(each)], names
+
+
+def _typical(counts: pd.DataFrame) -> pd.Series:
+    """From [tokens, components]: those that add most to a component's KL from all the tokens."""
+    expected = np.outer(counts.sum(axis=1), counts.sum() / counts.to_numpy().sum())
+    excess = counts * np.log((counts + 1e-9) / (expected + 1e-9))
+    return excess.apply(lambda own: " ".join(own[own > 0.5].nlargest(_TYPICAL).index))
+
+
+def _rarity(tokens: pd.DataFrame, seed: int) -> Interval | None:
+    if len(tokens) < _LEAST_TOKENS or tokens["count"].nunique() < 3:
+        return None
+    rarity, noise = -tokens["count"].to_numpy(), tokens.noise.to_numpy()
+    return bootstrap(lambda at: spearmanr(rarity[at], noise[at]).statistic, len(tokens), seed)

@@ -1,0 +1,96 @@
+"""Is the guide good? The gap between the ELBO and log p(x), split as by Cremer et al. (2018)."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from ppl_models.analysis.sampling import Mean
+from ppl_models.errors import InputError, counted
+from ppl_models.recipes.scores import LooseWarning
+from ppl_models.runs.abilities import ModelsVectors, require_guide
+from ppl_models.runs.run import Run
+from ppl_models.runs.views import Shown
+
+_SMALL = 0.5  # nats
+
+
+@dataclass(frozen=True, repr=False)
+class GuideQuality(Shown):
+    """In nats a document. `gap` is the sum of the other two.
+
+    amortisation: what refining each document's own parameters adds to the ELBO.
+    approximation: what is left from there to the best estimate of log p(x).
+    per_document: `elbo`, `log_likelihood`, `ess`, `pareto_k` and `loose`, each also as `refined_`.
+    """
+
+    gap: Mean
+    amortisation: Mean
+    approximation: Mean
+    particles: int
+    noun: str  # "document", or "vector"
+    per_document: pd.DataFrame
+
+    title = "Is the guide good?"
+
+    @property
+    def verdict(self) -> str:
+        table = self.per_document
+        at_least = "at least " if "exact" not in table and table.refined_loose.any() else ""
+        opening = f"The ELBO is {at_least}{self.gap.value:z.1f} nats a {self.noun} below log p(x)."
+        if self.gap.value < _SMALL:
+            return f"{opening} There is little to gain."
+        if self.amortisation.value > self.approximation.value:
+            return f"{opening} Most of that is amortisation: train the guide longer, or enlarge it."
+        return f"{opening} Most of that remains after refinement: try a richer family of guides."
+
+    def figures(self) -> dict[str, str]:
+        table = self.per_document
+
+        def medians(name: str) -> str:
+            return f"{table[name].median():.1f}; refined, {table[f'refined_{name}'].median():.1f}"
+
+        rows = {
+            "gap": f"{self.gap} nats, over {counted(len(table), self.noun)}",
+            "amortisation": str(self.amortisation),
+            "approximation": str(self.approximation),
+            f"median effective sample size of {self.particles}": medians("ess"),
+        }
+        return rows | ({"median Pareto k": medians("pareto_k")} if table.pareto_k.count() else {})
+
+
+def guide_quality(
+    run: Run,
+    texts: Any,
+    *,
+    particles: int = 32,
+    refine: int = 20,
+    seed: int = 0,
+    progress: bool = True,
+) -> GuideQuality:
+    """The decoder reads each text about 2 * (particles + refine) times, so give it a few."""
+    if "refine" not in run.recipe.scoring.model_fields or run.model.kind == "lm":
+        raise InputError(f"A model of the kind {run.model.kind} has no guide to judge.")
+    require_guide(run.guide)
+    documents = run.model.keep(texts)[:]
+    if len(documents) < 2 or refine < 1:
+        raise InputError("This takes 2 documents or more, and refine is 1 or more.")
+    options = {"particles": particles, "seed": seed, "progress": progress}
+    with warnings.catch_warnings(action="ignore", category=LooseWarning):  # it has a column
+        plain, refined = (
+            run.evaluate(documents, refine=steps, **options).per_document for steps in (0, refine)
+        )
+    columns = ["elbo", "log_likelihood", "ess", "pareto_k", "loose"]
+    table = plain.filter(["row", "exact", *columns]).join(refined[columns].add_prefix("refined_"))
+    # Both are lower bounds. One is chosen for all, since each document's larger one is biased.
+    bounds = table.filter(like="log_likelihood")
+    log_p = table.get("exact", bounds[bounds.mean().idxmax()])
+    return GuideQuality(
+        gap=Mean.of(log_p - table.elbo),
+        amortisation=Mean.of(table.refined_elbo - table.elbo),
+        approximation=Mean.of(log_p - table.refined_elbo),
+        particles=particles,
+        noun="vector" if isinstance(run.model, ModelsVectors) else "document",
+        per_document=table,
+    )

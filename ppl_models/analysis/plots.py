@@ -1,0 +1,196 @@
+"""Each plot draws on `ax`, or on a new figure of pyplot's, and returns the axes."""
+
+import textwrap
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+from sklearn.decomposition import PCA
+
+from ppl_models.analysis.collapse import Collapse
+from ppl_models.analysis.components import Components
+from ppl_models.analysis.contents import MISSING, as_labels, field_values, place_of
+from ppl_models.analysis.guide_quality import GuideQuality
+from ppl_models.errors import InputError
+from ppl_models.runs.posterior import Posterior
+from ppl_models.runs.run import Run
+
+# Okabe and Ito's colours. Each has its own marker and line too.
+_COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000")
+_MARKERS, _LINES, _GREY = "os^Dv<P", ("-", "--", ":", "-."), "#BBBBBB"
+_MANY = 12  # values, above which numbers are shown on a scale
+
+
+def plot_training(
+    run: Run, metric: str = "loss", *, stage: str | None = None, ax: Axes | None = None
+) -> Axes:
+    """metric: "loss", or "kl" for each level's. stage: the last, if it is not given."""
+    history = pd.DataFrame(run.history, columns=None if run.history else ["stage"])
+    stages = list(history.stage.unique())
+    if not stages or stage not in (None, *stages):
+        raise InputError(f"This run has trained in these stages: {', '.join(stages) or 'none'}.")
+    own = history[history.stage == (stage := stage or stages[-1])].dropna(axis=1, how="all")
+    names = [name for name in own if name.partition("_")[0] == metric]
+    if metric not in ("loss", "kl") or not names:
+        raise InputError(f'The stage {stage} has no metric "{metric}". Ask for "loss" or "kl".')
+    ax, train, valid = _axes(ax), own[own.split == "train"], own[own.split == "valid"]
+    window = max(1, len(train) // 20)
+    for name, colour, marker, line in zip(names, _COLOURS, _MARKERS, _LINES, strict=False):
+        level = f"{name[3:]}, " if metric == "kl" else ""
+        smooth = train[name].rolling(window, center=True).mean()
+        ax.plot(train.step, smooth, line, color=colour, label=f"{level}training")
+        if len(valid):
+            style: Any = {"color": colour, "marker": marker, "fillstyle": "none", "linestyle": ""}
+            ax.plot(valid.step, valid[name], label=f"{level}validation", **style)
+    unit = "vector" if stage == "gmvae" else "token" if metric == "loss" else "document"
+    averaged = f" (training: means of {window})" if window > 1 else ""
+    ax.set(xlabel=f"step of the stage {stage}{averaged}")
+    ax.set(ylabel=f"{'KL' if metric == 'kl' else 'negative ELBO'}, nats a {unit}")
+    ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
+    ax.legend()
+    return ax
+
+
+def plot_kl_by_dimension(result: Collapse, *, ax: Axes | None = None) -> Axes:
+    ax = _axes(ax)
+    for at, (label, level) in enumerate((("z_t", result.z_t), ("all z_i", result.z))):
+        kl = level.kl_by_dimension.sort(descending=True).values
+        style: Any = {"color": _COLOURS[at], "marker": _MARKERS[at], "markersize": 3}
+        ax.plot(range(1, len(kl) + 1), kl, _LINES[at], label=label, **style)
+    ax.set(xlabel="dimension, in order of its KL", ylabel="KL, nats a document", ylim=0)
+    ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
+    ax.legend()
+    return ax
+
+
+def plot_kl_by_position(result: Collapse, *, ax: Axes | None = None) -> Axes:
+    """With standard errors, for the positions that two documents or more reach."""
+    ax, table = _axes(ax), result.by_position.dropna()
+    ax.errorbar(table.index + 1, table.kl, table.se, color=_COLOURS[0], marker="o", capsize=3)
+    ax.set(xlabel="sentence of the document", ylabel="KL of z_i, nats")
+    ax.set_ylim(min(0, ax.get_ylim()[0]))
+    ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
+    return ax
+
+
+def plot_weights(result: GuideQuality, *, ax: Axes | None = None) -> Axes:
+    """Each document's effective sample size and Pareto k, before and after refinement."""
+    ax, table = _axes(ax), result.per_document
+    if not table.pareto_k.count():
+        raise InputError("There is no Pareto k to plot: it takes over 20 particles.")
+    for at, (label, lead) in enumerate((("the guide", ""), ("refined", "refined_"))):
+        style: Any = {"color": _COLOURS[at], "marker": _MARKERS[at], "label": label}
+        ax.scatter(table[f"{lead}ess"], table[f"{lead}pareto_k"], **style)
+    ax.axhline(0.7, color="grey", linestyle=":", label="unreliable above")
+    ax.set(xlabel=f"effective sample size, of {result.particles} particles", ylabel="Pareto k")
+    ax.legend()
+    return ax
+
+
+def plot_map(posterior: Posterior, by: str | None = None, *, ax: Axes | None = None) -> Axes:
+    """The means of z_t on their first two principal axes, coloured by a field of the data."""
+    values = None if by is None else field_values(posterior, by)
+    ax, points = _project(posterior.z_t.mean.numpy(), "z_t", ax)
+    if values is None:
+        ax.scatter(**_xy(points), s=14, color=_COLOURS[0])
+        return ax
+    labels = as_labels(values)
+    numbers = pd.to_numeric(labels, errors="coerce")
+    if numbers.nunique() > _MANY and numbers.count() == (labels != MISSING).sum():
+        ax.scatter(**_xy(points[numbers.isna()]), s=8, color=_GREY)
+        drawn = ax.scatter(**_xy(points), s=14, c=numbers, cmap="viridis")
+        ax.figure.colorbar(drawn, ax=ax).set_label(_short(str(by)), parse_math=False)
+        return ax
+    common = labels.value_counts().index[: len(_COLOURS)]
+    others = points[~labels.isin(common)]
+    handles = [
+        ax.scatter(**_xy(points[labels == label]), s=16, color=colour, marker=marker, zorder=2)
+        for label, colour, marker in zip(common, _COLOURS, _MARKERS, strict=False)
+    ]
+    names = [_short(label) for label in common]
+    if len(others):
+        handles.append(ax.scatter(**_xy(others), s=8, color=_GREY, zorder=1))
+        names.append("all others")
+    place: Any = {"loc": "upper left", "bbox_to_anchor": (1, 1), "frameon": False}
+    legend = ax.legend(handles, names, title=_short(str(by)), fontsize="small", **place)
+    for text in (*legend.get_texts(), legend.get_title()):
+        text.set_parse_math(False)
+    return ax
+
+
+def plot_path(posterior: Posterior, row: int, *, ax: Axes | None = None) -> Axes:
+    """One document's z_i, numbered from 1, among all the sentences' on their principal axes."""
+    at = place_of(posterior, row)
+    ax, points = _project(np.vstack(posterior.z.mean), "z_i", ax)
+    own = points[posterior.labels("z").index == at]
+    ax.scatter(**_xy(points), s=5, color=_GREY, label="all sentences")
+    ax.plot(*own.T, color=_COLOURS[0], marker="o", markersize=4, label=f"row {row}")
+    for number, point in enumerate(own, 1):
+        ax.annotate(str(number), point, xytext=(4, 4), textcoords="offset points")
+    ax.legend()
+    return ax
+
+
+def plot_components(result: Components, *, ax: Axes | None = None) -> Axes:
+    ax, table = _axes(ax), result.components.sort_index()
+    ax.bar(table.index, 100 * table.share, color=_COLOURS[0])
+    ax.axhline(100 / len(table), color="grey", linestyle=":", label="the prior's share")
+    ax.set(xlabel="component", ylabel="share of the responsibility, %")
+    ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
+    ax.legend()
+    return ax
+
+
+def plot_noise(result: Components, *, ax: Axes | None = None) -> Axes:
+    if (tokens := result.tokens) is None:
+        raise InputError("These vectors have no tokens. Pass tokens= to components.")
+    ax = _axes(ax)
+    bins = tokens.groupby(np.log2(tokens["count"]).astype(int)).median()
+    ax.scatter(tokens["count"], tokens.noise, s=5, color=_GREY, label="a token")
+    ax.plot(bins["count"], bins.noise, color=_COLOURS[0], marker="o", label="median")
+    ax.set(xscale="log", xlabel="occurrences of the token in this data", ylim=0)
+    ax.set(ylabel="noise: squared error over the variance")
+    ax.legend()
+    return ax
+
+
+def plot_samples(data: Any, samples: Any, *, ax: Axes | None = None) -> Axes:
+    """Two matrices, on the first two principal axes of both together."""
+    ax, points = _project(np.vstack([data, samples]), "x", ax)
+    parts = zip(("data", "samples"), np.split(points, [len(data)]), strict=True)
+    for at, (label, own) in enumerate(parts):
+        ax.scatter(**_xy(own), s=6, alpha=0.6, color=_COLOURS[at], marker=_MARKERS[at], label=label)
+    ax.legend()
+    return ax
+
+
+def _axes(ax: Axes | None) -> Axes:
+    if ax is not None:
+        return ax
+    from matplotlib import pyplot  # only here, since it chooses a backend
+
+    return pyplot.subplots(layout="constrained")[1]
+
+
+def _project(vectors: np.ndarray, name: str, ax: Axes | None) -> tuple[Axes, np.ndarray]:
+    if len(vectors) < 2:
+        raise InputError("A map takes two vectors or more.")
+    # A column of zeros, so that a latent of one dimension has a second axis.
+    pca = PCA(2, svd_solver="full")
+    with np.errstate(invalid="ignore"):  # a collapsed posterior has no variance to share out
+        points = pca.fit_transform(np.pad(vectors, [(0, 0), (0, 1)]))
+    first, second = np.nan_to_num(pca.explained_variance_ratio_)
+    ax = _axes(ax)
+    ax.set(xlabel=f"{name}, axis 1 ({first:.0%} of the variance)", ylabel=f"axis 2 ({second:.0%})")
+    return ax, points
+
+
+def _xy(points: np.ndarray) -> dict[str, Any]:
+    return {"x": points[:, 0], "y": points[:, 1]}
+
+
+def _short(label: str) -> str:
+    line = " ".join(label.split())
+    return textwrap.fill(line if len(line) <= 40 else f"{line[:39]}…", 20)
