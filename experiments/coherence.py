@@ -3,8 +3,8 @@
     python experiments/coherence.py TEST LM RUN [RUN ...] --by category
 
 Each judge scores a text, a copy with its sentences shuffled, and a copy in which one sentence is
-from another text. Texts of under four sentences, and copies that split into other sentences than
-they were made of, are left out.
+from another text: never the first, which has no context. Texts of under four sentences, and copies
+that split into other sentences than they were made of, are left out.
 """
 
 import argparse
@@ -45,11 +45,12 @@ def joined(texts: list[Text]) -> ppl.Corpus:
 def trials(model: ppl.LM, corpus: ppl.Corpus, count: int) -> list[Trial]:
     texts, chance, made = model.collate(corpus).sentences, random.Random(0), []
     for text, other in zip(texts, texts[len(texts) // 2 :] + texts, strict=False):
-        shuffled, place = chance.sample(text, len(text)), chance.randrange(len(text))
+        if len(text) < 4:
+            continue
+        shuffled, place = chance.sample(text, len(text)), chance.randrange(1, len(text))
         planted = [*text[:place], chance.choice(other), *text[place + 1 :]]
         versions = [text, shuffled, planted]
-        is_new = len(text) >= 4 and text not in versions[1:]
-        if is_new and model.collate(joined(versions)).sentences == versions:
+        if text not in versions[1:] and model.collate(joined(versions)).sentences == versions:
             made.append(Trial(*versions, place))
     return made[:count]
 
@@ -68,13 +69,13 @@ def language_model(model: ppl.LM) -> Judge:
     @torch.no_grad()
     def losses(text: Text) -> list[torch.Tensor]:
         batch = model.collate(joined([text]))
-        each = -model.likelihood(batch).token_log_probs(batch.tokens)[0, :-1]
-        return list(each.split([len(tokens) for tokens in batch.sentence_tokens]))
+        each = -model.likelihood(batch).token_log_probs(batch.tokens)[0]
+        return list(each.split([*map(len, batch.sentence_tokens), 1]))  # with end-of-text
 
     def oddness(text: Text) -> np.ndarray:
-        alone = [torch.cat(losses([sentence])).mean() for sentence in text]
-        gains = np.array([float(a - b.mean()) for a, b in zip(alone, losses(text), strict=True)])
-        return -np.r_[np.median(gains[1:]), gains[1:]]  # the first has no context to gain from
+        alone = [torch.cat(losses([sentence])[:-1]).mean() for sentence in text]
+        gains = np.array([float(a - b.mean()) for a, b in zip(alone, losses(text), strict=False)])
+        return -gains
 
     return Judge(
         lambda texts: np.array([-torch.cat(losses(text)).mean().item() for text in texts]),
@@ -101,13 +102,13 @@ def percent(hits: np.ndarray) -> str:
 def print_coherence(judges: dict[str, Judge], made: list[Trial]) -> None:
     original, shuffled, planted, places = map(list, zip(*made, strict=True))
     lengths = [len(text) for text in original]
-    print(f"{len(made)} texts. By chance, {np.mean(1 / np.array(lengths)):.0%} are found.\n")
+    print(f"{len(made)} texts. By chance, {np.mean(1 / (np.array(lengths) - 1)):.0%} are found.\n")
     print("| judge | outscores its shuffle | planted one found | correlation with length |")
     print("|---" * 4 + "|")
     for name, judge in judges.items():
         scores = judge.coherence(original)
         wins = (1 + np.sign(scores - judge.coherence(shuffled))) / 2
-        found = np.equal([each.argmax() for each in judge.oddness(planted)], places)
+        found = np.equal([1 + each[1:].argmax() for each in judge.oddness(planted)], places)
         rank = spearmanr(scores, lengths).statistic
         print(f"| {name} | {percent(wins)} | {percent(found)} | {rank:.2f} |", flush=True)
 
@@ -116,7 +117,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("test")
     parser.add_argument("lm")
-    parser.add_argument("runs", nargs="+", type=Path)
+    parser.add_argument("runs", nargs="+", type=Path, help="that take no title")
     parser.add_argument("--by", help="a field to predict, from all the texts")
     parser.add_argument("--limit", type=int, default=200)
     parser.add_argument("--embedder", default="sentence-transformers/all-MiniLM-L6-v2")

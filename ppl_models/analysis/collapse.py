@@ -28,7 +28,7 @@ from ppl_models.train.logs import progress_bar
 
 _DRAWS = 64
 _ACTIVE = 0.01  # the variance of a posterior mean over the data (Burda et al., 2016)
-_NEGLIGIBLE = 0.1  # nats a document
+_NEGLIGIBLE, _SMALL = 0.1, 0.5  # nats a document
 _MOST_COMPARED = 4000  # vectors, for the mutual information
 _NAMES = {"z_t": "z_t", "z": "the z_i"}
 
@@ -76,8 +76,11 @@ class Collapse(Shown):
                 f"Yes. The latents hold {self.rate.value:z.2f} nats a document, so the posterior "
                 "is the prior and says nothing of the text. Train with a rate."
             )
-        used = [getattr(self, name).shuffle_cost.exceeds(_NEGLIGIBLE) for name in LEVELS]
-        opening = "No." if all(used) else "Partly." if any(used) else "In effect, yes."
+        used = {_is_used(getattr(self, name)) for name in LEVELS}
+        if True in used:
+            opening = "Partly." if False in used else "No."
+        else:
+            opening = "Unclear." if None in used else "In effect, yes."
         parts = [opening, *(_about(name, getattr(self, name)) for name in LEVELS)]
         if self.gain is not None and self.gain.exceeds(_NEGLIGIBLE):
             parts.append(
@@ -105,12 +108,22 @@ class Collapse(Shown):
         return rows if self.gain is None else rows | {"gain over lm": f"{self.gain} nats"}
 
 
+def _is_used(level: Level) -> bool | None:
+    """None if the documents are too few to tell."""
+    cost = level.shuffle_cost
+    if level.kl.value < _NEGLIGIBLE or abs(cost.value) + 2 * cost.se < _SMALL:
+        return False
+    return cost.exceeds(_NEGLIGIBLE) or None
+
+
 def _about(name: str, level: Level) -> str:
     subject, holds, it = ("z_t", "holds", "it") if name == "z_t" else ("The z_i", "hold", "them")
     if level.kl.value < _NEGLIGIBLE:
         return f"{subject} {holds} next to nothing."
     held = f"{subject} {holds} {level.kl.value:.1f} nats in {counted(level.active, 'active unit')}"
-    if level.shuffle_cost.exceeds(_NEGLIGIBLE):
+    if (used := _is_used(level)) is None:
+        return f"{held}; whether the decoder uses {it} takes more documents to tell."
+    if used:
         return f"{held}, and the decoder loses {level.shuffle_cost.value:.1f} with another text's."
     return f"{held}, but the decoder does about as well without {it}, given the other level."
 
@@ -230,8 +243,8 @@ def _reconstructions(
 
 
 def _plain_scores(run: Run, lm: Run, documents: Any, progress: bool) -> pd.Series:
-    if lm.model.kind != "lm" or not hasattr(run.model, "decoder"):
-        raise InputError(f"lm is a run of the plain decoder, for a text model; not {lm!r}.")
+    if not isinstance(lm, Run) or lm.model.kind != "lm" or not hasattr(run.model, "decoder"):
+        raise InputError(f"lm is a loaded run of the plain decoder, for a text model; not {lm!r}.")
     if len({each.model.decoder.tokenizer.fingerprint for each in (run, lm)}) > 1:
         raise InputError("The two runs have different tokenizers, so their nats do not compare.")
     if lm.model.conditional != run.model.conditional:

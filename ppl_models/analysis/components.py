@@ -103,7 +103,8 @@ def components(
         names = np.array(list(map(str, tokens)), dtype=object)
         table["typical"] = _typical(pd.DataFrame(shares).groupby(names).sum())
         by_token = pd.Series(noise).groupby(names).agg(count="count", noise="mean")
-        rarity = _rarity(by_token, seed)
+        # Noise is skewed, so the mean of a few occurrences tends to be low. That of ranks does not.
+        rarity = _rarity(by_token["count"], pd.Series(noise).rank().groupby(names).mean(), seed)
     table = table.sort_values("share", ascending=False)
     return Components(count, *found, table, by_token, rarity)
 
@@ -128,8 +129,8 @@ def _typical(counts: pd.DataFrame) -> pd.Series:
     return excess.apply(lambda own: " ".join(own[own > 0.5].nlargest(_TYPICAL).index))
 
 
-def _rarity(tokens: pd.DataFrame, seed: int) -> Interval | None:
-    if len(tokens) < _LEAST_TOKENS or tokens["count"].nunique() < 3:
+def _rarity(counts: pd.Series, ranks: pd.Series, seed: int) -> Interval | None:
+    if len(counts) < _LEAST_TOKENS or counts.nunique() < 3:
         return None
-    rarity, noise = -tokens["count"].to_numpy(), tokens.noise.to_numpy()
-    return bootstrap(lambda at: spearmanr(rarity[at], noise[at]).statistic, len(tokens), seed)
+    rarity, noise = -counts.to_numpy(), ranks.to_numpy()
+    return bootstrap(lambda at: spearmanr(rarity[at], noise[at]).statistic, len(counts), seed)

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from sklearn.dummy import DummyClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV, KFold, cross_val_predict
 from sklearn.pipeline import make_pipeline
@@ -14,7 +13,7 @@ from sklearn.preprocessing import StandardScaler, normalize
 
 from ppl_models.analysis.sampling import Mean
 from ppl_models.errors import InputError
-from ppl_models.runs.posterior import Posterior
+from ppl_models.runs.posterior import Posterior, mended
 from ppl_models.runs.views import Shown
 
 _FOLDS = 5
@@ -40,7 +39,7 @@ class Neighbours(Shown):
 
 @dataclass(frozen=True, repr=False)
 class Probe(Shown):
-    """Held-out accuracies, from 0 to 1: from z_t, and from guessing the commonest value."""
+    """From 0 to 1: the held-out accuracy from z_t, and that of guessing the commonest value."""
 
     field: str
     classes: int
@@ -68,7 +67,9 @@ class Probe(Shown):
         }
 
 
-def place_of(posterior: Posterior, row: int) -> int:
+def place_of(posterior: Posterior, row: int | None) -> int:
+    if row is None:
+        return 0
     rows = posterior.labels("z_t").row.tolist()
     if rows.count(row) != 1:
         raise InputError(f"{rows.count(row)} documents of this posterior have the row {row}.")
@@ -86,14 +87,14 @@ def field_values(posterior: Posterior, field: str) -> pd.Series:
 def as_labels(values: pd.Series) -> pd.Series:
     def label(value: Any) -> str:
         if isinstance(value, list | dict | np.ndarray):
-            return json.dumps(value, default=str, ensure_ascii=False)
+            return mended(json.dumps(value, default=str, ensure_ascii=False))
         return MISSING if pd.isna(value) or value == "" else str(value)
 
     return values.convert_dtypes().astype(object).map(label)
 
 
-def nearest(posterior: Posterior, row: int, n: int = 5) -> Neighbours:
-    """By the cosine of z_t's means, taken from their centre."""
+def nearest(posterior: Posterior, row: int | None = None, n: int = 5) -> Neighbours:
+    """By the cosine of z_t's means, taken from their centre. By default, to the first."""
     at, means = place_of(posterior, row), posterior.z_t.mean.numpy()
     directions = normalize(means - means.mean(0))
     table = posterior.labels("z_t").assign(cosine=directions @ directions[at])
@@ -118,8 +119,8 @@ def probe(posterior: Posterior, field: str, *, seed: int = 0) -> Probe:
     folds = KFold(_FOLDS, shuffle=True, random_state=seed % 2**32)
     tuned = GridSearchCV(LogisticRegression(max_iter=300), {"C": [0.01, 0.1, 1]}, cv=KFold(3))
     order = np.random.default_rng(seed % 2**63).permutation(len(y))  # files are often sorted
-    accuracy, commonest = (
-        Mean.of(cross_val_predict(each, x[order], y[order], cv=folds) == y[order])
-        for each in (make_pipeline(StandardScaler(), tuned), DummyClassifier())
+    guesses = cross_val_predict(
+        make_pipeline(StandardScaler(), tuned), x[order], y[order], cv=folds
     )
+    accuracy, commonest = Mean.of(guesses == y[order]), Mean.of(y == counts.idxmax())
     return Probe(field, len(counts), len(y), accuracy, commonest)

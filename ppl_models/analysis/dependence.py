@@ -56,10 +56,16 @@ class Dependence(Shown):
 
 
 def dependence(posterior: Posterior) -> Dependence:
-    """The predictors are linear, with Gaussian noise. Documents of one sentence play no part."""
-    rows = []
-    for z_t, z in zip(posterior.z_t.draws.unbind(1), posterior.z.draws, strict=True):
-        if z.shape[1] > 1:
+    """The predictors are linear, with Gaussian noise. Documents of one sentence play no part.
+
+    Copies of a text count once, since one would give away another.
+    """
+    texts, rows = posterior.labels("z_t").text, []
+    copies = texts.duplicated() & (texts != "")
+    for z_t, z, is_copy in zip(
+        posterior.z_t.draws.unbind(1), posterior.z.draws, copies, strict=True
+    ):
+        if z.shape[1] > 1 and not is_copy:
             parts = (z_t[:, None].expand(-1, z.shape[1] - 1, -1), z[:, :-1], z[:, 1:])
             rows.append([each.flatten(0, 1).double() for each in parts])
     if len(rows) < _LEAST:

@@ -120,13 +120,15 @@ def plot_map(posterior: Posterior, by: str | None = None, *, ax: Axes | None = N
     return ax
 
 
-def plot_path(posterior: Posterior, row: int, *, ax: Axes | None = None) -> Axes:
-    """One document's z_i, numbered from 1, among all the sentences' on their principal axes."""
+def plot_path(posterior: Posterior, row: int | None = None, *, ax: Axes | None = None) -> Axes:
+    """One document's z_i, numbered from 1, among all the sentences'. By default, the first's."""
     at = place_of(posterior, row)
     ax, points = _project(np.vstack(posterior.z.mean), "z_i", ax)
-    own = points[posterior.labels("z").index == at]
+    own = points[(labels := posterior.labels("z")).index == at]
     ax.scatter(**_xy(points), s=5, color=_GREY, label="all sentences")
-    ax.plot(*own.T, color=_COLOURS[0], marker="o", markersize=4, label=f"row {row}")
+    ax.plot(
+        *own.T, color=_COLOURS[0], marker="o", markersize=4, label=f"row {labels.row[[at]].iloc[0]}"
+    )
     for number, point in enumerate(own, 1):
         ax.annotate(str(number), point, xytext=(4, 4), textcoords="offset points")
     ax.legend()
@@ -147,9 +149,9 @@ def plot_noise(result: Components, *, ax: Axes | None = None) -> Axes:
     if (tokens := result.tokens) is None:
         raise InputError("These vectors have no tokens. Pass tokens= to components.")
     ax = _axes(ax)
-    bins = tokens.groupby(np.log2(tokens["count"]).astype(int)).median()
+    bins = tokens.groupby(np.log2(tokens["count"]).astype(int)).mean()
     ax.scatter(tokens["count"], tokens.noise, s=5, color=_GREY, label="a token")
-    ax.plot(bins["count"], bins.noise, color=_COLOURS[0], marker="o", label="median")
+    ax.plot(bins["count"], bins.noise, color=_COLOURS[0], marker="o", label="mean")
     ax.set(xscale="log", xlabel="occurrences of the token in this data", ylim=0)
     ax.set(ylabel="noise: squared error over the variance")
     ax.legend()

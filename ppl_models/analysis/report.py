@@ -65,6 +65,8 @@ def report(
     if is_gmvae and (lm is not None or parsed.by is not None):
         raise InputError(f"lm and by are for a model of text with latents, not {run.model.kind}.")
     kept = (run.model if is_gmvae else require(run.model, HasLatents)).keep(data)
+    if len(kept) < 2 or parsed.guide_documents == 1:
+        raise InputError("A report takes 2 documents or more, and so does guide_documents.")
     about = _about(run, kept)
     if is_gmvae:
         sections = _of_a_gmvae(run, kept[:], parsed)
@@ -112,18 +114,18 @@ def _of_a_text_model(run: Run, corpus: Any, lm: Run | None, options: Reporting) 
         "Mutual information cannot be measured above its ceiling, the log of the sample's size.",
     )
     first.draw("The KL of each dimension", plots.plot_kl_by_dimension, found)
-    first.draw("The KL at each sentence", plots.plot_kl_by_position, found)
-    shaded = surprise(run, corpus, seed=options.seed)
+    if found.by_position.kl.count():
+        first.draw("The KL at each sentence", plots.plot_kl_by_position, found)
+    shaded = _if_possible("Sentence by sentence", lambda: surprise(run, corpus, seed=options.seed))
+    shaded.note = shaded.note or (
+        "The most and then the least coherent documents. A sentence is darker, and its number "
+        "higher, the further its latent is from what the chain expected, in nats."
+    )
     return [
         first,
         _guide(run, corpus, options),
         _if_possible("What depends on what?", lambda: dependence(posterior)),
-        Section(
-            shaded.title,
-            shaded,
-            "The most and then the least coherent documents. A sentence is darker, and its number "
-            "higher, the further its latent is from what the chain expected, in nats.",
-        ),
+        shaded,
         *contents,
         _samples(run, corpus, options.seed),
     ]
@@ -153,10 +155,9 @@ def _contents(posterior: Posterior, options: Reporting) -> list[Section]:
     if by is not None:
         field_values(posterior, by)
         section = _if_possible(title, lambda: probe(posterior, by, seed=options.seed))
-    row = posterior.corpus[0].row
     section.draw("A map of z_t", plots.plot_map, posterior, by)
-    section.draw("The first document's path through the z_i", plots.plot_path, posterior, row)
-    return [section, Section("Nearest documents", nearest(posterior, row, 3))]
+    section.draw("The first document's path through the z_i", plots.plot_path, posterior)
+    return [section, Section("Nearest documents", nearest(posterior, n=3))]
 
 
 def _a_category(posterior: Posterior) -> str | None:
@@ -202,7 +203,7 @@ def _of_a_gmvae(run: Run, data: Any, options: Reporting) -> list[Section]:
 
 
 def _if_possible(title: str, compute: Callable[[], Shown]) -> Section:
-    """With too little data for it, the section says so."""
+    """If the data or the guide does not allow it, the section says so."""
     try:
         return Section(title, compute())
     except InputError as reason:

@@ -7,6 +7,7 @@ import pandas as pd
 import torch
 
 from ppl_models.analysis.sampling import Mean, kept_documents, q_and_p, sentence_log_probs, studying
+from ppl_models.errors import InputError
 from ppl_models.runs.run import Run
 from ppl_models.runs.views import Shown
 
@@ -28,7 +29,7 @@ class Surprise(Shown):
 
     @property
     def coherence(self) -> pd.Series:
-        """For each document, by row: less the mean surprise of its transitions, from z_0 on."""
+        """For each document, by row: minus the mean surprise of its transitions, from z_0 on."""
         by_document = self.sentences.groupby(level=0)
         return (-by_document.surprise.mean()).set_axis(by_document.row.first()).rename("coherence")
 
@@ -52,12 +53,14 @@ class Surprise(Shown):
 
 
 def surprise(run: Run, texts: Any, *, seed: int = 0) -> Surprise:
-    """No decoder runs. For a guide with no term for each sentence, `surprise` is NaN."""
+    """No decoder runs."""
     documents = kept_documents(run, texts, least=1)
     found: dict[int, torch.Tensor] = {}
     with studying(run, seed):
         for indices, q, p in q_and_p(run, documents, _DRAWS):
             log_q, log_p = sentence_log_probs(q["z"]), sentence_log_probs(p["z"])
+            if log_q.isnan().any():
+                raise InputError("This takes a guide whose z is a MarkovChain, or Padded.")
             found.update(zip(indices, torch.stack([log_q - log_p, -log_p], -1), strict=True))
     kl, cross_entropy = torch.cat([found[at] for at in range(len(documents))]).T.numpy()
     labels = run.posterior(documents, draws=1).labels("z")

@@ -119,9 +119,13 @@ class Posterior(Shown):
         if not isinstance(self.corpus, Corpus):
             return pd.DataFrame(index=range(len(self.corpus)))
         titled = self.corpus.has_titles
-        return pd.DataFrame(
-            [{**({"title": each.title} if titled else {}), **each.fields} for each in self.corpus]
-        )
+        rows = ({**({"title": d.title} if titled else {}), **d.fields} for d in self.corpus)
+        return pd.DataFrame([{mended(k): mended(v) for k, v in row.items()} for row in rows])
+
+
+def mended(value: Any) -> Any:
+    """JSON can hold half of an emoji, which neither pandas nor a font can."""
+    return value.encode(errors="replace").decode() if isinstance(value, str) else value
 
 
 @torch.no_grad()

@@ -129,6 +129,19 @@ def test_dependence_finds_no_link_where_there_is_none():
     assert "which adds nothing clear" in found.verdict
 
 
+def test_copies_of_a_text_do_not_give_each_other_away(make_pair):
+    run, texts = ppl.Run(*make_pair(shaken=True)), stories(31)
+    assert analysis.dependence(run.posterior(texts * 2)).documents == sum(
+        text.count(".") > 1 for text in texts
+    )
+
+
+def test_few_documents_never_show_a_good_posterior_as_collapsed():
+    for seed in range(8):
+        found = analysis.collapse(EXACT, MODEL.sample(2, seed=seed), seed=seed, **QUIET)
+        assert found.verdict.startswith(("Partly.", "Unclear."))
+
+
 def test_surprise_finds_a_planted_sentence_and_does_not_grow_with_length():
     documents = MODEL.sample(60, sentences=(6, 6))
     planted = [torch.cat([x[:3], x[3:4] + 8, x[4:]]) for x in documents]
@@ -157,7 +170,8 @@ def test_a_field_is_predicted_only_if_the_latents_hold_it(make_pair):
     for at, document in enumerate(corpus):
         document.fields.update(kind=at // 30, noise=noise[at])
     posterior = ppl.Run(model, guide).posterior(corpus)
-    assert analysis.probe(posterior, "kind").accuracy.value == 1
+    found = analysis.probe(posterior, "kind")
+    assert (found.accuracy.value, found.commonest.value) == pytest.approx((1, 1 / 3))
     assert analysis.probe(posterior, "noise").accuracy.value < 0.5
     table = analysis.nearest(posterior, 70, n=29).table
     assert table.row.iloc[0] == 70 and sorted(table.row) == list(range(60, 90))
@@ -177,8 +191,10 @@ def test_components_have_their_own_tokens_and_odd_rare_ones_get_more_noise():
     assert mean_noise == pytest.approx(1 - found.explained_variance, rel=0.05)
     ranks = np.random.default_rng(0).zipf(1.5, 2000).clip(max=60)
     odd = x + torch.randn_like(x) * torch.tensor(ranks % 60 / 10).float()[:, None]
-    rare, alike = (analysis.components(run, each, tokens=ranks).rarity for each in (odd, x))
-    assert rare.low > 0.5 and alike.low < 0 < alike.high
+    assert analysis.components(run, odd, tokens=ranks).rarity.low > 0.5
+    unrelated = np.random.default_rng(0).zipf(1.25, 20_000)
+    alike = analysis.components(run, blobs(20_000)[0], tokens=unrelated).rarity
+    assert -0.06 < alike.low < 0 < alike.high < 0.06
 
 
 @pytest.mark.parametrize("layer", [1, "states", "contexts"])

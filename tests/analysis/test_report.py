@@ -3,9 +3,12 @@ import shutil
 
 import numpy as np
 import pandas as pd
+import pyro
 import pytest
+import torch
 from matplotlib.figure import Figure
 from playwright.sync_api import sync_playwright
+from pyro.distributions import Normal, TransformedDistribution, transforms
 
 import ppl_models as ppl
 from helpers import blobs, stories
@@ -99,3 +102,22 @@ def test_reports_of_a_gmvae_and_of_a_layer(tmp_path, monkeypatch, command, bert)
     inside = command("analyze", "deep", "data.txt", "--out", "b.html")
     assert "Rare tokens" in inside["verdicts"]["Is the GMVAE collapsed?"]
     assert "typical" in (tmp_path / "b.html").read_text()
+
+
+def test_repeated_rows_broken_fields_and_a_guide_with_no_term_for_each_sentence(
+    make_pair, tmp_path
+):
+    model, _ = make_pair()
+
+    def guide(batch):
+        whole = Normal(torch.zeros(*batch.sentence_mask.shape, model.local_dim), 1.0).to_event(2)
+        with pyro.plate("documents", len(batch)):
+            pyro.sample("z_t", Normal(torch.zeros(model.global_dim), 1.0).to_event(1))
+            pyro.sample("z", TransformedDistribution(whole, [transforms.AffineTransform(0, 0.5)]))
+
+    corpus = ppl.Corpus([*ppl.Corpus(stories(3)), *ppl.Corpus(stories(3, seed=1))])
+    for at, document in enumerate(corpus):
+        document.fields["who"] = ["half \ud83d", ["half \ud83d"]][at % 2]
+    analysis.report(ppl.Run(model, guide), corpus, tmp_path / "a.html", progress=False)
+    page = re.sub('src="[^"]*"', "", (tmp_path / "a.html").read_text(encoding="utf-8"))
+    assert "Not measured. This takes a guide" in page and not re.search(r"\bnan\b", page)
