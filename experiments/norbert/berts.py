@@ -38,9 +38,9 @@ PRESETS = {
     "cpu": Preset(
         deep(1, 3, 12) | {"1-Deep, z of 512": {"layer": 1, "z_dim": 512}},
         {},
-        {"steps": 400},
+        {"steps": 300},
         {"gmvae_steps": 1000, "gmvae_documents": 4000},
-        {"low": 5000, "disrupted": 1500, "medium": 700, "high": 700},
+        {"low": 4000, "disrupted": 1000, "medium": 500, "high": 500},
     ),
     "paper": Preset(
         deep(1, 2, 3, 9, 11, 12),

@@ -26,7 +26,7 @@ class Result(NamedTuple):
 
 PRESETS = {
     "smoke": Preset(40, 1, 2, 20),
-    "cpu": Preset(2000, 63, 63 * 12, 1500),
+    "cpu": Preset(2000, 63, 63 * 8, 1500),
     "paper": Preset(2000, 63, 63 * 100, None),
 }
 RIVALS = {

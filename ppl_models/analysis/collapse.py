@@ -83,9 +83,10 @@ class Collapse(Shown):
             opening = "Unclear." if None in used else "In effect, yes."
         parts = [opening, *(_about(name, getattr(self, name)) for name in LEVELS)]
         if self.gain is not None and self.gain.exceeds(_NEGLIGIBLE):
+            pay = "pay" if (self.gain_per_nat or 0) >= 1 else "do not pay"
             parts.append(
                 f"Each nat of KL gains {self.gain_per_nat:.2f} of reconstruction over the plain "
-                "decoder; above 1, the latents pay for themselves."
+                f"decoder, so in the ELBO the latents {pay} for themselves."
             )
         elif self.gain is not None:
             parts.append("The reconstruction is not clearly better than the plain decoder's.")

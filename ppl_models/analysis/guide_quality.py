@@ -42,7 +42,7 @@ class GuideQuality(Shown):
         if self.gap.value < _SMALL:
             return f"{opening} There is little to gain."
         if self.amortisation.value > self.approximation.value:
-            return f"{opening} Most of that is amortisation: train the guide longer, or enlarge it."
+            return f"{opening} Most of that is amortisation: fit the guide to the frozen model."
         return f"{opening} Most of that remains after refinement: try a richer family of guides."
 
     def figures(self) -> dict[str, str]:

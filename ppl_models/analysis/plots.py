@@ -46,10 +46,10 @@ def plot_training(
             ax.plot(valid.step, valid[name], label=f"{level}validation", **style)
     unit = "vector" if stage == "gmvae" else "token" if metric == "loss" else "document"
     averaged = f" (training: means of {window})" if window > 1 else ""
-    ax.set(xlabel=f"step of the stage {stage}{averaged}")
+    ax.set(xlabel=f'step in "{stage}"{averaged}')
     ax.set(ylabel=f"{'KL' if metric == 'kl' else 'negative ELBO'}, nats a {unit}")
     ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
-    ax.legend()
+    ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, frameon=False)
     return ax
 
 
