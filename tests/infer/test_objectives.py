@@ -107,7 +107,7 @@ def test_iwae_trains_under_stock_svi(guide):
         {"objective": Trace_ELBO(2)},
         {"objective": TraceMeanField_ELBO()},
     ],
-    ids=str,
+    ids=lambda settings: "-".join(settings),
 )
 def test_whatever_is_optimised_the_true_elbo_is_reported(guide, settings):
     many = DOCUMENTS * 500
