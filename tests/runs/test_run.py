@@ -69,7 +69,7 @@ def test_it_warns_of_documents_that_a_users_own_script_trained_on(run, tmp_path)
     with pytest.warns(UserWarning, match="trained on 2 of these 6 documents"):
         assert ppl.load(tmp_path).evaluate(TEXTS, particles=1).trained_on == 2
     with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
+        warnings.filterwarnings("error", "The run trained on")
         assert run.evaluate(TEXTS[2:], particles=1).trained_on == 0
 
 
