@@ -12,7 +12,8 @@ from ppl_models.regularize.record import weights_below
 class Preset(NamedTuple):
     layers: dict[str, dict[str, Any]]  # each model's name, and its arguments for `with_layer`
     gmvae: dict[str, Any]
-    budget: dict[str, Any]  # before the layer, and again after
+    before: dict[str, Any]  # the budget before the layer goes in
+    after: dict[str, Any]
     gmvae_training: dict[str, Any]
     tested: dict[str, int | None]  # sentences, for each masking
     top: Mapping[str, Any] = {}  # the settings in which Top differs
@@ -32,6 +33,7 @@ PRESETS = {
         deep(1),
         {"hidden": 8, "components": 2},
         {"steps": 2},
+        {"steps": 2},
         {"gmvae_steps": 2, "gmvae_documents": 50},
         dict.fromkeys(MASKINGS, 20),
     ),
@@ -39,12 +41,14 @@ PRESETS = {
         deep(1, 3, 12) | {"1-Deep, z of 512": {"layer": 1, "z_dim": 512}},
         {},
         {"steps": 300},
+        {"steps": 200},
         {"gmvae_steps": 1000, "gmvae_documents": 4000},
         {"low": 4000, "disrupted": 1000, "medium": 500, "high": 500},
     ),
     "paper": Preset(
         deep(1, 2, 3, 9, 11, 12),
         {"preset": "paper"},
+        {"epochs": 8},
         {"epochs": 8},
         # 500 epochs over the 14 or so tokens of each of 50,000 sentences, 256 at a time.
         {"gmvae_steps": 1_400_000, "gmvae_documents": 50_000, "gmvae_learning_rate": 5e-5},
@@ -57,21 +61,21 @@ PRESETS = {
 def bert(study: Study, name: str) -> ppl.Run:
     """All go on from one fine-tuned BERT, with the same batches and holes."""
     preset = PRESETS[study.preset]
-    settings = {"first_steps": 0, **preset.budget}
 
     def build() -> Any:
         first = study.run(
             "BERT, step 1",
             lambda: ppl.NoRBERT(study.args.encoder, layer="none"),
             "snli",
-            **settings,
+            first_steps=0,
+            **preset.before,
         )
         model = first.model.with_layer(**preset.gmvae | preset.layers[name])
         return freeze_below_layer_1(model) if name == FROZEN else model
 
     # Another seed, or they would see the batches of step 1 again.
-    own = settings | preset.gmvae_training | (preset.top if name == "Top" else {})
-    return study.run(name, build, "snli", seed=1, **own)
+    own = preset.after | preset.gmvae_training | (preset.top if name == "Top" else {})
+    return study.run(name, build, "snli", seed=1, first_steps=0, **own)
 
 
 def freeze_below_layer_1(model: Any) -> Any:
