@@ -3,10 +3,13 @@
 import torch
 
 from ppl_models.errors import InputError
+from ppl_models.processes import own_gpu
 
 
 def pick_device(name: str | torch.device = "auto") -> torch.device:
-    """`auto` is CUDA if there is one, then MPS, then the CPU."""
+    """`auto` is CUDA if there is one, then MPS, then the CPU. Each process has its own GPU."""
+    if own_gpu() and str(name) in ("auto", "cuda") and torch.cuda.is_available():
+        name = f"cuda:{own_gpu()}"
     present = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     present += ["mps:0"] if torch.backends.mps.is_available() else []
     present += ["cpu"]

@@ -1,6 +1,7 @@
 """Tiny texts, tokenizers and networks, all made here."""
 
 import random
+from unittest import mock
 
 import pyro
 import torch
@@ -21,9 +22,13 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
+import ppl_models as ppl
 from ppl_models import Corpus
+from ppl_models.runs.store import joined
+from ppl_models.train.optimiser import FusedAdamW
 
 END = "<|endoftext|>"
+NOT_FIGURES = ("stage", "split", "seconds")
 SMALL = {"global_dim": 3, "local_dim": 2, "plan_dim": 8}
 SMALL_GUIDE = {"encoder_width": 16, "encoder_layers": 1}
 
@@ -177,3 +182,19 @@ def save_masked_lm(folder, kind="bert"):
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=rules, mask_token="[MASK]", **marks)
     sizes = {"num_hidden_layers": 3, "hidden_dim": 64, "pad_token_id": 0}
     return save_network(folder, kind, tokenizer, AutoModelForMaskedLM, **sizes)
+
+
+def first_gradient(model, guide, data, **settings):
+    """What `fit` is about to clip in its one step, by name, and that step's record."""
+    networks, found = joined(model, guide), {}
+
+    def note(*_):
+        found.update(
+            {n: w.grad.clone() for n, w in networks.named_parameters() if w.grad is not None}
+        )
+
+    with mock.patch.object(FusedAdamW, "_clip", note):
+        settings |= {"steps": 1, "valid_size": 0, "precision": "float32", "device": "cpu"}
+        (record,) = ppl.fit(model, guide, data, progress=False, **settings).history
+    assert found
+    return found, {name: value for name, value in record.items() if name not in NOT_FIGURES}

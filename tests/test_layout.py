@@ -7,8 +7,9 @@ import ppl_models as ppl
 
 ROOT = Path(__file__).parent.parent
 ORDER = [
-    *("errors", "settings", "hardware", "seeding", "data", "nets", "distributions", "models"),
-    *("guides", "metrics", "infer", "train", "regularize", "recipes", "runs", "analysis", "cli"),
+    *("errors", "settings", "processes", "hardware", "seeding"),
+    *("data", "nets", "distributions", "models", "guides", "metrics", "infer", "train"),
+    *("regularize", "recipes", "runs", "analysis", "cli"),
 ]
 
 

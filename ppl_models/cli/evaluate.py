@@ -4,6 +4,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from ppl_models import processes
 from ppl_models.cli.opening import open_run, read_for
 from ppl_models.cli.printing import table
 from ppl_models.cli.score_rows import score_rows
@@ -29,7 +30,7 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
         "skipped_reasons": dict(Counter(skip.reason for skip in data.skipped))
     }
     if out is not None:
-        evaluation.per_document.to_csv(out, index=False)
+        processes.by_first(lambda: evaluation.per_document.to_csv(out, index=False))
     if theirs is not None:
         result["against"] = evaluation.versus(theirs.evaluate(data[:], **scoring))
     return result | {"measures": ours.recipe.measures}

@@ -1,5 +1,6 @@
 """The entry point: run a command, and turn a user's mistake into one message."""
 
+import io
 import json
 import os
 import sys
@@ -12,6 +13,8 @@ from ppl_models.cli.allocator import keep_freed_memory
 from ppl_models.cli.parser import build_parser
 from ppl_models.errors import InputError
 
+_SHARED = ("train", "evaluate", "compare", "encode")
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     given = vars(build_parser().parse_args(argv))
@@ -19,9 +22,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if sys.stderr.isatty() else "1")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     keep_freed_memory()
+    from ppl_models import processes  # it imports torch, which --help does without
+
+    speaks = processes.is_first()
     try:
+        if processes.count() > 1 and name not in _SHARED:
+            raise InputError(
+                f"{name} runs in one process. These take several: {', '.join(_SHARED)}."
+            )
         # Whatever a library or a user's guide prints is not part of the result.
-        with warnings.catch_warnings(), redirect_stdout(sys.stderr):
+        with warnings.catch_warnings(), redirect_stdout(sys.stderr if speaks else io.StringIO()):
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}")
             command = import_module(f"ppl_models.cli.{name}")
             result = command.run(given)
@@ -33,5 +43,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
-    print(json.dumps(result) if as_json else command.show(result))
+    if speaks:
+        print(json.dumps(result) if as_json else command.show(result))
     return 0 if result.get("finished", True) else 130

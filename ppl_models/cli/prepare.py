@@ -1,60 +1,94 @@
-"""`ppl-models prepare`"""
+"""`ppl-models prepare`, which holds a block of documents at a time."""
 
 import warnings
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ppl_models.cli.printing import table
-from ppl_models.data.corpus import Corpus
+from ppl_models.data.corpus import Corpus, Fingerprint, split_places, stream
+from ppl_models.data.document import Document, Skip, blocks
 from ppl_models.data.options import Lengths, Reading
-from ppl_models.data.prepared import is_prepared, part_names, write_prepared
-from ppl_models.data.tokenizer import Tokenizer, report_skipped
+from ppl_models.data.prepared import is_prepared, part_names, read_prepared, writing_prepared
+from ppl_models.data.tokenizer import Tokenizer, report_skips
 from ppl_models.errors import InputError
 from ppl_models.models.options import DecoderOptions
 from ppl_models.nets.pretrained import context_length, load_description
 
 
 def run(given: dict[str, Any]) -> dict[str, Any]:
-    out = Path(given["out"]) if "out" in given else None
+    out = Path(given["out"]).expanduser() if "out" in given else None
     if out is not None and out.exists() and not (given.get("overwrite") and is_prepared(out)):
         advice = "Pass --overwrite to replace it." if is_prepared(out) else "Choose another --out."
         raise InputError(f"{out} exists already. {advice}")
-    lengths = Lengths.pick(given)
-    read = Corpus.read(given["data"], **Reading.pick(given).model_dump())
+    lengths, reading, data = (
+        Lengths.pick(given),
+        Reading.pick(given),
+        Path(given["data"]).expanduser(),
+    )
+    if "split" in given:
+        split_places([], given["split"])  # a mistake in it is found before the work
+    records = stream(data, reading)
+    titles = bool(reading.title_field) or (is_prepared(data) and Corpus.read(data).has_titles)
     config, backend = load_description(DecoderOptions.pick(given).decoder)
-    tokenizer = Tokenizer(backend, context_length(config))
-    kept = tokenizer.fitting(read, titles=read.has_titles, lengths=lengths)
-    report_skipped(kept)
-    parts = _parts(kept, given)
-    if out is not None:
-        write_prepared(out, parts, kept.skipped, tokenizer.fingerprint)
-    encodings = [tokenizer.encoding(document) for document in kept]
+    tokenizer, fingerprint = Tokenizer(backend, context_length(config)), Fingerprint()
+    skipped: list[Skip] = []
+    rows, digests, sizes = [], [], Counter[str]()
+    kept = _documents(tokenizer.sift(map(fingerprint.add, records), titles, lengths), skipped)
+    with nullcontext() if out is None else writing_prepared(out, tokenizer.fingerprint) as file:
+        for block in blocks(kept):
+            for document in block:
+                rows.append(document.row)
+                digests.append(document.digest)
+                tokens, _, breaks, _ = tokenizer.encoding(document)
+                sizes.update(documents=1, sentences=len(breaks) + 1, tokens=len(tokens) + 1)
+            if file is not None:
+                file.append(block)
+        skipped.sort()
+        report_skips(len(rows), skipped)
+        parts = _parts(data, rows, digests, given)
+        if file is not None:
+            file.finish(parts, skipped)
     return {
-        "documents": len(kept),
-        "sentences": sum(len(encoding.token_breaks) + 1 for encoding in encodings),
-        "tokens": sum(len(encoding.tokens) + 1 for encoding in encodings),
-        "skipped": len(kept.skipped),
-        "skipped_reasons": kept.skipped_reasons,
+        **sizes,
+        "skipped": len(skipped),
+        "skipped_reasons": dict(Counter(skip.reason for skip in skipped)),
         "parts": {name: len(part) for name, part in parts.items()},
-        "fingerprint": read.fingerprint,
+        "fingerprint": str(fingerprint),
     }
 
 
-def _parts(kept: Corpus, given: dict[str, Any]) -> dict[str, Corpus]:
-    """By --split, or else as DATA itself is split."""
+def _documents(items: Iterable[Document | Skip], skipped: list[Skip]) -> Iterator[Document]:
+    for item in items:
+        if isinstance(item, Skip):
+            skipped.append(item)
+        else:
+            yield item
+
+
+def _parts(
+    data: Path, rows: list[int], digests: list[int], given: dict[str, Any]
+) -> dict[str, np.ndarray]:
+    """The places of each one's documents: by --split, or else as DATA itself is split."""
     if shares := given.get("split"):
         names = ("train", "valid", "test") if len(shares) == 3 else ("train", "test")
-        split = zip(names, shares, kept.split(*shares), strict=True)
+        split = zip(names, shares, split_places(digests, shares), strict=True)
         parts = {name: part for name, share, part in split if share}
     else:
         parts = {}
-        for name in [] if "part" in given else part_names(Path(given["data"])):
-            rows = {document.row for document in Corpus.read(given["data"], part=name)}
-            parts[name] = Corpus(document for document in kept if document.row in rows)
+        for name in [] if "part" in given else part_names(data):
+            documents, _ = read_prepared(data, Reading.parse({"part": name}))
+            parts[name] = np.flatnonzero(np.isin(rows, documents.rows))
     for name, part in parts.items():
-        if not part:
+        if not len(part):
             warnings.warn(f"The {name} part would be empty, so there is none.", stacklevel=2)
-    return {name: part for name, part in parts.items() if part} or {"all": kept}
+    return {name: part for name, part in parts.items() if len(part)} or {
+        "all": np.arange(len(rows))
+    }
 
 
 def show(result: dict[str, Any]) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from pydantic import create_model
 
+from ppl_models import processes
 from ppl_models.cli.opening import trained_columns
 from ppl_models.cli.origins import reopen, start_from
 from ppl_models.cli.printing import kl_levels, table
@@ -16,13 +17,12 @@ from ppl_models.errors import InputError, counted
 from ppl_models.hardware import pick_device, pick_precision
 from ppl_models.recipes import recipe_named
 from ppl_models.recipes.recipe import Recipe
-from ppl_models.runs.fitting import run_to_resume, train_run, training_options
+from ppl_models.runs.fitting import claimed, run_to_resume, train_run, training_options
 from ppl_models.runs.run import Run
 from ppl_models.runs.store import StoredRun
 from ppl_models.seeding import seeded
 from ppl_models.train.logs import summarise
 from ppl_models.train.options import BUDGETS
-from ppl_models.train.snapshots import claim
 
 
 def run(given: dict[str, Any]) -> dict[str, Any]:
@@ -34,7 +34,7 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
     settings = _settings(kind, recipe, given)
     if origin is not None and origin.folder.resolve() == folder.expanduser().resolve():
         raise InputError("--from and --out name one folder. To go on with a run, use --resume.")
-    with claim(folder, replace=resume or overwrite):
+    with claimed(folder, resume or overwrite):
         stored = run_to_resume(folder, resume, overwrite)
         names = recipe.training.model_fields
         training = {name: value for name, value in settings.items() if name in names}
@@ -59,7 +59,8 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
             None if part is None else model.fitting(part, lengths) for part in (train, valid)
         )
         precision = str(pick_precision(options.precision, device)).removeprefix("torch.")
-        print(f"Training {kind} on {device} in {precision}.")
+        others = f", with {processes.count() - 1} more beside it," * (processes.count() > 1)
+        print(f"Training {kind} on {device}{others} in {precision}.")
         reading = recipe.reading.pick(settings).model_dump() | lengths.model_dump()
         trained = Run(model, guide, settings=training)
         finished = train_run(trained, train, valid, folder, stored, reading=reading)

@@ -102,7 +102,7 @@ def unpadded_groups(counts: Sequence[int], size: int) -> list[list[int]]:
     ]
 
 
-def shuffled_groups(lengths: Sequence[int], size: int, seed: int) -> list[np.ndarray]:
+def shuffled_groups(lengths: Sequence[int] | np.ndarray, size: int, seed: int) -> list[np.ndarray]:
     """One epoch: every index once, in groups of similar length, which need little padding."""
     if size < 1:
         raise InputError(f"A batch has at least one document, not {size}.")

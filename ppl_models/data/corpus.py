@@ -4,19 +4,19 @@ import hashlib
 import json
 import math
 import os
-from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import accumulate
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any, Self, overload
 
+import numpy as np
 import pandas as pd
 
 from ppl_models.data.document import Document, Skip
 from ppl_models.data.formats import Record, read_records
 from ppl_models.data.options import Reading
-from ppl_models.data.prepared import is_prepared, read_prepared
+from ppl_models.data.prepared import StoredDocuments, is_prepared, read_prepared
 from ppl_models.data.records import to_documents
 from ppl_models.errors import InputError, counted
 
@@ -25,10 +25,10 @@ class Corpus(Sequence[Document]):
     """Documents from any iterable of strings, or from a file with `Corpus.read`.
 
     An empty or missing text is left out and listed in `skipped`. Documents of other corpora are
-    taken as they are, with their titles, fields and rows.
+    taken as they are, with their titles, fields and rows. A prepared corpus stays on disk.
     """
 
-    documents: list[Document]
+    documents: Sequence[Document]
     skipped: list[Skip]
 
     def __init__(
@@ -47,7 +47,9 @@ class Corpus(Sequence[Document]):
                 record["title"] = title
         records = (Record(f"Item {row}", record) for row, record in enumerate(cells))
         title_field = None if titles is None else "title"
-        self.documents, self.skipped = to_documents(records, "text", title_field, "The input")
+        self.documents, self.skipped = _apart(
+            to_documents(records, "text", title_field, "The input")
+        )
 
     @classmethod
     def read(cls, path: str | os.PathLike[str], text_field: str = "text", **options: Any) -> Self:
@@ -57,20 +59,21 @@ class Corpus(Sequence[Document]):
         """
         reading = Reading.parse({"text_field": text_field, **options})
         path = Path(path).expanduser()
-        if not path.exists():
-            raise InputError(f"{path} does not exist.")
         if is_prepared(path):
             return cls._of(*read_prepared(path, reading))
-        if reading.part not in (None, "all"):
-            raise InputError(f"{path} has no parts. `prepare --split` makes a corpus that has.")
-        records = read_records(path, reading)
-        return cls._of(*to_documents(records, reading.text_field, reading.title_field, str(path)))
+        return cls._of(*_apart(stream(path, reading)))
 
     @classmethod
     def _of(cls, documents: Iterable[Document], skipped: Iterable[Skip] = ()) -> Self:
-        corpus = cls([])
-        corpus.documents, corpus.skipped = list(documents), sorted(skipped)
+        corpus = cls.__new__(cls)
+        corpus.documents = documents if isinstance(documents, StoredDocuments) else list(documents)
+        corpus.skipped = sorted(skipped)
         return corpus
+
+    def _take(self, places: Any, skipped: Iterable[Skip] = ()) -> Self:
+        if isinstance(self.documents, StoredDocuments):
+            return self._of(self.documents[np.asarray(places, dtype=int)], skipped)
+        return self._of([self.documents[at] for at in places], skipped)
 
     def split(self, *shares: float) -> tuple[Self, ...]:
         """Parts of about these relative sizes.
@@ -78,13 +81,7 @@ class Corpus(Sequence[Document]):
         A hash of its text places each document, so duplicates stay together, and a document
         stays in its part when others are added.
         """
-        if len(shares) < 2 or not all(0 <= share < math.inf for share in shares) or not any(shares):
-            raise InputError(f"A split is two or more shares of 0 or more, not {shares}.")
-        edges = [total / sum(shares) * 2**63 for total in accumulate(shares[:-1])]
-        parts: list[list[Document]] = [[] for _ in shares]
-        for document in self.documents:
-            parts[bisect_right(edges, document.digest)].append(document)
-        return tuple(self._of(part) for part in parts)
+        return tuple(map(self._take, split_places(self._digests, shares)))
 
     def head(self, n: int) -> Self:
         """The first `n` documents, with what was skipped on the way to them."""
@@ -97,7 +94,9 @@ class Corpus(Sequence[Document]):
 
     @property
     def has_titles(self) -> bool:
-        return any(document.title is not None for document in self.documents)
+        # In a file, all have one or none has.
+        some = self.documents[:1] if isinstance(self.documents, StoredDocuments) else self.documents
+        return any(document.title is not None for document in some)
 
     @property
     def skipped_reasons(self) -> dict[str, int]:
@@ -106,10 +105,19 @@ class Corpus(Sequence[Document]):
     @property
     def fingerprint(self) -> str:
         """SHA-256 of the texts and titles, in order."""
-        digest = hashlib.sha256()
+        fingerprint = Fingerprint()
         for document in self.documents:
-            digest.update(json.dumps([document.text, document.title]).encode())
-        return digest.hexdigest()
+            fingerprint.add(document)
+        return str(fingerprint)
+
+    @property
+    def _digests(self) -> np.ndarray:
+        if isinstance(self.documents, StoredDocuments):
+            return self.documents.digests
+        return np.array([document.digest for document in self.documents], dtype=np.int64)
+
+    def __iter__(self) -> Iterator[Document]:
+        return iter(self.documents)
 
     def __len__(self) -> int:
         return len(self.documents)
@@ -125,6 +133,44 @@ class Corpus(Sequence[Document]):
 
     def __repr__(self) -> str:
         return f"<Corpus of {counted(len(self), 'document')}, {len(self.skipped):,} skipped>"
+
+
+class Fingerprint:
+    def __init__(self) -> None:
+        self._hash = hashlib.sha256()
+
+    def add(self, item: Document | Skip) -> Document | Skip:
+        if isinstance(item, Document):
+            self._hash.update(json.dumps([item.text, item.title]).encode())
+        return item
+
+    def __str__(self) -> str:
+        return self._hash.hexdigest()
+
+
+def stream(path: Path, reading: Reading) -> Iterator[Document | Skip]:
+    """What `Corpus.read` would hold, one at a time."""
+    if not path.exists():
+        raise InputError(f"{path} does not exist.")
+    if is_prepared(path):
+        return chain(*read_prepared(path, reading))
+    if reading.part not in (None, "all"):
+        raise InputError(f"{path} has no parts. `prepare --split` makes a corpus that has.")
+    records = read_records(path, reading)
+    return to_documents(records, reading.text_field, reading.title_field, str(path))
+
+
+def split_places(digests: Any, shares: Sequence[float]) -> list[np.ndarray]:
+    if len(shares) < 2 or not all(0 <= share < math.inf for share in shares) or not any(shares):
+        raise InputError(f"A split is two or more shares of 0 or more, not {tuple(shares)}.")
+    edges = [total / sum(shares) * 2**63 for total in accumulate(shares[:-1])]
+    labels = np.searchsorted(edges, digests, side="right")
+    return [np.flatnonzero(labels == label) for label in range(len(shares))]
+
+
+def _apart(items: Iterable[Document | Skip]) -> tuple[list[Document], list[Skip]]:
+    every = list(items)
+    return [d for d in every if isinstance(d, Document)], [s for s in every if isinstance(s, Skip)]
 
 
 Texts = Corpus | Iterable[str]

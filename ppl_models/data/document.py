@@ -2,12 +2,15 @@
 
 import hashlib
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from itertools import islice
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+
+T = TypeVar("T")
 
 
 class Encoding(NamedTuple):
@@ -43,6 +46,12 @@ class Document:
     def digest(self) -> int:
         """A 63-bit hash of the text alone."""
         return int.from_bytes(hashlib.blake2b(self.text.encode(), digest_size=8).digest()) >> 1
+
+
+def blocks(items: Iterable[T], size: int = 512) -> Iterator[list[T]]:
+    rest = iter(items)
+    while block := list(islice(rest, size)):
+        yield block
 
 
 def normalise(text: str) -> str:

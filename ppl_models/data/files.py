@@ -1,9 +1,12 @@
-"""Write a file so that it appears whole, or not at all."""
+"""Write a file, perhaps a piece at a time, so that it appears whole or not at all."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+import h5py
+import numpy as np
 
 from ppl_models.errors import InputError
 
@@ -18,6 +21,16 @@ def writing(path: Path) -> Iterator[Path]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def append_rows(file: h5py.File, name: str, new: np.ndarray, chunk: int | None = None) -> None:
+    if name not in file:
+        inner = new.shape[1:]
+        chunks = True if chunk is None else (chunk, *inner)
+        file.create_dataset(name, (0, *inner), new.dtype, maxshape=(None, *inner), chunks=chunks)
+    before = len(file[name])
+    file[name].resize(before + len(new), axis=0)
+    file[name][before:] = new
 
 
 def free_path(path: str | os.PathLike[str], overwrite: bool) -> Path:

@@ -9,7 +9,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from ppl_models.data.files import writing
+from ppl_models.data.files import append_rows, writing
 from ppl_models.data.rows import Rows
 from ppl_models.errors import InputError, first_line
 
@@ -96,19 +96,9 @@ def writing_states(path: Path) -> Iterator[Callable[[Rows], None]]:
         def append(rows: Rows) -> None:
             for name, new in (("x", rows.x), ("condition", rows.condition)):
                 if new is not None:
-                    _append(file, name, new.cpu().numpy())
+                    append_rows(file, name, new.cpu().float().numpy(), _CHUNK_ROWS)
 
         yield append
-
-
-def _append(file: h5py.File, name: str, new: np.ndarray) -> None:
-    width = new.shape[1]
-    if name not in file:
-        sizes = {"maxshape": (None, width), "chunks": (_CHUNK_ROWS, width)}
-        file.create_dataset(name, (0, width), "float32", **sizes)
-    before = len(file[name])
-    file[name].resize(before + len(new), axis=0)
-    file[name][before:] = new
 
 
 @contextmanager

@@ -3,40 +3,142 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import h5py
 import numpy as np
 
 from ppl_models.data.document import Document, Encoding, Skip
-from ppl_models.data.files import writing
+from ppl_models.data.files import append_rows, writing
 from ppl_models.data.options import Reading
 from ppl_models.errors import InputError, first_line
 
 KIND = "ppl-models corpus"
 FORMAT = 1
+_BLOCK = 256  # documents
+_NEAR = 16  # one read of this many documents is as quick as a read of each one that is wanted
 
 
 def is_prepared(path: Path) -> bool:
     return path.is_file() and h5py.is_hdf5(path)
 
 
-def write_prepared(
-    path: Path, parts: Mapping[str, Sequence[Document]], skipped: Sequence[Skip], tokenizer: str
-) -> None:
-    """Store documents with their encodings under the tokenizer of that fingerprint."""
-    labelled = [(document, name) for name, part in parts.items() for document in part]
-    documents, labels = zip(*sorted(labelled, key=lambda pair: pair[0].row), strict=True)
-    with writing(path) as partial, h5py.File(partial, "w") as file:
-        file.attrs.update(kind=KIND, format=FORMAT, tokenizer=tokenizer, parts=list(parts))
-        file["row"] = [document.row for document in documents]
-        file["part"] = np.array([list(parts).index(label) for label in labels], dtype=np.uint8)
-        _write_json(file, "skipped", skipped)
-        _write_json(file, "documents", [(d.text, d.title, d.fields) for d in documents])
-        encodings = [document.encodings[tokenizer] for document in documents]
+class PreparedWriter:
+    """Stores documents with their encodings under the tokenizer of that fingerprint."""
+
+    def __init__(self, file: h5py.File, tokenizer: str) -> None:
+        self.file, self.tokenizer = file, tokenizer
+        file.attrs.update(kind=KIND, format=FORMAT, tokenizer=tokenizer)
+
+    def append(self, documents: Sequence[Document]) -> None:
+        append_rows(self.file, "row", np.array([document.row for document in documents]))
+        append_rows(
+            self.file, "documents", _as_json([(d.text, d.title, d.fields) for d in documents])
+        )
+        encodings = [document.encodings[self.tokenizer] for document in documents]
         for name, arrays in zip(Encoding._fields, zip(*encodings, strict=True), strict=True):
-            file[f"{name}/values"] = np.concatenate(arrays)
-            file[f"{name}/ends"] = np.cumsum([len(array) for array in arrays])
+            before = len(self.file.get(f"{name}/values", ()))
+            append_rows(self.file, f"{name}/values", np.concatenate(arrays))
+            append_rows(self.file, f"{name}/ends", before + np.cumsum([*map(len, arrays)]))
+
+    def finish(self, parts: Mapping[str, np.ndarray], skipped: Sequence[Skip]) -> None:
+        """`parts` has the places of each one's documents."""
+        labels = np.zeros(len(self.file["row"]), dtype=np.uint8)
+        for label, places in enumerate(parts.values()):
+            labels[places] = label
+        self.file.attrs["parts"] = list(parts)
+        self.file["part"], self.file["skipped"] = labels, _as_json(skipped)
+
+
+@contextmanager
+def writing_prepared(path: Path, tokenizer: str) -> Iterator[PreparedWriter]:
+    with writing(path) as partial, h5py.File(partial, "w") as file:
+        yield PreparedWriter(file, tokenizer)
+
+
+class _Store:
+    """The file stays open, so it is the same one even if another takes its name."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with _explained(path):
+            file = h5py.File(path)
+            if str(file.attrs.get("kind")) != KIND:
+                raise InputError(f"{path} is an HDF5 file, but not one that `prepare` wrote.")
+            if file.attrs["format"] > FORMAT:
+                raise InputError(f"{path} was written by a newer ppl-models. Upgrade to read it.")
+            self.tokenizer: str = file.attrs["tokenizer"]
+            self.parts, self.labels = list(file.attrs["parts"]), file["part"][:]
+            self.rows, self.lines = file["row"][:], file["documents"]
+            self.skipped = [Skip(*json.loads(line)) for line in file["skipped"][:]]
+            self.edges = [np.append(0, file[f"{name}/ends"]) for name in Encoding._fields]
+            tokens, *small = (file[f"{name}/values"] for name in Encoding._fields)
+            self.values = [tokens, *(each[:] for each in small)]
+
+    def read(self, places: np.ndarray) -> list[Document]:
+        first, end = int(places.min()), int(places.max()) + 1
+        if end - first > _NEAR * len(places):
+            return [document for one in places[:, None] for document in self.read(one)]
+        with _explained(self.path):
+            lines, documents = self.lines[first:end], []
+            columns = [
+                (
+                    values[edges[first] : edges[end]],
+                    (edges[first : end + 1] - edges[first]).tolist(),
+                )
+                for values, edges in zip(self.values, self.edges, strict=True)
+            ]
+            for at in (places - first).tolist():
+                text, title, fields = json.loads(lines[at])
+                documents.append(Document(text, title, fields, int(self.rows[first + at])))
+                arrays = (values[edges[at] : edges[at + 1]].copy() for values, edges in columns)
+                documents[-1].encodings[self.tokenizer] = Encoding(*arrays)
+        return documents
+
+    @cached_property
+    def digests(self) -> np.ndarray:
+        every = StoredDocuments(self, np.arange(len(self.rows)))
+        return np.fromiter((document.digest for document in every), np.int64)
+
+
+class StoredDocuments(Sequence[Document]):
+    """Some of a file's documents. Each is read when it is asked for, and is not kept."""
+
+    def __init__(self, store: _Store, places: np.ndarray) -> None:
+        self._store, self._places, self.tokenizer = store, places, store.tokenizer
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __getitem__(self, index: Any) -> Any:
+        """An array of indices, like a slice, gives another of these."""
+        places = self._places[index]
+        if places.ndim:
+            return StoredDocuments(self._store, places)
+        return self._store.read(places[None])[0]
+
+    def __iter__(self) -> Iterator[Document]:
+        for at in range(0, len(self), _BLOCK):
+            yield from self._store.read(self._places[at : at + _BLOCK])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """An open file cannot be pickled or copied."""
+        return list, (list(self),)
+
+    @property
+    def rows(self) -> np.ndarray:
+        return self._store.rows[self._places]
+
+    @property
+    def digests(self) -> np.ndarray:
+        return self._store.digests[self._places]
+
+    @property
+    def token_counts(self) -> np.ndarray:
+        edges = self._store.edges[0]
+        return edges[self._places + 1] - edges[self._places]
 
 
 def part_names(path: Path) -> list[str]:
@@ -48,47 +150,25 @@ def part_names(path: Path) -> list[str]:
         return [name for name in file.attrs["parts"] if name != "all"] if is_corpus else []
 
 
-def read_prepared(path: Path, reading: Reading) -> tuple[list[Document], list[Skip]]:
-    with _open(path) as file:
-        parts, labels = list(file.attrs["parts"]), file["part"][:]
-        tokenizer = file.attrs["tokenizer"]
-        columns = [
-            np.split(file[f"{name}/values"][:], file[f"{name}/ends"][:-1])
-            for name in Encoding._fields
-        ]
-        skipped = [Skip(*json.loads(line)) for line in file["skipped"][:]]
-        documents = []
-        for line, row, *arrays in zip(file["documents"][:], file["row"][:], *columns, strict=True):
-            text, title, fields = json.loads(line)
-            documents.append(Document(text, title, fields, int(row)))
-            documents[-1].encodings[tokenizer] = Encoding(*arrays)
+def read_prepared(path: Path, reading: Reading) -> tuple[StoredDocuments, list[Skip]]:
+    store = _Store(path)
+    documents = StoredDocuments(store, np.arange(len(store.rows)))
     if reading.title_field and documents[0].title is None:
         raise InputError(f"{path} has no titles. Prepare it again with --title-field.")
     if reading.part in (None, "all"):
-        return documents, skipped
-    if reading.part not in parts:
-        raise InputError(f'{path} has no part "{reading.part}" (it has: {", ".join(parts)}).')
-    return [documents[index] for index in np.flatnonzero(labels == parts.index(reading.part))], []
+        return documents, store.skipped
+    if reading.part not in store.parts:
+        raise InputError(f'{path} has no part "{reading.part}" (it has: {", ".join(store.parts)}).')
+    return documents[store.labels == store.parts.index(reading.part)], []
 
 
-def _write_json(file: h5py.File, name: str, items: Sequence[object]) -> None:
-    lines = [json.dumps(item, default=str) for item in items]
-    file.create_dataset(name, data=np.array(lines, dtype=object), dtype=h5py.string_dtype())
-
-
-@contextmanager
-def _open(path: Path) -> Iterator[h5py.File]:
-    with _explained(path), h5py.File(path) as file:
-        if str(file.attrs.get("kind")) != KIND:
-            raise InputError(f"{path} is an HDF5 file, but not one that `prepare` wrote.")
-        if file.attrs["format"] > FORMAT:
-            raise InputError(f"{path} was written by a newer ppl-models. Upgrade to read it.")
-        yield file
+def _as_json(items: Sequence[object]) -> np.ndarray:
+    return np.array([json.dumps(item, default=str) for item in items], dtype=h5py.string_dtype())
 
 
 @contextmanager
 def _explained(path: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, KeyError, json.JSONDecodeError) as error:
+    except (OSError, KeyError, IndexError, UnicodeError, json.JSONDecodeError) as error:
         raise InputError(f"{path} is damaged ({first_line(error)}). Make it again.") from error

@@ -1,7 +1,7 @@
 """Records become documents, or are skipped with a reason."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import pandas as pd
@@ -15,8 +15,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 def to_documents(
     records: Iterable[Record], text_field: str, title_field: str | None, source: str
-) -> tuple[list[Document], list[Skip]]:
-    documents, skipped = [], []
+) -> Iterator[Document | Skip]:
     columns: dict[str, None] = {}  # every name seen, in order
     found = set()
     for row, (place, cells) in enumerate(records):
@@ -28,18 +27,17 @@ def to_documents(
                 taken[wanted] = _text(cells.pop(column), f'{place}: "{column}"')
         text, title = taken.get(text_field, ""), taken.get(title_field, "")
         if not text:
-            skipped.append(Skip(row, "empty"))
+            yield Skip(row, "empty")
         elif _SURROGATE.search(text + title):
-            skipped.append(Skip(row, "not valid Unicode"))
+            yield Skip(row, "not valid Unicode")
         else:
-            documents.append(Document(text, title if title_field else None, cells, row))
+            yield Document(text, title if title_field else None, cells, row)
     for flag, name in (("--text-field", text_field), ("--title-field", title_field)):
         if columns and name and name not in found:
             raise InputError(
                 f'{source} has no column "{name}" (it has: {", ".join(columns)[:300]}). '
                 f"Pass {flag} with one of those."
             )
-    return documents, skipped
 
 
 def _text(value: Any, place: str) -> str:

@@ -3,18 +3,18 @@
 import hashlib
 import json
 import warnings
-from collections.abc import Sequence
-from typing import Any
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, cast
 
 import numpy as np
 
 from ppl_models.data.corpus import Corpus
-from ppl_models.data.document import Document, Encoding, Skip
+from ppl_models.data.document import Document, Encoding, Skip, blocks
 from ppl_models.data.options import Lengths
+from ppl_models.data.prepared import StoredDocuments
 from ppl_models.data.sentences import sentence_breaks
 from ppl_models.errors import InputError, counted
-
-_BLOCK = 512  # documents for each call of the backend, whose offsets take much memory
 
 
 class Tokenizer:
@@ -55,26 +55,48 @@ class Tokenizer:
 
     def fitting(self, corpus: Corpus, *, titles: bool, lengths: Lengths | None = None) -> Corpus:
         """The documents that fit the decoder and `lengths`. The others join `skipped`."""
-        new = [d for d in corpus if self.fingerprint not in d.encodings and not self._huge(d)]
-        if any(document.encodings for document in new):
+        if not self._has_stored(corpus):  # new tokens are kept in memory, with their documents
+            corpus = Corpus._of(iter(corpus), corpus.skipped)
+        kept, skipped = [], list(corpus.skipped)
+        for at, item in enumerate(self.sift(corpus, titles, lengths or Lengths.parse({}))):
+            if isinstance(item, Skip):
+                skipped.append(item)
+            else:
+                kept.append(at)
+        return corpus._take(kept, skipped)
+
+    def sift(
+        self, items: Iterable[Document | Skip], titles: bool, lengths: Lengths
+    ) -> Iterator[Document | Skip]:
+        """Each document with its encoding, or in its place the reason why it does not fit."""
+        altered, foreign = 0, False
+        for block in blocks(items):  # the backend's offsets take much memory
+            documents = (d for d in block if isinstance(d, Document) and not self._huge(d))
+            if new := [d for d in documents if self.fingerprint not in d.encodings]:
+                foreign |= any(document.encodings for document in new)
+                altered += self._encode(new)
+            for item in block:
+                reason = isinstance(item, Document) and self._reason_to_skip(item, titles, lengths)
+                yield Skip(item.row, reason) if reason else item
+        if foreign:
             warnings.warn(
-                "The corpus has another tokenizer's tokens: tokenising it again.", stacklevel=2
+                "The corpus has another tokenizer's tokens: tokenising it again.", stacklevel=3
             )
-        altered = sum(self._encode(new[at : at + _BLOCK]) for at in range(0, len(new), _BLOCK))
         if altered:
             warnings.warn(
                 f"The decoder's tokenizer cannot spell {counted(altered, 'document')} exactly. "
                 "What is trained on and scored is its spelling.",
-                stacklevel=2,
+                stacklevel=3,
             )
-        lengths = lengths or Lengths.parse({})
-        kept, skipped = [], list(corpus.skipped)
-        for document in corpus:
-            if reason := self._reason_to_skip(document, titles, lengths):
-                skipped.append(Skip(document.row, reason))
-            else:
-                kept.append(document)
-        return Corpus._of(kept, skipped)
+
+    def token_counts(self, corpus: Corpus) -> np.ndarray:
+        if self._has_stored(corpus):
+            return cast(StoredDocuments, corpus.documents).token_counts
+        return np.array([len(self.encoding(document).tokens) for document in corpus], dtype=int)
+
+    def _has_stored(self, corpus: Corpus) -> bool:
+        stored = corpus.documents
+        return isinstance(stored, StoredDocuments) and stored.tokenizer == self.fingerprint
 
     def _huge(self, document: Document) -> bool:
         return len(document.text) > self._most_characters
@@ -115,10 +137,15 @@ class Tokenizer:
 
 
 def report_skipped(corpus: Corpus) -> None:
+    report_skips(len(corpus), corpus.skipped)
+
+
+def report_skips(kept: int, skipped: Sequence[Skip]) -> None:
     """Warn of the documents that were left out. It is an error if that is all of them."""
-    reasons = "; ".join(f"{count:,} {reason}" for reason, count in corpus.skipped_reasons.items())
-    if not corpus:
+    counts = Counter(skip.reason for skip in skipped)
+    reasons = "; ".join(f"{count:,} {reason}" for reason, count in counts.items())
+    if not kept:
         raise InputError(f"There is no document to use{f' (skipped: {reasons})' * bool(reasons)}.")
     if reasons:
-        total = counted(len(corpus) + len(corpus.skipped), "document")
-        warnings.warn(f"Skipped {len(corpus.skipped):,} of {total}: {reasons}.", stacklevel=3)
+        total = counted(kept + len(skipped), "document")
+        warnings.warn(f"Skipped {len(skipped):,} of {total}: {reasons}.", stacklevel=4)

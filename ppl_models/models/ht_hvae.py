@@ -31,8 +31,8 @@ class HTHVAE(TextModel):
     conditional: whether a title steers the prior of z_t and the decoder.
     global_prior: a module, batch -> the distribution of z_t. It must not read the texts.
     transition: a module, (z_{i-1}, z_t) -> the distribution of z_i.
-    options: `preset`, `global_dim`, `local_dim`, `plan_dim`, `clusters`, `dropout` and
-        `freeze_embeddings`.
+    options: `preset`, `global_dim`, `local_dim`, `plan_dim`, `clusters`, `dropout`,
+        `freeze_embeddings` and `lora_rank`.
     """
 
     kind = "ht-hvae"

@@ -14,7 +14,7 @@ from ppl_models.nets.writing import Script
 
 
 class LM(TextModel):
-    """Its guide is None. The options are `dropout` and `freeze_embeddings`."""
+    """Its guide is None. The options are `dropout`, `freeze_embeddings` and `lora_rank`."""
 
     kind = "lm"
 

@@ -30,6 +30,9 @@ class DecoderOptions(Settings):
     freeze_embeddings: bool = Field(
         False, description="do not train the decoder's token embeddings and output layer"
     )
+    lora_rank: int | None = Field(
+        None, ge=1, description="freeze the decoder, and train LoRA adapters of this rank in it"
+    )
 
 
 class LatentOptions(DecoderOptions):

@@ -33,6 +33,8 @@ class TextModel(nn.Module):
     def __init__(self, options: DecoderOptions, conditional: bool, plan_dim: int | None) -> None:
         super().__init__()
         lm = CausalLM(options.decoder, options.dropout)
+        if options.lora_rank:
+            lm.adapt(options.lora_rank)
         if options.freeze_embeddings:
             lm.embedding.requires_grad_(False)
             lm.head.requires_grad_(False)
@@ -76,16 +78,17 @@ class TextModel(nn.Module):
             )
         return self.decoder.tokenizer.fitting(corpus, titles=self.conditional, lengths=lengths)
 
-    def epoch(self, kept: Corpus, size: int, seed: int) -> list[list[Document]]:
+    def epoch(self, kept: Corpus, size: int, seed: int) -> list[Corpus]:
         """The documents of each batch. They are the same for every model with this tokenizer."""
-        lengths = [len(self.decoder.tokenizer.encoding(document).tokens) for document in kept]
-        return [[kept[i] for i in group] for group in shuffled_groups(lengths, size, seed)]
+        lengths = self.decoder.tokenizer.token_counts(kept)
+        return [kept._take(group) for group in shuffled_groups(lengths, size, seed)]
 
     def collate(self, documents: Any) -> Batch:
         """One batch of these texts or documents."""
-        if not (len(documents) and all(isinstance(each, Document) for each in documents)):
-            documents = self.keep(documents)
-        return collate(documents, self.decoder.tokenizer, self._marker, self.device)
+        read = list(documents)
+        if not (read and all(isinstance(each, Document) for each in read)):
+            read = list(self.keep(documents))
+        return collate(read, self.decoder.tokenizer, self._marker, self.device)
 
     def sentence_count(self, document: Document) -> int:
         return len(self.decoder.tokenizer.encoding(document).token_breaks) + 1

@@ -1,15 +1,18 @@
 """A stand-in for the decoder that is made of token counts, and is hundreds of times cheaper."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import numpy as np
 import torch
+from scipy.sparse import csr_array
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from ppl_models.data.document import blocks
 from ppl_models.nets.lexicon import WordTable
 from ppl_models.nets.precision import autocast
 
+_BLOCK = 4096  # documents
 _FOLLOWERS = 48  # that are kept for each token
 _DISCOUNT = 1.5  # above 1, so that no pair predicts only the place where it was counted
 _CACHE_SHARE = 0.2
@@ -28,15 +31,14 @@ class CountDecoder:
     """
 
     def __init__(
-        self, words: WordTable, documents: Sequence[np.ndarray], end: int, context: bool
+        self, words: WordTable, documents: Iterable[np.ndarray], end: int, context: bool
     ) -> None:
         self.words, self.end, self.marker, self.context = words, end, len(words.rows), context
-        stream = np.concatenate([[end], *documents]).astype(np.int64)
-        is_word = stream[1:] != self.marker
-        previous, tokens = stream[:-1][is_word], stream[1:][is_word]
-        self.marker_share = (len(stream) - len(tokens)) / (len(stream) + 1)
-        counts = np.bincount(tokens, minlength=self.marker) + 0.1
-        followers, shares = _bigrams(previous, tokens, self.marker + 1, context * _FOLLOWERS)
+        pairs = _pair_counts(documents, end, self.marker + 1)
+        *by_token, markers = pairs.sum(0)
+        self.marker_share = (markers + 1) / (sum(by_token) + markers + 2)
+        counts = np.array(by_token) + 0.1
+        followers, shares = _bigrams(pairs[:, :-1], context * _FOLLOWERS)
 
         device = words.weight.device
         self.followers = torch.from_numpy(followers).to(device)
@@ -88,18 +90,26 @@ class CountDecoder:
         return tilted - self.log_row_share[rows]
 
 
-def _bigrams(
-    previous: np.ndarray, tokens: np.ndarray, size: int, most: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Each token's likeliest followers and their discounted shares, both [size, most]."""
-    pairs, counts = np.unique(previous * size + tokens, return_counts=True)
-    order = np.lexsort((-counts, pairs // size))
-    (first, second), counts = np.divmod(pairs[order], size), counts[order]
-    rank = np.arange(len(first)) - np.searchsorted(first, first)
-    kept = (rank < most) & (counts > _DISCOUNT)
-    first, second, counts, rank = first[kept], second[kept], counts[kept], rank[kept]
-    followers, shares = np.zeros((size, most), dtype=np.int64), np.zeros((size, most))
-    followers[first, rank] = second
-    # The extra count leaves the unigrams a share that float32 can hold.
-    shares[first, rank] = (counts - _DISCOUNT) / (1.001 * np.bincount(previous)[first])
+def _pair_counts(documents: Iterable[np.ndarray], end: int, size: int) -> csr_array:
+    """[size, size]: how often each token follows each other. A document starts after `end`."""
+    total = csr_array((size, size), dtype=np.int32)
+    for block in blocks(documents, _BLOCK):
+        stream = np.concatenate([[end], *block]).astype(np.int32)
+        ones = np.ones(len(stream) - 1, dtype=np.int32)
+        total += csr_array((ones, (stream[:-1], stream[1:])), shape=total.shape)
+    return total
+
+
+def _bigrams(pairs: csr_array, most: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each token's likeliest followers and their discounted shares, both [tokens, most]."""
+    totals = pairs.sum(1)
+    followers, shares = np.zeros((len(totals), most), dtype=np.int64), np.zeros((len(totals), most))
+    pairs.sort_indices()
+    for token in np.flatnonzero(totals):
+        row = slice(*pairs.indptr[token : token + 2])
+        seconds, counts = pairs.indices[row], pairs.data[row]
+        kept = np.argsort(-counts, kind="stable")[: min(most, (counts > _DISCOUNT).sum())]
+        followers[token, : len(kept)] = seconds[kept]
+        # The extra count leaves the unigrams a share that float32 can hold.
+        shares[token, : len(kept)] = (counts[kept] - _DISCOUNT) / (1.001 * totals[token])
     return followers, shares

@@ -1,6 +1,6 @@
 """A corpus's commonest tokens, and tables that have a vector for each of them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -39,26 +39,30 @@ class WordTable(nn.Module):
         self.weight[: len(vectors), : vectors.shape[1]] = self.scale * vectors
 
 
-def start_tables(networks: nn.Module, documents: Sequence[np.ndarray]) -> None:
-    """Start every table in `networks` from these documents' token ids."""
+def start_tables(networks: nn.Module, documents: Iterable[np.ndarray], count: int) -> None:
+    """Start every table in `networks` from the token ids of `count` documents."""
     tables = [part for part in networks.modules() if isinstance(part, WordTable)]
     width = max(table.weight.shape[1] for table in tables)
-    lexicon = make_lexicon(documents, len(tables[0].rows), width)
+    lexicon = make_lexicon(documents, count, len(tables[0].rows), width)
     for table in tables:
         table.start_from(lexicon)
 
 
-def make_lexicon(documents: Sequence[np.ndarray], vocabulary: int, dimensions: int) -> Lexicon:
+def make_lexicon(
+    documents: Iterable[np.ndarray], count: int, vocabulary: int, dimensions: int
+) -> Lexicon:
     """The vectors are from a truncated SVD of the documents' TF-IDF matrix."""
-    distinct = [np.unique(tokens) for tokens in documents]
-    in_documents = np.bincount(np.concatenate(distinct), minlength=vocabulary)
+    in_documents, spaced, stride = np.zeros(vocabulary, dtype=int), [], -(-count // _SVD_DOCUMENTS)
+    for number, tokens in enumerate(documents):
+        in_documents[tokens] += 1  # once for a token, however often it occurs
+        if number % stride == 0:
+            spaced.append(tokens)
     common = np.argsort(-in_documents, kind="stable")[:_MOST_WORDS]
     common = common[in_documents[common] >= _LEAST_DOCUMENTS]
     rows = np.zeros(vocabulary, dtype=np.int64)
     rows[common] = np.arange(1, len(common) + 1)
-    idf = np.concatenate([[0], np.log(len(documents) / in_documents[common])])
+    idf = np.concatenate([[0], np.log(count / in_documents[common])])
 
-    spaced = documents[:: -(-len(documents) // _SVD_DOCUMENTS)]
     cells, values = [], []
     for number, tokens in enumerate(spaced):
         present, counts = np.unique(rows[tokens], return_counts=True)

@@ -2,9 +2,11 @@
 
 import os
 import re
+import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -52,10 +54,41 @@ class Pretrained(nn.Module):
                 )
         self.train()
 
+    def adapt(self, rank: int) -> None:
+        """Freeze the network, and give each linear layer but the output's a LoRA of this rank."""
+        if find_spec("peft") is None:
+            raise InputError('LoRA needs: pip install "ppl-models[lora]"')
+        import peft
+
+        settings = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "fan_in_fan_out")  # it sets that for GPT-2 itself
+                peft.inject_adapter_in_model(settings, self.network)
+        except ValueError as error:
+            raise InputError(f"{self.source} cannot take LoRA: {first_line(error)}") from error
+
     def save_description(self, folder: Path) -> None:
         """Everything but the weights, which a run stores with its others."""
         self.network.config.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
+
+
+@contextmanager
+def checkpointing(networks: nn.Module) -> Iterator[None]:
+    """In this block the layers of pretrained networks keep only their inputs for the gradient."""
+    parts = [part for part in networks.modules() if isinstance(part, Pretrained)]
+    if not parts:
+        raise InputError("gradient_checkpointing is for pretrained networks, and this has none.")
+    with ExitStack() as stack:
+        for part in parts:
+            if not part.network.supports_gradient_checkpointing:
+                raise InputError(f"{part.source} does not support gradient_checkpointing.")
+            if not part.network.is_activation_checkpointing:
+                part.network.activation_checkpointing_enable({"use_reentrant": False})
+                part.network.disable_input_require_grads()  # or frozen layers would have work
+                stack.callback(part.network.activation_checkpointing_disable)
+        yield
 
 
 def load_description(source: Source) -> tuple[Any, Any]:

@@ -70,7 +70,7 @@ def evaluate(
         for document in corpus
     )
     # Each alone and from its own seed, so that no other document can change its score.
-    groups = [(document.digest, [document]) for document in corpus]
+    groups = [(document.digest, corpus[at : at + 1]) for at, document in enumerate(corpus)]
     table = sizes.join(score_groups(model, guide, groups, kl_names, scoring))
     for name in ("kl_global", "kl_local"):
         table[name] = table.get(name, 0.0)

@@ -3,6 +3,8 @@
 import warnings
 from typing import Any
 
+import numpy as np
+
 from ppl_models.data.corpus import Corpus, Texts
 from ppl_models.errors import counted
 from ppl_models.seeding import derive_seed
@@ -19,7 +21,7 @@ def training_and_validation(
         training, held_out = _hold_out(given, most)
     else:
         training, held_out = given, _first_by_hash(model.keep(valid), most)
-    if shared := len({d.digest for d in training} & {d.digest for d in held_out}):
+    if shared := len(np.intersect1d(training._digests, held_out._digests)):
         warnings.warn(
             f"The training data holds {counted(shared, 'validation document')}, so validation "
             "cannot show overfitting.",
@@ -46,14 +48,13 @@ def _identity(corpus: Corpus) -> str:
 
 def _first_by_hash(corpus: Corpus, size: int) -> Corpus:
     """All copies of `size` texts, chosen by another hash than that of `Corpus.split`."""
-    digests = sorted({d.digest for d in corpus}, key=lambda digest: derive_seed("valid", digest))
-    chosen = set(digests[:size])
-    return Corpus._of(document for document in corpus if document.digest in chosen)
+    digests = corpus._digests
+    order = sorted(np.unique(digests).tolist(), key=lambda digest: derive_seed("valid", digest))
+    return corpus._take(np.flatnonzero(np.isin(digests, np.array(order[:size], dtype=np.int64))))
 
 
 def _hold_out(corpus: Corpus, most: int) -> tuple[Corpus, Corpus]:
-    distinct = len({document.digest for document in corpus})
+    distinct = len(np.unique(digests := corpus._digests))
     size = min(most, max(1, round(_HELD_OUT_SHARE * distinct)), distinct - 1)
     held_out = _first_by_hash(corpus, size)
-    chosen = {document.digest for document in held_out}
-    return Corpus._of(d for d in corpus if d.digest not in chosen), held_out
+    return corpus._take(np.flatnonzero(~np.isin(digests, held_out._digests))), held_out

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ppl_models import processes
 from ppl_models.data.corpus import Corpus, Texts
 from ppl_models.data.holes import Holes, HoleTokenizer
 from ppl_models.data.rows import Rows
@@ -19,7 +20,7 @@ from ppl_models.metrics.intervals import Interval, bootstrap
 from ppl_models.recipes.options import HoleScoring
 from ppl_models.regularize.filling import rewrite
 from ppl_models.regularize.imputer import Imputer
-from ppl_models.seeding import seeded
+from ppl_models.seeding import derive_seed, seeded
 from ppl_models.train.logs import progress_bar
 
 _AT_ONCE = 64
@@ -89,24 +90,25 @@ def evaluate(model: Imputer, texts: Texts, scoring: HoleScoring) -> ImputationSc
             stacklevel=4,
         )
     order = sorted(range(len(corpus)), key=lambda i: len(model.tokenizer.tokens(corpus[i])))
-    found: dict[int, dict[str, Any]] = {}
+    groups = [order[at : at + _AT_ONCE] for at in range(0, len(order), _AT_ONCE)]
+
+    def score(group: list[int]) -> list[dict[str, Any]]:
+        batch = model.collate(([corpus[i] for i in group], scoring.masking, scoring.seed))
+        with seeded(derive_seed(scoring.seed, group[0]), model.device):
+            written = rewrite(model, batch.inputs, batch.attention_mask)
+        bar.update(len(group))
+        return [_compare(model.tokenizer, batch, *each) for each in enumerate(written)]
+
+    total = sum(map(len, groups[processes.own_share()]))
     with (
         in_mode(model, training=False),
         model.giving(scoring.output),
         seeded(scoring.seed, model.device),
-        progress_bar(
-            total=len(corpus), desc="scoring", unit="doc", disable=not scoring.progress
-        ) as bar,
+        progress_bar(total=total, desc="scoring", unit="doc", disable=not scoring.progress) as bar,
     ):
-        for at in range(0, len(order), _AT_ONCE):
-            indices = order[at : at + _AT_ONCE]
-            batch = model.collate(([corpus[i] for i in indices], scoring.masking, scoring.seed))
-            written = rewrite(model, batch.inputs, batch.attention_mask)
-            for row, index in enumerate(indices):
-                found[index] = _compare(model.tokenizer, batch, row, written[row])
-            bar.update(len(indices))
+        found = [row for rows in processes.shared_map(score, groups) for row in rows]
         about_layer = _layer_health(model, corpus, scoring)
-    table = pd.DataFrame([found[index] for index in range(len(corpus))])
+    table = pd.DataFrame([found[at] for at in np.argsort(order)])
     counts = {
         "accuracy": table[["correct", "tokens"]].to_numpy(),
         "masked_accuracy": table[["masked_correct", "masked"]].to_numpy(),

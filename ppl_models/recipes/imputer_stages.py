@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from ppl_models import processes
 from ppl_models.data.corpus import Corpus
 from ppl_models.data.matrices import writing_states
 from ppl_models.data.vectors import Vectors
@@ -40,6 +41,8 @@ def imputer_stages(
             epoch=lambda seed: model.epoch(training, size, policy, derive_seed(seed, name)),
             valid=model.epoch(held_out, size, policy, 0) if held_out else [],
             typical_tokens=size,  # the gradient is clipped, so only its order matters
+            size=lambda group: len(group[0]),
+            cut=lambda group, at: (group[0][at], *group[1:]),
         )
         rates = dict.fromkeys({*model.network.parameters()} - {*held}, options.learning_rate)
         more["within"] = lambda: frozen_weights(held)
@@ -93,7 +96,7 @@ def _within_time(groups: list[Any], minutes: float | None) -> Iterator[Any]:
     end = time.monotonic() + 60 * _RECORDING_SHARE * (minutes or math.inf)
     for group in groups:
         yield group
-        if time.monotonic() > end:
+        if any(processes.gathered(time.monotonic() > end)):
             return
 
 

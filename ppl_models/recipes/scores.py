@@ -8,6 +8,7 @@ from typing import Any
 
 import pandas as pd
 
+from ppl_models import processes
 from ppl_models.errors import counted
 from ppl_models.infer.check import require_valid
 from ppl_models.infer.estimators import run_estimator
@@ -58,26 +59,29 @@ def score_groups(
     scoring: Scoring,
 ) -> pd.DataFrame:
     """A row for each document. A group is a number to seed it by, and documents with no padding."""
-    tables, total = [], sum(len(documents) for _, documents in groups)
+
+    def score(group: tuple[int, Any]) -> pd.DataFrame:
+        key, documents = group
+        with seeded(derive_seed(scoring.seed, key), model.device):
+            found = run_estimator(model, guide, model.collate(documents), scoring)
+        bar.update(len(documents))
+        columns = {
+            "log_likelihood": found.log_likelihood,
+            "elbo": found.elbo,
+            "reconstruction": found.elbo + sum(found.kl.values()),
+            **{name: found.kl[site] for site, name in kl_names.items()},
+            "ess": found.ess,
+            "pareto_k": found.pareto_k,
+            "loose": found.loose,
+        }
+        return pd.DataFrame(columns)
+
+    total = sum(len(documents) for _, documents in groups[processes.own_share()])
     with in_mode(model, guide, training=False):
         require_valid(model, guide, model.collate(groups[0][1][:2]))
-        shown = progress_bar(total=total, desc="scoring", unit="doc", disable=not scoring.progress)
-        with shown:
-            for key, documents in groups:
-                with seeded(derive_seed(scoring.seed, key), model.device):
-                    found = run_estimator(model, guide, model.collate(documents), scoring)
-                columns = {
-                    "log_likelihood": found.log_likelihood,
-                    "elbo": found.elbo,
-                    "reconstruction": found.elbo + sum(found.kl.values()),
-                    **{name: found.kl[site] for site, name in kl_names.items()},
-                    "ess": found.ess,
-                    "pareto_k": found.pareto_k,
-                    "loose": found.loose,
-                }
-                tables.append(pd.DataFrame(columns))
-                shown.update(len(documents))
-    return pd.concat(tables, ignore_index=True)
+        bar = progress_bar(total=total, desc="scoring", unit="doc", disable=not scoring.progress)
+        with bar:
+            return pd.concat(processes.shared_map(score, groups), ignore_index=True)
 
 
 def summed(table: pd.DataFrame, scoring: Scoring, noun: str = "document") -> dict[str, Any]:

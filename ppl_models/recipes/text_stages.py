@@ -50,9 +50,12 @@ def text_stages(
 
     def stage(name: str, size: int, warming: Collection[str], rates: Any, **more: Any) -> SVIStage:
         feed = _feed(model, training, held_out, size)
+        # Without the decoder a whole batch takes little memory, unless the encoder is pretrained.
+        is_light = name == "topics" and not any(isinstance(m, Pretrained) for m in guide.modules())
+        own = options.model_copy(update={"micro_batch_size": None}) if is_light else options
         weights = control or kl_weights_for(options, kl_names, warming)
         weights = weights if objective is None else None
-        return SVIStage(name, model, guide, elbo, feed, kl_names, weights, rates, options, **more)
+        return SVIStage(name, model, guide, elbo, feed, kl_names, weights, rates, own, **more)
 
     pretrained = {
         parameter: options.learning_rate
@@ -77,11 +80,11 @@ def text_stages(
         )
     if is_new and (steps or options.steps != 0):
         with seeded(options.seed, torch.device("cpu")):
-            start_tables(networks, [_words(model, document) for document in training])
+            start_tables(networks, (_words(model, each) for each in training), len(training))
 
     @cache  # made when it is first needed: on resuming, that is after the weights have loaded
     def counts() -> CountDecoder:
-        rows = [model.marked(document) for document in training]
+        rows = map(model.marked, training)
         return CountDecoder(
             topics.words, rows, model.decoder.tokenizer.end, context=control is None
         )
@@ -116,7 +119,7 @@ def _topic_steps(documents: int, options: Training) -> int:
 
 
 def _feed(model: TextModel, training: Corpus, held_out: Corpus, size: int) -> Feed:
-    tokens = sum(len(model.decoder.tokenizer.encoding(d).tokens) + 1 for d in training)
+    tokens = int((model.decoder.tokenizer.token_counts(training) + 1).sum())
     return Feed(
         epoch=lambda seed: model.epoch(training, size, seed),
         valid=model.epoch(held_out, size, 0) if held_out else [],

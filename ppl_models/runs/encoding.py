@@ -2,14 +2,17 @@
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import h5py
 import numpy as np
 import torch
 
-from ppl_models.data.corpus import Texts
-from ppl_models.data.files import free_path, writing
+from ppl_models import processes
+from ppl_models.data.corpus import Corpus, Texts
+from ppl_models.data.files import append_rows, free_path, writing
 from ppl_models.infer.traces import Guide
 from ppl_models.recipes.options import Drawing
 from ppl_models.runs.abilities import HasLatents, require
@@ -31,23 +34,34 @@ def encode(
     overwrite: bool,
     progress: bool,
 ) -> None:
-    path = free_path(out, overwrite)
     corpus = require(model, HasLatents).keep(texts)
+
+    def encode_block(at: int) -> dict[str, np.ndarray]:
+        seed = derive_seed(options.seed, at) if at else options.seed
+        own = options.model_copy(update={"seed": seed})
+        return _datasets(posterior(model, guide, corpus[at : at + _BLOCK], own), at)
+
+    starts, together = range(0, len(corpus), _BLOCK), processes.count()
     with (
-        writing(path) as partial,
-        h5py.File(partial, "w") as file,
+        processes.on_first(lambda: _new_file(out, overwrite, corpus, options.seed)) as file,
         progress_bar(total=len(corpus), desc="encoding", unit="doc", disable=not progress) as bar,
     ):
-        file.attrs.update(kind=KIND, format=FORMAT, seed=str(options.seed))
-        for at in range(0, len(corpus), _BLOCK):
-            seed = derive_seed(options.seed, at) if at else options.seed
-            own = options.model_copy(update={"seed": seed})
-            block = posterior(model, guide, corpus[at : at + _BLOCK], own)
-            for name, values in _datasets(block, at).items():
-                _append(file, name, values)
-            bar.update(len(block.corpus))
-        _append(file, "skipped/row", np.array([skip.row for skip in corpus.skipped], dtype=int))
-        _append(file, "skipped/reason", _strings(skip.reason for skip in corpus.skipped))
+        for at in range(0, len(starts), together):
+            for block in processes.shared_map(encode_block, starts[at : at + together]):
+                for name, values in block.items() if file is not None else ():
+                    append_rows(file, name, values)
+                bar.update(len(block["documents/row"]))
+
+
+@contextmanager
+def _new_file(
+    out: str | os.PathLike[str], overwrite: bool, corpus: Corpus, seed: int
+) -> Iterator[h5py.File]:
+    with writing(free_path(out, overwrite)) as partial, h5py.File(partial, "w") as file:
+        file.attrs.update(kind=KIND, format=FORMAT, seed=str(seed))
+        append_rows(file, "skipped/row", np.array([skip.row for skip in corpus.skipped], dtype=int))
+        append_rows(file, "skipped/reason", _strings(skip.reason for skip in corpus.skipped))
+        yield file
 
 
 def _datasets(block: Posterior, before: int) -> dict[str, np.ndarray]:
@@ -73,12 +87,3 @@ def _datasets(block: Posterior, before: int) -> dict[str, np.ndarray]:
 def _strings(texts: Any) -> np.ndarray:
     """An HDF5 string cannot hold a NUL, so that becomes its symbol."""
     return np.array([text.replace("\0", "\u2400") for text in texts], dtype=h5py.string_dtype())
-
-
-def _append(file: h5py.File, name: str, new: np.ndarray) -> None:
-    if name not in file:
-        inner = new.shape[1:]
-        file.create_dataset(name, (0, *inner), new.dtype, maxshape=(None, *inner))
-    before = len(file[name])
-    file[name].resize(before + len(new), axis=0)
-    file[name][before:] = new

@@ -3,15 +3,17 @@
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from contextlib import closing, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+from ppl_models import processes
 from ppl_models.errors import InputError
 from ppl_models.hardware import pick_device
 from ppl_models.infer.mode import frozen
+from ppl_models.nets.pretrained import checkpointing
 from ppl_models.recipes import recipe_named
 from ppl_models.runs.run import Run
 from ppl_models.runs.store import StoredRun, describe, joined, write_run
@@ -20,6 +22,7 @@ from ppl_models.train.logs import MetricsFile, TrainingBar
 from ppl_models.train.loop import Callback, Loop
 from ppl_models.train.options import BUDGETS, MAY_CHANGE_ON_RESUME, Training
 from ppl_models.train.snapshots import INDEX, METRICS, claim
+from ppl_models.train.trackers import require_tracker, tracking
 from ppl_models.train.weights import copy_matching_parts, weights_of
 
 
@@ -49,10 +52,10 @@ def fit(
     settings: one budget of `steps`, `epochs` and `minutes`; docs/reference.md has the others.
 
     The guide is checked first, by `check_guide`. With `freeze_model=True` it alone trains.
-    Ctrl-C saves and returns the run as it stands.
+    Ctrl-C saves and returns the run as it stands. Under `torchrun`, every process calls it alike.
     """
     folder = None if out is None else Path(out).expanduser()
-    with nullcontext() if folder is None else claim(folder, replace=resume or overwrite):
+    with nullcontext() if folder is None else claimed(folder, resume or overwrite):
         stored = run_to_resume(folder, resume, overwrite)
         if isinstance(objective, str):
             settings, objective = settings | {"objective": objective}, None
@@ -61,6 +64,10 @@ def fit(
             warnings.warn("The guide has no part in common with start_from.", stacklevel=2)
         train_run(run, train, valid, folder, stored, callbacks, progress, objective=objective)
     return run
+
+
+def claimed(folder: Path, replace: bool) -> AbstractContextManager[None]:
+    return processes.on_first(lambda: claim(folder, replace=replace))
 
 
 def _copy_guide(source: Any, target: Any) -> list[str]:
@@ -99,6 +106,8 @@ def train_run(
     `reading` is how the command read the data, kept so that it need not be told again.
     """
     options = training_options(run.settings, stored, run.recipe.training)
+    if options.track is not None:
+        require_tracker(options.track, folder)
     networks = joined(run.model, run.guide)
     if options.device != "auto" or run.model.device.type == "cpu":  # auto keeps an accelerator
         networks.to(pick_device(options.device))
@@ -127,14 +136,26 @@ def train_run(
         if loop.finished:
             warnings.warn("The run has used its budget. Give a larger one to go on.", stacklevel=3)
     run.history = loop.history
+    _check_alike_everywhere(_fixed(pair, run.settings), options, len(loop.history))
 
     def save() -> None:
+        run.model.trained_on = set().union(*processes.gathered(run.model.trained_on))
         if folder is not None:
-            write_run(folder, run.model, run.guide, run.settings, loop.history, loop)
+            processes.by_first(
+                lambda: write_run(folder, run.model, run.guide, run.settings, loop.history, loop)
+            )
 
-    logs = [] if folder is None else [MetricsFile(folder / METRICS, loop.history)]
-    with closing(TrainingBar(loop, shown=progress and not loop.finished)) as bar, frozen(*fixed):
-        finished = loop.run([*logs, bar, *callbacks], save)
+    with ExitStack() as stack:
+        if options.gradient_checkpointing:
+            stack.enter_context(checkpointing(networks))
+        logs: list[Callback] = []
+        if folder is not None and processes.is_first():
+            logs.append(MetricsFile(folder / METRICS, loop.history))
+            if options.track is not None:
+                logs.append(stack.enter_context(tracking(options.track, folder, loop.history)))
+        bar = stack.enter_context(closing(TrainingBar(loop, progress and not loop.finished)))
+        with frozen(*fixed):
+            finished = loop.run([*logs, bar, *callbacks], save)
     networks.eval()
     if not finished:
         where = f"step {loop.position.steps} of the stage {loop.stage.name}"
@@ -159,6 +180,17 @@ def _check_same(stored: StoredRun, pair: dict[str, Any], settings: dict[str, Any
     for name in before | now:
         if before.get(name) != now.get(name):
             raise changed(stored, name, before.get(name), now.get(name))
+
+
+def _check_alike_everywhere(fixed: Mapping[str, Any], options: Training, records: int) -> None:
+    own = {**options.model_dump(exclude={"device"}), **fixed, "the checkpoint's length": records}
+    first, *others = processes.gathered(own)
+    for other in others:
+        for name in [name for name in first if first[name] != other.get(name)]:
+            raise InputError(
+                f"{name} is {first[name]} in one process, and {other.get(name)} in another. Give "
+                "all the same settings, folder and data: each takes its own share of a batch."
+            )
 
 
 def changed(stored: StoredRun, name: str, before: object, now: object) -> InputError:

@@ -12,6 +12,7 @@ from typing import Any, Self
 import torch
 from torch import nn
 
+from ppl_models import processes
 from ppl_models.errors import InputError
 from ppl_models.guides import GMVAEGuide
 from ppl_models.models.gmvae import GMVAE
@@ -171,6 +172,7 @@ def add_layer(
         with seeded(seed, torch.device("cpu")):
             model = GMVAE(states.dim, condition_dim=states.condition_dim, **options)
             guide = GMVAEGuide(model)
-        run = fit(model, guide, states, progress=progress, **settings)
+        with processes.alone():  # a script that is distributed has its own batches in each process
+            run = fit(model, guide, states, progress=progress, **settings)
     how: dict[str, Any] = {"freeze": freeze, "output": output, "straight_through": straight_through}
     return Layer(run, at, **where, **how).attach(network)

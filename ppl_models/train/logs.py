@@ -8,6 +8,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from ppl_models import processes
 from ppl_models.train.loop import Loop, Record
 
 _RECENT = 20  # steps that the bar and the summary average over
@@ -43,8 +44,9 @@ def _recent(records: Sequence[Record]) -> dict[str, float]:
 
 
 def progress_bar(**options: Any) -> tqdm:
-    """On standard error. In a log file it is redrawn seldom."""
+    """On standard error. In a log file it is redrawn seldom. Only the first process has one."""
     live = sys.stderr.isatty() or "ipykernel" in sys.modules
+    options["disable"] = options.get("disable") or not processes.is_first()
     return tqdm(mininterval=0.5 if live else 30, miniters=0, **options)
 
 

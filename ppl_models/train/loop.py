@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ppl_models import processes
 from ppl_models.seeding import derive_seed, seeded
 from ppl_models.train.options import Training
 from ppl_models.train.signals import stop_requests
@@ -119,8 +120,8 @@ class Loop:
     def _train(self, stop: Event, callbacks: Sequence[Callback], save: Callable[[], None]) -> None:
         at = self.position
         began, saved = time.monotonic() - at.seconds, at.seconds
-        batches = None
-        while not (stop.is_set() or self.finished):
+        batches, stopping = None, False
+        while not (stopping or self.finished):
             if self.progress >= 1:
                 trained = at.steps > 0
                 at.stage, at.steps, at.stage_began = at.stage + 1, 0, at.seconds
@@ -129,23 +130,30 @@ class Loop:
                 batches = None
                 continue
             if batches is None:
-                with self._seeded("begin"):
-                    self.stage.begin(at.steps)
+                self._begin()
                 batches = self.stage.batches(at.steps)
             self._report(self._step(batches), callbacks)
             if at.steps % self._valid_every == 0:
                 self._report(self._validate(), callbacks)
-            at.seconds = time.monotonic() - began
+            # One clock and one answer to a signal, so that all processes take the same turns.
+            clocks, stops = zip(
+                *processes.gathered((time.monotonic() - began, stop.is_set())), strict=True
+            )
+            at.seconds, stopping = clocks[0], any(stops)
             every = self.options.save_every if self._in_last_stage else None
             due = at.steps % every == 0 if every else at.seconds - saved >= _SAVE_SECONDS
             if due and self.progress < 1:
                 save()
                 saved = at.seconds
         if self.finished and self.history and not at.steps:  # it may put the last parts in place
-            with self._seeded("begin"):
-                self.stage.begin(0)
+            self._begin()
         if self.finished and at.steps and self.history[-1]["split"] == "train":
             self._report(self._validate(), callbacks)
+
+    def _begin(self) -> None:
+        with self._seeded("begin"):
+            self.stage.begin(self.position.steps)
+        processes.copy_from_first(weights_of(self.networks).values())
 
     def _step(self, batches: Any) -> Record:
         at, began = self.position, time.monotonic()

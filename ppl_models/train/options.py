@@ -16,7 +16,13 @@ class Training(Settings):
         None, gt=0, description="or this many epochs; 1 if no budget is set"
     )
     minutes: float | None = Field(None, gt=0, description="or this long, validation included")
-    batch_size: int = Field(4, ge=1, description="documents a step")
+    batch_size: int = Field(4, ge=1, description="documents a step, in all processes together")
+    micro_batch_size: int | None = Field(
+        None, ge=1, description="to save memory, take a batch in parts of at most this size"
+    )
+    gradient_checkpointing: bool = Field(
+        False, description="to save memory, compute pretrained layers again for their gradient"
+    )
     learning_rate: float = Field(2e-4, gt=0, description="the peak, for pretrained weights")
     new_learning_rate: float = Field(1e-3, gt=0, description="the peak, for all other weights")
     topic_steps: int | None = Field(
@@ -51,6 +57,9 @@ class Training(Settings):
     valid_size: int = Field(64, ge=0, description="the most documents to validate on")
     save_every: int | None = Field(
         None, ge=1, description="steps between checkpoints; if not set, every five minutes"
+    )
+    track: Literal["tensorboard", "wandb"] | None = Field(
+        None, description="also send the metrics to tensorboard or wandb"
     )
     precision: Literal["auto", "float32", "bfloat16"] = Field(
         "auto", description="of the large networks, in training"
@@ -148,4 +157,8 @@ class Seq2SeqTraining(ImputerTraining):
 
 _KL_WEIGHTS = ("rate", "beta", "kl_cycles", "free_bits_global", "free_bits_local")
 BUDGETS = ("steps", "epochs", "minutes")
-MAY_CHANGE_ON_RESUME = (*BUDGETS, "valid_every", "save_every", "precision", "device", "skip_check")
+MAY_CHANGE_ON_RESUME = (
+    *BUDGETS,
+    *("valid_every", "save_every", "precision", "device", "skip_check"),
+    *("micro_batch_size", "gradient_checkpointing", "track"),
+)

@@ -19,6 +19,7 @@ from ppl_models.errors import InputError
 
 INDEX = "run.json"
 METRICS = "metrics.jsonl"
+TRACKED = "tracked"
 _LOCK = ".lock"
 _SNAPSHOT = re.compile("snapshot-[0-9a-f]{8}")
 
@@ -29,7 +30,8 @@ def claim(folder: Path, *, replace: bool) -> Iterator[None]:
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file, and a run is a folder. Choose another --out.")
     if folder.is_dir() and not (folder / INDEX).exists():
-        own = (_LOCK, METRICS) if (folder / _LOCK).exists() else ()  # killed before its first save
+        # What a training leaves if it is killed before its first save:
+        own = (_LOCK, METRICS, TRACKED) if (folder / _LOCK).exists() else ()
         if any(f.name not in own and not _SNAPSHOT.fullmatch(f.name) for f in folder.iterdir()):
             raise InputError(f"{folder} holds files that are not a run's. Choose another --out.")
     is_new = not folder.exists()

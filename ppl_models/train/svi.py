@@ -1,18 +1,21 @@
 """The stage that trains a model and its guide with Pyro's SVI."""
 
 import math
+import operator
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
-from itertools import count, islice
+from itertools import chain, count, islice
 from typing import Any, NamedTuple
 
 import pyro
 import torch
 from pyro.infer import SVI
+from pyro.infer.util import torch_item
 from torch import Tensor, nn
 
+from ppl_models import processes
 from ppl_models.hardware import pick_precision
 from ppl_models.infer.elbo import ELBO
 from ppl_models.infer.mode import in_mode
@@ -33,6 +36,15 @@ class Feed(NamedTuple):
     epoch: Callable[[int], Any]  # from a seed; it has a length, and can be iterated
     valid: Sequence[Any]
     typical_tokens: float  # in a batch, on average
+    size: Callable[[Any], int] = len  # of a list
+    cut: Callable[[Any, slice], Any] = operator.getitem
+
+
+class Part(NamedTuple):
+    """What one pass takes of a step's documents. `number` is None if that is all of them."""
+
+    batch: Any
+    number: int | None
 
 
 class SVIStage:
@@ -67,8 +79,9 @@ class SVIStage:
         self.precision = pick_precision(options.precision, model.device)
         self.objective = Objective(model, guide, elbo)
         self.optimiser = FusedAdamW(_rate_groups(self.objective, rates), weight_decay)
-        self.svi = SVI(model, guide, self.optimiser, self._loss, self._loss_and_grads)
-        self._totals: dict[str, float] = {}  # of the last batch
+        self.svi = SVI(model, guide, self.optimiser, self._loss, self._loss)
+        self._totals: dict[str, float] = {}  # of the last step
+        self._betas: dict[str, float] = {}
         self._checked = False
 
     @cached_property
@@ -78,11 +91,11 @@ class SVIStage:
     def begin(self, step: int) -> None:
         self.on_begin(step)
 
-    def batches(self, start: int) -> Iterator[Any]:
+    def batches(self, start: int) -> Iterator[list[Part]]:
         first, done = divmod(start, self.steps_per_epoch)
         for number in count(first):
             groups = self.feed.epoch(derive_seed(self.options.seed, "epoch", number))
-            yield from map(self.model.collate, islice(groups, done * (number == first), None))
+            yield from map(self._own_parts, islice(groups, done * (number == first), None))
 
     def schedule(self, step: int, progress: float) -> None:
         rise = 0.1 + progress / _RATE_WARMUP
@@ -95,7 +108,7 @@ class SVIStage:
                 alike = set(betas.values())
                 elbo.beta = alike.pop() if len(alike) == 1 else betas
 
-    def step(self, batch: Any) -> dict[str, float]:
+    def step(self, batch: list[Part]) -> dict[str, float]:
         with (
             pyro.get_param_store().scope(),  # the user's store is neither read nor changed
             pyro.validation_enabled(not self._checked),  # shapes and sites need checking once
@@ -106,19 +119,17 @@ class SVIStage:
             self.model.train(not self.options.freeze_model)
             self.svi.step(batch)
         self._checked = True
-        metrics, elbo = _averages(self._totals), self.objective.elbo
+        metrics = _averages(self._totals)
         if self.kl_weights is not None:
             self.kl_weights.observe({site: metrics[name] for site, name in self.kl_names.items()})
-        if isinstance(elbo, ELBO):
-            for site, name in self.kl_names.items():
-                metrics[name.replace("kl_", "beta_")] = elbo.betas[site]
+        for site, name in self.kl_names.items() if self._betas else ():
+            metrics[name.replace("kl_", "beta_")] = self._betas[site]
         return metrics
 
     @torch.no_grad()
     def validate(self) -> dict[str, float] | None:
         if not self.feed.valid:
             return None
-        totals: Counter[str] = Counter()
         with (
             seeded(self.options.seed, self.model.device),  # the same noise, so that steps compare
             pyro.get_param_store().scope(),
@@ -126,10 +137,10 @@ class SVIStage:
             in_mode(self.objective, training=False),
             self.within(),
         ):
-            for batch in map(self.model.collate, self.feed.valid):
-                self._loss(self.model, self.objective.guide, batch)
-                totals.update(self._totals)
-        metrics = _averages(totals)
+            sums = [
+                each for group in self.feed.valid for each in self._sums(self._own_parts(group))
+            ]
+        metrics = _averages(_added(sums))
         return metrics | {"score": self._score(metrics)}
 
     def state_dict(self) -> dict[str, Tensor]:
@@ -154,23 +165,62 @@ class SVIStage:
             metrics["loss"] + (cost - sum(kl.values())) * metrics["documents"] / metrics["tokens"]
         )
 
-    def _loss(self, model: Any, guide: Any, batch: Any) -> Tensor:
-        loss, value, terms = self.objective(batch)
-        kl = {self.kl_names.get(site, f"kl_{site}"): each for site, each in terms.kl.items()}
-        named = {**kl, "reconstruction": terms.reconstruction, "objective": value}
-        sums = torch.stack([each.sum() for each in named.values()]).tolist()
-        self._totals = dict(zip(named, sums, strict=True))
-        self._totals |= {"documents": len(batch), "tokens": batch.token_count}
-        # Over a constant, not this batch's count, which would make short documents weigh more.
-        return loss / self.feed.typical_tokens
+    def _own_parts(self, group: Any) -> list[Part]:
+        size, shares = self.feed.size(group), processes.count()
+        most = self.options.micro_batch_size or size
+        parts = min(size, shares * math.ceil(size / (shares * most)))
+        if parts == 1 and shares == 1:
+            return [Part(self.model.collate(group), None)]
+        return [
+            Part(self.model.collate(self.feed.cut(group, slice(number, None, parts))), number)
+            for number in range(parts)[processes.own_share()]
+        ]
 
-    def _loss_and_grads(self, model: Any, guide: Any, batch: Any) -> Tensor:
-        loss = self._loss(model, guide, batch)
-        for name, total in self._totals.items():
-            if not math.isfinite(total):
-                raise FloatingPointError(f"The {name} is {total}")
-        loss.backward()
-        return loss
+    def _sums(self, parts: list[Part]) -> list[dict[str, Any]]:
+        """Each part's terms. Where gradients are on, the part's is added to the weights'."""
+        found, elbo = [], self.objective.elbo
+        step = getattr(elbo, "step", 0)
+        # A part's noise depends on its number, and not on the process that has it.
+        whole = [part.number for part in parts] == [None]
+        seed = 0 if whole else int(torch.randint(2**62, ()))
+        for batch, number in parts:
+            if isinstance(elbo, ELBO):
+                elbo.step = step
+            with seeded(None if number is None else derive_seed(seed, number), self.model.device):
+                loss, value, terms = self.objective(batch)
+            if torch.is_grad_enabled():
+                # Over a constant, not this batch's count, which would make short documents weigh
+                # more. So the parts' gradients add up to the whole batch's.
+                (loss / self.feed.typical_tokens).backward()
+            kl = {self.kl_names.get(site, f"kl_{site}"): each for site, each in terms.kl.items()}
+            named = {**kl, "reconstruction": terms.reconstruction, "objective": value}
+            sizes = {"documents": len(batch), "tokens": batch.token_count}
+            found.append({name: each.sum() for name, each in named.items()} | sizes)
+        return found
+
+    def _loss(self, model: Any, guide: Any, parts: list[Part]) -> float:
+        """SVI's `loss_and_grads`, for the batch that all processes' parts make up."""
+        try:
+            self._totals = _added(self._sums(parts))
+            for name, total in self._totals.items():
+                if not math.isfinite(total):
+                    raise FloatingPointError(f"The {name} is {total}")
+        except BaseException:
+            self.objective.zero_grad()
+            raise
+        processes.sum_gradients([*self.optimiser.named.values()])
+        # From the first process, since another may have had no part of a small batch.
+        self._betas = processes.gathered(getattr(self.objective.elbo, "betas", {}))[0]
+        return self._totals["objective"]
+
+
+def _added(sums: Sequence[Mapping[str, Any]]) -> dict[str, float]:
+    """Over these and those of the other processes. Here a step waits for its device."""
+    totals: Counter[str] = Counter()
+    own = [{name: torch_item(value) for name, value in each.items()} for each in sums]
+    for each in chain.from_iterable(processes.gathered(own)):
+        totals.update(each)
+    return dict(totals)
 
 
 def _averages(totals: Mapping[str, Any]) -> dict[str, float]:

@@ -1,0 +1,131 @@
+"""Several processes at one job, as `torchrun` and `accelerate launch` start them.
+
+All of them must call these functions in the same order. In a lone process they change nothing.
+"""
+
+import atexit
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ppl_models.errors import InputError
+
+T = TypeVar("T")
+
+_alone: ContextVar[bool] = ContextVar("alone", default=False)
+
+
+def count() -> int:
+    if _alone.get() or not dist.is_available():
+        return 1
+    if not dist.is_initialized() and "RANK" in os.environ and int(os.getenv("WORLD_SIZE", 1)) > 1:
+        _join()
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def rank() -> int:
+    return dist.get_rank() if count() > 1 else 0
+
+
+def is_first() -> bool:
+    """The first process is the one that writes."""
+    return rank() == 0
+
+
+def own_gpu() -> int:
+    return int(os.getenv("LOCAL_RANK", 0))
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """In this block a process works as if there were no others."""
+    token = _alone.set(True)
+    try:
+        yield
+    finally:
+        _alone.reset(token)
+
+
+def gathered(own: T) -> list[T]:
+    """Each process's value, by rank."""
+    values = [own] * count()
+    if len(values) > 1:
+        dist.all_gather_object(values, own)
+    return values
+
+
+def shared_map(function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
+    """`function` of each item, in order. Each process computes its share, and gets them all."""
+    shares = _all_or_none(lambda: [function(items[at]) for at in range(len(items))[own_share()]])
+    return [shares[at % len(shares)][at // len(shares)] for at in range(len(items))]
+
+
+def own_share() -> slice:
+    return slice(rank(), None, count())
+
+
+@contextmanager
+def on_first(context: Callable[[], AbstractContextManager[T]]) -> Iterator[T | None]:
+    """Only the first process is in this context. The others wait for it to enter and to leave."""
+    with ExitStack() as stack:
+        entered = []
+        _all_or_none(lambda: entered.append(stack.enter_context(context())) if is_first() else None)
+        yield next(iter(entered), None)
+        _all_or_none(stack.close)
+
+
+def by_first(work: Callable[[], object]) -> None:
+    """The first process does the work, and the others wait for it."""
+    _all_or_none(lambda: work() if is_first() else None)
+
+
+def copy_from_first(tensors: Iterable[Tensor]) -> None:
+    for tensor in tensors if count() > 1 else ():
+        dist.broadcast(sent := tensor.contiguous(), 0)
+        tensor.copy_(sent)
+
+
+def sum_gradients(weights: Sequence[nn.Parameter]) -> None:
+    """A weight that no process has a gradient for still has none, so that it does not decay."""
+    if count() == 1:
+        return
+    used = zip(*gathered([weight.grad is not None for weight in weights]), strict=True)
+    pending: list[Any] = []
+    for weight, anywhere in zip(weights, map(any, used), strict=True):
+        if anywhere:
+            own = torch.zeros_like(weight) if weight.grad is None else weight.grad
+            weight.grad = own.contiguous()
+            pending.append(dist.all_reduce(weight.grad, async_op=True))
+    for each in pending:
+        each.wait()
+
+
+def _all_or_none(work: Callable[[], T]) -> list[T]:
+    """Each process's result. If one meets an error with a message for the user, all raise it."""
+    if count() == 1:
+        return [work()]
+    outcome: Any
+    try:
+        outcome = work()
+    except (InputError, OSError, FloatingPointError) as error:
+        outcome = error
+    outcomes = gathered(outcome)
+    for each in (outcome, *outcomes):
+        if isinstance(each, Exception):
+            raise each
+    return outcomes
+
+
+def _join() -> None:
+    has_gpu = own_gpu() < torch.cuda.device_count()
+    if has_gpu:
+        torch.cuda.set_device(own_gpu())
+    # NCCL starts with the first tensor on a GPU, so this also serves for training on the CPU.
+    dist.init_process_group("cpu:gloo,cuda:nccl" if has_gpu else "gloo")
+    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())

@@ -1,0 +1,125 @@
+"""What test_processes.py has two processes do, and does again in one."""
+
+import contextlib
+import io
+import os
+import signal
+import sys
+from pathlib import Path
+
+import torch
+
+import ppl_models as ppl
+from helpers import SMALL, SMALL_GUIDE, blobs, first_gradient, snapshot, stories
+from ppl_models import processes
+from ppl_models.cli.main import main
+from ppl_models.guides import GMVAEGuide, MeanField
+from ppl_models.runs import encoding
+
+TEXTS, NEW = stories(41), stories(7, seed=9)
+QUICK = {"progress": False, "device": "cpu", "precision": "float32"}
+
+
+def pair(decoder, seed=0):
+    torch.manual_seed(seed)
+    model = ppl.HTHVAE(decoder, **SMALL)
+    return model, MeanField(model, **SMALL_GUIDE)
+
+
+def gradients(decoder, bert):
+    """With no noise, so the batch need not be cut alike. The second leaves a process idle."""
+    torch.manual_seed(0)
+    masked = ppl.NoRBERT(bert, layer="none", dropout=0)
+    return {
+        "lm": first_gradient(ppl.LM(decoder), None, TEXTS[:7], batch_size=7),
+        "one document": first_gradient(ppl.LM(decoder), None, TEXTS, batch_size=1),
+        "in parts": first_gradient(
+            ppl.LM(decoder), None, TEXTS[:7], batch_size=7, micro_batch_size=2
+        ),
+        "bert": first_gradient(masked, None, TEXTS, first_steps=0),
+    }
+
+
+def latent_gradients(decoder, halved):
+    """A part has the same noise in any process."""
+    model, guide = pair(decoder)
+    torch.manual_seed(0)
+    gmvae = ppl.GMVAE(8, components=2, hidden=8)
+    return {
+        "ht-hvae": first_gradient(
+            model, guide, TEXTS[:7], batch_size=7, topic_steps=0, micro_batch_size=halved and 4
+        ),
+        "gmvae": first_gradient(
+            gmvae, GMVAEGuide(gmvae), blobs(256)[0], micro_batch_size=halved and 128
+        ),
+    }
+
+
+def scores(decoder, bert, out):
+    run, encoding._BLOCK = ppl.Run(*pair(decoder)), 3
+    run.encode(NEW, out, progress=False)
+    torch.manual_seed(0)
+    filler = ppl.Run(ppl.NoRBERT(bert, layer="none"))
+    return {
+        "text": run.evaluate(NEW, particles=2).per_document,
+        "one": run.evaluate(NEW[:1], particles=2).per_document,
+        "holes": filler.evaluate(stories(150), masking="medium").per_document,
+    }
+
+
+def training(decoder, folder):
+    """Each process builds other weights, and the second alone gets a signal."""
+
+    def interrupt(record):
+        if (record["stage"], record["step"], processes.rank()) == ("decoder", 2, 1):
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    settings = {"steps": 11, "topic_steps": 2, "rate": 5, **QUICK}
+    seed, found = processes.rank(), {}
+    for name, more in {
+        "whole": {"out": folder / "whole"},
+        "stopped": {"out": folder / "cut", "callbacks": [interrupt]},
+        "resumed": {"out": folder / "cut", "resume": True},
+        "timed": {"steps": None, "minutes": 0.01},
+    }.items():
+        run = ppl.fit(*pair(decoder, seed), TEXTS, valid=NEW, **settings | more)
+        history = [{**record, "seconds": 0} for record in run.history]
+        found[name] = snapshot(run.model), history, run.model.trained_on
+    return found
+
+
+def mistakes(decoder, folder):
+    found = {}
+    for name, (texts, out) in {
+        "taken": (TEXTS, folder / "whole"),
+        "own data": (TEXTS[processes.own_share()], None),
+    }.items():
+        try:
+            ppl.fit(ppl.LM(decoder), None, texts, steps=1, out=out, **QUICK)
+        except ppl.InputError as error:
+            found[name] = str(error)
+    return found
+
+
+def commands(decoder, folder):
+    data, run, found = folder / "texts.txt", folder / "lm", []
+    for words in (
+        f"train lm {data} --decoder {decoder} --steps 2 --out {run}",
+        f"evaluate {run} {data} --out {folder / 'scores.csv'}",
+        f"generate {run}",
+    ):
+        with contextlib.redirect_stdout(io.StringIO()) as out:
+            found.append((main([*words.split(), "--json", "--device", "cpu"]), out.getvalue()))
+    return found
+
+
+if __name__ == "__main__":
+    decoder, bert, folder = *sys.argv[1:3], Path(sys.argv[3])
+    results = {
+        "gradients": gradients(decoder, bert) | latent_gradients(decoder, None),
+        "scores": scores(decoder, bert, folder / "two.h5"),
+        "training": training(decoder, folder),
+        "mistakes": mistakes(decoder, folder),
+        "commands": commands(decoder, folder),
+    }
+    torch.save(results, folder / f"{processes.rank()}.pt")

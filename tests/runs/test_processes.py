@@ -1,0 +1,80 @@
+"""Two processes under torchrun, against one."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import h5py
+import pandas as pd
+import pytest
+import torch
+from runs import shared_work
+
+import ppl_models as ppl
+from helpers import same_weights, snapshot
+from ppl_models.runs import encoding
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def test_two_processes_do_what_one_does(decoder, bert, tmp_path, monkeypatch):
+    """One test, since starting them is most of its time."""
+    (tmp_path / "texts.txt").write_text("\n".join(shared_work.TEXTS))
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    launch += ["--standalone", "--local-addr", "127.0.0.1"]
+    done = subprocess.run(
+        [*launch, shared_work.__file__, decoder, bert, tmp_path],
+        env=os.environ | {"PYTHONPATH": str(Path(__file__).parents[1]), "CUDA_VISIBLE_DEVICES": ""},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert done.returncode == 0, done.stderr
+    both = [torch.load(tmp_path / f"{rank}.pt", weights_only=False) for rank in range(2)]
+
+    monkeypatch.setattr(encoding, "_BLOCK", encoding._BLOCK)  # `scores` changes it
+    gradients = shared_work.gradients(decoder, bert) | shared_work.latent_gradients(decoder, True)
+    gradients["in parts"] = gradients["lm"]
+    scores = shared_work.scores(decoder, bert, tmp_path / "one.h5")
+    for found in both:
+        for name, (gradient, record) in gradients.items():
+            torch.testing.assert_close(found["gradients"][name][0], gradient, rtol=1e-3, atol=1e-6)
+            assert found["gradients"][name][1] == pytest.approx(record, rel=1e-5)
+        for name, table in scores.items():
+            pd.testing.assert_frame_equal(found["scores"][name], table)
+        assert "holds a run already" in found["mistakes"]["taken"]
+        assert "the training data is 21 documents" in found["mistakes"]["own data"]
+    check_files(tmp_path)
+    check_training(*(found["training"] for found in both), tmp_path)
+    check_commands(*(found["commands"] for found in both), tmp_path)
+
+
+def check_files(folder):
+    with h5py.File(folder / "one.h5") as one, h5py.File(folder / "two.h5") as two:
+        assert two["documents/row"][:].tolist() == list(range(len(shared_work.NEW)))
+        for name in ("z_t/draws", "z/mean", "sentences/document"):
+            assert two[name][:] == pytest.approx(one[name][:], abs=1e-5)
+
+
+def check_training(first, second, folder):
+    for name, (weights, history, trained_on) in first.items():
+        assert same_weights(weights, second[name][0]), name
+        assert (history, trained_on) == second[name][1:]
+    weights, history, trained_on = first["whole"]
+    epoch = [r["documents"] for r in history if (r["stage"], r["split"]) == ("decoder", "train")]
+    assert sum(epoch) == len(trained_on) == len(shared_work.TEXTS)
+    assert history[-1]["documents"] == len(shared_work.NEW)
+    assert first["stopped"][1][-1]["step"] == 2
+    assert first["resumed"][1] == history
+    assert same_weights(snapshot(ppl.load(folder / "cut", device="cpu").model), weights)
+    assert len((folder / "whole/metrics.jsonl").read_text().splitlines()) == len(history)
+
+
+def check_commands(first, second, folder):
+    assert second == [(0, ""), (0, ""), (2, "")]
+    assert [code for code, _ in first] == [0, 0, 2]
+    assert json.loads(first[0][1])["steps"] == 2
+    documents = json.loads(first[1][1])["documents"]
+    assert documents == len(pd.read_csv(folder / "scores.csv")) == len(shared_work.TEXTS)
