@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from ppl_models.infer.faults import GuideError
     from ppl_models.infer.iwae import IWAE
     from ppl_models.infer.schedules import CyclicalSchedule, LinearSchedule
+    from ppl_models.metrics.texygen import bleu
     from ppl_models.models.gmvae import GMVAE
     from ppl_models.models.ht_hvae import HTHVAE
     from ppl_models.models.ht_vae import HTVAE
@@ -57,6 +58,7 @@ __all__ = [
     "Seq2Seq",
     "Vectors",
     "add_layer",
+    "bleu",
     "check_guide",
     "compare",
     "estimate",
@@ -91,6 +93,7 @@ _MODULES = {
     "Seq2Seq": "regularize.seq2seq",
     "Vectors": "data.vectors",
     "add_layer": "runs.layers",
+    "bleu": "metrics.texygen",
     "check_guide": "infer.check",
     "compare": "runs.comparing",
     "estimate": "infer.estimators",

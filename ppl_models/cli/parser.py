@@ -46,7 +46,7 @@ def build_parser() -> ArgumentParser:
     parser = _Parser(prog="ppl-models", description="Latent-variable models of text, in Pyro.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     writing = (_generate, _interpolate, _rewrite)
-    others = (_encode, _analyze, _impute)
+    others = (_encode, _analyze, _impute, _bleu)
     for add_flags in (_demo, _prepare, _train, _evaluate, _compare, *writing, *others):
         command = commands.add_parser(
             add_flags.__name__[1:],
@@ -211,6 +211,16 @@ def _impute(command: ArgumentParser) -> None:
         Reading,
         only=Reading.model_fields.keys() - {"title_field"},
     )
+
+
+def _bleu(command: ArgumentParser) -> None:
+    """score generated texts by BLEU against real ones, and by self-BLEU"""
+    command.add_argument("candidates", metavar="CANDIDATES", help=_DATA)
+    command.add_argument("references", metavar="REFERENCES", help="the same")
+    command.add_argument(
+        "--candidate-field", metavar="FIELD", help="the candidates' column, if not --text-field"
+    )
+    _add(command, Reading, only=Reading.model_fields.keys() - {"title_field"})
 
 
 def _add_scoring(command: ArgumentParser) -> None:

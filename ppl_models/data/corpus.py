@@ -34,13 +34,13 @@ class Corpus(Sequence[Document]):
     def __init__(
         self, texts: Iterable[str] | Iterable[Document], titles: Iterable[str] | None = None
     ) -> None:
-        items = _listed(texts, "texts")
+        items = listed(texts, "texts")
         if titles is None and items and all(isinstance(item, Document) for item in items):
             self.documents, self.skipped = items, []
             return
         cells = [{"text": text} for text in items]
         if titles is not None:
-            titles = _listed(titles, "titles")
+            titles = listed(titles, "titles")
             if len(titles) != len(cells):
                 raise InputError(f"There are {len(cells)} texts, but {len(titles)} titles.")
             for record, title in zip(cells, titles, strict=True):
@@ -180,7 +180,7 @@ def as_corpus(texts: Texts) -> Corpus:
     return texts if isinstance(texts, Corpus) else Corpus(texts)
 
 
-def _listed(values: Iterable[Any], name: str) -> list[Any]:
+def listed(values: Iterable[Any], name: str) -> list[Any]:
     # Each of these is iterable, but over characters or column names.
     if isinstance(values, str | bytes | os.PathLike | Mapping | pd.DataFrame):
         raise InputError(

@@ -1,0 +1,38 @@
+"""`ppl-models bleu`"""
+
+from pathlib import Path
+from typing import Any
+
+from ppl_models.cli.printing import table
+from ppl_models.data.corpus import Corpus
+from ppl_models.data.options import Reading
+from ppl_models.data.prepared import part_names
+from ppl_models.data.tokenizer import report_skipped
+from ppl_models.metrics.texygen import bleu
+
+
+def run(given: dict[str, Any]) -> dict[str, Any]:
+    reading = Reading.pick(given).model_dump()
+    own = {"text_field": given.get("candidate_field", reading["text_field"]), "part": None}
+    candidates = Corpus.read(given["candidates"], **reading | own)
+    if part_names(Path(given["references"])):
+        reading["part"] = reading["part"] or "test"
+    references = Corpus.read(given["references"], **reading)
+    for corpus in (candidates, references):
+        report_skipped(corpus)
+    return {
+        **bleu(candidates, references),
+        "candidates": len(candidates),
+        "references": len(references),
+        "skipped": len(candidates.skipped) + len(references.skipped),
+    }
+
+
+def show(result: dict[str, Any]) -> str:
+    def figures(name: str) -> str:
+        if result[f"{name}_2"] is None:
+            return "needs two candidates or more"
+        return "  ".join(f"{result[f'{name}_{order}']:.3f}" for order in (2, 3, 4))
+
+    counts = {name: f"{result[name]:,}" for name in ("candidates", "references", "skipped")}
+    return table({"BLEU-2, 3, 4": figures("bleu"), "self-BLEU": figures("self_bleu"), **counts})
