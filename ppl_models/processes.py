@@ -1,11 +1,12 @@
 """Several processes at one job, as `torchrun` and `accelerate launch` start them.
 
-All of them must call these functions in the same order. In a lone process they change nothing.
+All must call the functions that exchange values in the same order. In a lone process those do
+no more than the work itself.
 """
 
 import atexit
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -18,19 +19,23 @@ from ppl_models.errors import InputError
 
 T = TypeVar("T")
 
+_ROUND = 32  # items for each process between meetings: one that waits 30 minutes gives up
+
 _alone: ContextVar[bool] = ContextVar("alone", default=False)
 
 
 def count() -> int:
     if _alone.get() or not dist.is_available():
         return 1
-    if not dist.is_initialized() and "RANK" in os.environ and int(os.getenv("WORLD_SIZE", 1)) > 1:
-        _join()
-    return dist.get_world_size() if dist.is_initialized() else 1
+    if dist.is_initialized():
+        return dist.get_world_size()
+    return int(os.getenv("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
 
 
 def rank() -> int:
-    return dist.get_rank() if count() > 1 else 0
+    if count() == 1:
+        return 0
+    return dist.get_rank() if dist.is_initialized() else int(os.environ["RANK"])
 
 
 def is_first() -> bool:
@@ -56,14 +61,29 @@ def gathered(own: T) -> list[T]:
     """Each process's value, by rank."""
     values = [own] * count()
     if len(values) > 1:
+        _join()
         dist.all_gather_object(values, own)
     return values
 
 
 def shared_map(function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
     """`function` of each item, in order. Each process computes its share, and gets them all."""
-    shares = _all_or_none(lambda: [function(items[at]) for at in range(len(items))[own_share()]])
-    return [shares[at % len(shares)][at // len(shares)] for at in range(len(items))]
+    results, size = [], _ROUND * count()
+    for some in (range(len(items))[at : at + size] for at in range(0, len(items), size)):
+        shares = _all_or_none(lambda own: [function(items[at]) for at in own], some[own_share()])
+        results += [shares[at % len(shares)][at // len(shares)] for at in range(len(some))]
+    return results
+
+
+def require_alike(describe: Callable[[], Mapping[str, Any]]) -> None:
+    """Each process takes its own share of the work, so each must be given all of it."""
+    first, *others = gathered(describe() if count() > 1 else {})
+    for other in others:
+        for name in [name for name in first if first[name] != other.get(name)]:
+            raise InputError(
+                f"{name} is {first[name]} in one process, and {other.get(name)} in another. "
+                "Give all of them the same settings and all of the data."
+            )
 
 
 def own_share() -> slice:
@@ -87,6 +107,7 @@ def by_first(work: Callable[[], object]) -> None:
 
 def copy_from_first(tensors: Iterable[Tensor]) -> None:
     for tensor in tensors if count() > 1 else ():
+        _join()
         dist.broadcast(sent := tensor.contiguous(), 0)
         tensor.copy_(sent)
 
@@ -106,13 +127,13 @@ def sum_gradients(weights: Sequence[nn.Parameter]) -> None:
         each.wait()
 
 
-def _all_or_none(work: Callable[[], T]) -> list[T]:
+def _all_or_none(work: Callable[..., T], *arguments: Any) -> list[T]:
     """Each process's result. If one meets an error with a message for the user, all raise it."""
     if count() == 1:
-        return [work()]
+        return [work(*arguments)]
     outcome: Any
     try:
-        outcome = work()
+        outcome = work(*arguments)
     except (InputError, OSError, FloatingPointError) as error:
         outcome = error
     outcomes = gathered(outcome)
@@ -123,6 +144,8 @@ def _all_or_none(work: Callable[[], T]) -> list[T]:
 
 
 def _join() -> None:
+    if dist.is_initialized():
+        return
     has_gpu = own_gpu() < torch.cuda.device_count()
     if has_gpu:
         torch.cuda.set_device(own_gpu())

@@ -43,7 +43,7 @@ PRESETS = {
         {"steps": 300},
         {"steps": 200},
         {"gmvae_steps": 1000, "gmvae_documents": 4000},
-        {"low": 4000, "disrupted": 1000, "medium": 500, "high": 500},
+        {"low": 3000, "disrupted": 1000, "medium": 500, "high": 500},
     ),
     "paper": Preset(
         deep(1, 2, 3, 9, 11, 12),

@@ -17,7 +17,7 @@ from study import STYLES, Study, print_table, signed
 import ppl_models as ppl
 from ppl_models.metrics.intervals import bootstrap
 
-SIZES = {"smoke": (6, 2), "cpu": (200, 3), "paper": (2000, 8)}  # sentences, and samples of each
+SIZES = {"smoke": (6, 2), "cpu": (120, 3), "paper": (2000, 8)}  # sentences, and samples of each
 # Each curve's run, its layer's output, and its temperatures.
 CURVES = {
     "BERT": ("BERT", None, (0, 0.25, 0.5, 0.75, 1, 1.25)),

@@ -6,6 +6,7 @@ from typing import Any
 from ppl_models.errors import InputError
 from ppl_models.guides import EncoderGuide
 from ppl_models.models.options import EncoderOptions
+from ppl_models.recipes import recipe_named
 from ppl_models.recipes.guide_lookup import find_guide
 from ppl_models.recipes.recipe import Recipe
 from ppl_models.runs.fitting import changed
@@ -72,7 +73,10 @@ def _guide_defaults(about: Mapping[str, Any], settings: Mapping[str, Any]) -> di
 def _differences(
     stored: StoredRun, kind: str, settings: Mapping[str, Any], guide: Mapping[str, Any]
 ) -> Iterator[tuple[str, Any, Any]]:
-    before = {"model": stored.kind, **stored.index["model"]["options"], **guide}
+    # A run from before an option existed has its default.
+    own = recipe_named(stored.kind).groups[:1]
+    defaults = {name: about.default for each in own for name, about in each.model_fields.items()}
+    before = {"model": stored.kind, **defaults, **stored.index["model"]["options"], **guide}
     for name, value in {"model": kind, **settings}.items():
         if before.get(name, value) != value:
             yield name, before[name], value

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ppl_models.data.batch import Batch, collate, marked, shuffled_groups
-from ppl_models.data.corpus import Corpus, Texts, as_corpus
+from ppl_models.data.corpus import Corpus, Texts, as_corpus, listed
 from ppl_models.data.document import Document, normalise
 from ppl_models.data.options import Lengths
 from ppl_models.data.tokenizer import report_skipped
@@ -85,9 +85,9 @@ class TextModel(nn.Module):
 
     def collate(self, documents: Any) -> Batch:
         """One batch of these texts or documents."""
-        read = list(documents)
+        read = listed(documents, "texts")
         if not (read and all(isinstance(each, Document) for each in read)):
-            read = list(self.keep(documents))
+            read = list(self.keep(read))
         return collate(read, self.decoder.tokenizer, self._marker, self.device)
 
     def sentence_count(self, document: Document) -> int:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer, GradientCheckpointingLayer
 
 from ppl_models.errors import InputError, first_line
 
@@ -88,7 +88,15 @@ def checkpointing(networks: nn.Module) -> Iterator[None]:
                 part.network.activation_checkpointing_enable({"use_reentrant": False})
                 part.network.disable_input_require_grads()  # or frozen layers would have work
                 stack.callback(part.network.activation_checkpointing_disable)
+        for layer in networks.modules():
+            if isinstance(layer, GradientCheckpointingLayer):
+                stack.enter_context(layer.register_forward_pre_hook(_count_as_training))
         yield
+
+
+def _count_as_training(layer: nn.Module, _: object) -> None:
+    """A frozen layer, in evaluation mode, would keep everything. Its parts stay in their mode."""
+    layer.training |= torch.is_grad_enabled()
 
 
 def load_description(source: Source) -> tuple[Any, Any]:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from ppl_models import processes
 from ppl_models.data.options import MatrixReading
 from ppl_models.data.vectors import Vectors
 from ppl_models.errors import InputError, counted
@@ -111,7 +112,9 @@ class GMVAERecipe(Recipe):
 
     def evaluate(self, model: GMVAE, guide: Any, data: Any, scoring: Scoring) -> VectorScores:
         require_pair(guide, KL_NAMES)
-        parts = model.keep(data).parts(_SCORED_AT_ONCE)
+        vectors = model.keep(data)
+        processes.require_alike(lambda: {"the data": _identity(vectors)})
+        parts = vectors.parts(_SCORED_AT_ONCE)
         table = score_groups(model, guide, list(enumerate(parts)), KL_NAMES, scoring)
         table.insert(0, "row", range(len(table)))
         with in_mode(model, guide, training=False), seeded(scoring.seed, model.device):

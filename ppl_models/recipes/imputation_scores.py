@@ -83,6 +83,8 @@ class ImputationScores:
 
 def evaluate(model: Imputer, texts: Texts, scoring: HoleScoring) -> ImputationScores:
     corpus = model.keep(texts)
+    settings = scoring.model_dump(exclude={"progress"})
+    processes.require_alike(lambda: {**settings, "the data's hash": corpus.fingerprint[:16]})
     if trained_on := sum(document.digest in model.trained_on for document in corpus):
         warnings.warn(
             f"The run trained on {trained_on:,} of these {counted(len(corpus), 'document')}, "

@@ -76,6 +76,10 @@ def score_groups(
         }
         return pd.DataFrame(columns)
 
+    keys = [(key, len(documents)) for key, documents in groups]
+    processes.require_alike(
+        lambda: {**scoring.model_dump(exclude={"progress"}), "the data's hash": hash(tuple(keys))}
+    )
     total = sum(len(documents) for _, documents in groups[processes.own_share()])
     with in_mode(model, guide, training=False):
         require_valid(model, guide, model.collate(groups[0][1][:2]))

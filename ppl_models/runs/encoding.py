@@ -35,6 +35,9 @@ def encode(
     progress: bool,
 ) -> None:
     corpus = require(model, HasLatents).keep(texts)
+    processes.require_alike(
+        lambda: {**options.model_dump(), "the data's hash": corpus.fingerprint[:16]}
+    )
 
     def encode_block(at: int) -> dict[str, np.ndarray]:
         seed = derive_seed(options.seed, at) if at else options.seed

@@ -55,7 +55,7 @@ def fit(
     Ctrl-C saves and returns the run as it stands. Under `torchrun`, every process calls it alike.
     """
     folder = None if out is None else Path(out).expanduser()
-    with nullcontext() if folder is None else claimed(folder, resume or overwrite):
+    with claimed(folder, resume or overwrite):
         stored = run_to_resume(folder, resume, overwrite)
         if isinstance(objective, str):
             settings, objective = settings | {"objective": objective}, None
@@ -66,8 +66,10 @@ def fit(
     return run
 
 
-def claimed(folder: Path, replace: bool) -> AbstractContextManager[None]:
-    return processes.on_first(lambda: claim(folder, replace=replace))
+def claimed(folder: Path | None, replace: bool) -> AbstractContextManager[None]:
+    return processes.on_first(
+        lambda: nullcontext() if folder is None else claim(folder, replace=replace)
+    )
 
 
 def _copy_guide(source: Any, target: Any) -> list[str]:
@@ -109,7 +111,8 @@ def train_run(
     if options.track is not None:
         require_tracker(options.track, folder)
     networks = joined(run.model, run.guide)
-    if options.device != "auto" or run.model.device.type == "cpu":  # auto keeps an accelerator
+    # In a lone process, auto keeps the accelerator that the model is on.
+    if options.device != "auto" or run.model.device.type == "cpu" or processes.count() > 1:
         networks.to(pick_device(options.device))
     pair = describe(run.model, run.guide)
     resuming = stored is not None and bool(stored.history)  # a run of no steps starts anew
@@ -136,14 +139,16 @@ def train_run(
         if loop.finished:
             warnings.warn("The run has used its budget. Give a larger one to go on.", stacklevel=3)
     run.history = loop.history
-    _check_alike_everywhere(_fixed(pair, run.settings), options, len(loop.history))
+    shared = options.model_dump(exclude={"device"}) | _fixed(pair, run.settings)
+    processes.require_alike(lambda: shared | {"the checkpoint's length": len(loop.history)})
+
+    def write() -> None:
+        if folder is not None:
+            write_run(folder, run.model, run.guide, run.settings, loop.history, loop)
 
     def save() -> None:
         run.model.trained_on = set().union(*processes.gathered(run.model.trained_on))
-        if folder is not None:
-            processes.by_first(
-                lambda: write_run(folder, run.model, run.guide, run.settings, loop.history, loop)
-            )
+        processes.by_first(write)
 
     with ExitStack() as stack:
         if options.gradient_checkpointing:
@@ -180,17 +185,6 @@ def _check_same(stored: StoredRun, pair: dict[str, Any], settings: dict[str, Any
     for name in before | now:
         if before.get(name) != now.get(name):
             raise changed(stored, name, before.get(name), now.get(name))
-
-
-def _check_alike_everywhere(fixed: Mapping[str, Any], options: Training, records: int) -> None:
-    own = {**options.model_dump(exclude={"device"}), **fixed, "the checkpoint's length": records}
-    first, *others = processes.gathered(own)
-    for other in others:
-        for name in [name for name in first if first[name] != other.get(name)]:
-            raise InputError(
-                f"{name} is {first[name]} in one process, and {other.get(name)} in another. Give "
-                "all the same settings, folder and data: each takes its own share of a batch."
-            )
 
 
 def changed(stored: StoredRun, name: str, before: object, now: object) -> InputError:

@@ -8,23 +8,23 @@ from contextlib import contextmanager
 
 @contextmanager
 def stop_requests() -> Iterator[threading.Event]:
-    """The event is set by the first signal. A second acts as it would have without this."""
+    """The event is set by the first signal. A second Ctrl-C acts as it would have without this.
+
+    A second SIGTERM does not: a scheduler sends one to each process, and a launcher another.
+    """
     requested = threading.Event()
     on_main_thread = threading.current_thread() is threading.main_thread()
     handled = (signal.SIGINT, signal.SIGTERM) if on_main_thread else ()
     before = {number: signal.getsignal(number) for number in handled}
 
-    def restore() -> None:
-        for number, handler in before.items():
-            signal.signal(number, handler or signal.SIG_DFL)
-
     def request(*_: object) -> None:
         requested.set()
-        restore()
+        signal.signal(signal.SIGINT, before[signal.SIGINT] or signal.SIG_DFL)
 
     for number in handled:
         signal.signal(number, request)
     try:
         yield requested
     finally:
-        restore()
+        for number, handler in before.items():
+            signal.signal(number, handler or signal.SIG_DFL)

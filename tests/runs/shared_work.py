@@ -2,10 +2,10 @@
 
 import contextlib
 import io
-import os
 import signal
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -55,8 +55,10 @@ def latent_gradients(decoder, halved):
     }
 
 
+@mock.patch.object(encoding, "_BLOCK", 3)
+@mock.patch.object(processes, "_ROUND", 2)
 def scores(decoder, bert, out):
-    run, encoding._BLOCK = ppl.Run(*pair(decoder)), 3
+    run = ppl.Run(*pair(decoder))
     run.encode(NEW, out, progress=False)
     torch.manual_seed(0)
     filler = ppl.Run(ppl.NoRBERT(bert, layer="none"))
@@ -68,11 +70,12 @@ def scores(decoder, bert, out):
 
 
 def training(decoder, folder):
-    """Each process builds other weights, and the second alone gets a signal."""
+    """Each process builds other weights, and the second alone gets signals."""
 
     def interrupt(record):
         if (record["stage"], record["step"], processes.rank()) == ("decoder", 2, 1):
-            os.kill(os.getpid(), signal.SIGTERM)
+            signal.raise_signal(signal.SIGTERM)
+            signal.raise_signal(signal.SIGTERM)
 
     settings = {"steps": 11, "topic_steps": 2, "rate": 5, **QUICK}
     seed, found = processes.rank(), {}
@@ -80,7 +83,7 @@ def training(decoder, folder):
         "whole": {"out": folder / "whole"},
         "stopped": {"out": folder / "cut", "callbacks": [interrupt]},
         "resumed": {"out": folder / "cut", "resume": True},
-        "timed": {"steps": None, "minutes": 0.01},
+        "timed": {"steps": None, "minutes": 0.01, "out": None if seed else folder / "timed"},
     }.items():
         run = ppl.fit(*pair(decoder, seed), TEXTS, valid=NEW, **settings | more)
         history = [{**record, "seconds": 0} for record in run.history]
@@ -89,13 +92,15 @@ def training(decoder, folder):
 
 
 def mistakes(decoder, folder):
-    found = {}
-    for name, (texts, out) in {
-        "taken": (TEXTS, folder / "whole"),
-        "own data": (TEXTS[processes.own_share()], None),
+    found, own, run = {}, TEXTS[:40][processes.own_share()], ppl.Run(*pair(decoder))
+    for name, act in {
+        "taken": lambda: ppl.fit(ppl.LM(decoder), None, TEXTS, out=folder / "whole", **QUICK),
+        "own data": lambda: ppl.fit(ppl.LM(decoder), None, own, steps=1, **QUICK),
+        "own data to score": lambda: run.evaluate(own),
+        "own data to encode": lambda: run.encode(own, folder / "mixed.h5"),
     }.items():
         try:
-            ppl.fit(ppl.LM(decoder), None, texts, steps=1, out=out, **QUICK)
+            act()
         except ppl.InputError as error:
             found[name] = str(error)
     return found

@@ -1,5 +1,7 @@
 """Saving memory changes no gradient, and such runs are runs like any other."""
 
+import json
+
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -47,7 +49,7 @@ def saved_for_backward(train):
         return train()[0], sum(sizes)
 
 
-@pytest.mark.parametrize("kind", ["lora", "pretrained encoder", "norbert"])
+@pytest.mark.parametrize("kind", ["lora", "pretrained encoder", "frozen", "norbert"])
 def test_checkpointing_keeps_less_and_gives_the_same_gradient(decoder, encoder, bert, kind):
     def train(**settings):
         torch.manual_seed(0)
@@ -59,6 +61,8 @@ def test_checkpointing_keeps_less_and_gives_the_same_gradient(decoder, encoder, 
         else:
             model = ppl.HTHVAE(decoder, preset="paper", dropout=0.2, **SMALL)
             guide = MeanField(model, encoder=encoder, **SMALL_GUIDE)
+        if kind == "frozen":
+            guide, settings = MeanField(model, **SMALL_GUIDE), settings | {"freeze_model": True}
         found = first_gradient(model, guide, TEXTS, **settings)
         assert not any(getattr(part, "gradient_checkpointing", False) for part in model.modules())
         return found
@@ -66,7 +70,7 @@ def test_checkpointing_keeps_less_and_gives_the_same_gradient(decoder, encoder, 
     gradient, size = saved_for_backward(train)
     again, smaller = saved_for_backward(lambda: train(gradient_checkpointing=True))
     close(again, gradient)
-    assert smaller < 0.8 * size
+    assert smaller < (0.95 if kind == "frozen" else 0.8) * size  # there, most is the guide's
 
 
 @pytest.mark.parametrize("network", ["decoder", "llama"])
@@ -117,3 +121,14 @@ def test_settings_that_cannot_work_are_refused(make_pair):
         ppl.fit(*make_pair(), TEXTS, steps=1, track="tensorboard")
     with pytest.raises(ppl.InputError, match="this has none"):
         ppl.fit(ppl.Seq2Seq(TEXTS, lstm_width=8), None, TEXTS, gradient_checkpointing=True)
+
+
+def test_a_run_that_does_not_state_an_option_has_its_default(make_pair, tmp_path, command):
+    ppl.Run(*make_pair(ppl.LM)).save(tmp_path / "old")
+    index = tmp_path / "old/run.json"
+    about = json.loads(index.read_text())
+    del about["model"]["options"]["lora_rank"]
+    index.write_text(json.dumps(about))
+    (data := tmp_path / "a.txt").write_text("\n".join(TEXTS))
+    words = ["train", "lm", data, "--from", index.parent, "--out", tmp_path / "new"]
+    assert "lora_rank is None, not 2" in command(*words, "--lora-rank", 2, fails=True)

@@ -14,12 +14,11 @@ from runs import shared_work
 
 import ppl_models as ppl
 from helpers import same_weights, snapshot
-from ppl_models.runs import encoding
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
-def test_two_processes_do_what_one_does(decoder, bert, tmp_path, monkeypatch):
+def test_two_processes_do_what_one_does(decoder, bert, tmp_path):
     """One test, since starting them is most of its time."""
     (tmp_path / "texts.txt").write_text("\n".join(shared_work.TEXTS))
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
@@ -34,7 +33,6 @@ def test_two_processes_do_what_one_does(decoder, bert, tmp_path, monkeypatch):
     assert done.returncode == 0, done.stderr
     both = [torch.load(tmp_path / f"{rank}.pt", weights_only=False) for rank in range(2)]
 
-    monkeypatch.setattr(encoding, "_BLOCK", encoding._BLOCK)  # `scores` changes it
     gradients = shared_work.gradients(decoder, bert) | shared_work.latent_gradients(decoder, True)
     gradients["in parts"] = gradients["lm"]
     scores = shared_work.scores(decoder, bert, tmp_path / "one.h5")
@@ -45,7 +43,8 @@ def test_two_processes_do_what_one_does(decoder, bert, tmp_path, monkeypatch):
         for name, table in scores.items():
             pd.testing.assert_frame_equal(found["scores"][name], table)
         assert "holds a run already" in found["mistakes"]["taken"]
-        assert "the training data is 21 documents" in found["mistakes"]["own data"]
+        for name in ("own data", "own data to score", "own data to encode"):
+            assert "in another. Give all of them" in found["mistakes"][name]
     check_files(tmp_path)
     check_training(*(found["training"] for found in both), tmp_path)
     check_commands(*(found["commands"] for found in both), tmp_path)
