@@ -1,6 +1,7 @@
 """Variational guides, one a file. This folder installs as `ppl_models.guides`."""
 
 from .base import EncoderGuide
+from .document import DocumentGuide
 from .exact import Exact
 from .flow import Flow
 from .gmvae import GMVAEGuide
@@ -8,4 +9,13 @@ from .low_rank import LowRank
 from .mean_field import MeanField
 from .structured import Structured
 
-__all__ = ["EncoderGuide", "Exact", "Flow", "GMVAEGuide", "LowRank", "MeanField", "Structured"]
+__all__ = [
+    "DocumentGuide",
+    "EncoderGuide",
+    "Exact",
+    "Flow",
+    "GMVAEGuide",
+    "LowRank",
+    "MeanField",
+    "Structured",
+]

@@ -10,26 +10,30 @@ from ppl_models.nets.gaussian import GaussianHead
 
 
 class EncoderGuide(nn.Module):
-    """A subclass makes its heads in `__init__`, and samples `z_t` and `z` in `forward(batch)`.
+    """A subclass makes its heads in `__init__`, and samples the latents in `forward(batch)`.
 
     encoder: batch -> the features of each sentence and of each document, `encoder.width` wide.
+        For Optimus and HVAE, those of each document alone.
     model: is held unregistered, so its weights are not the guide's.
     options: are saved with a run, and passed again on loading. Add a subclass's own.
     look_ahead: a subclass sets it if a sentence's features are to know the rest of its document.
+    needs: an attribute that a model must have to take this guide.
 
-    The arguments are `encoder` (bag, scratch, a hub name or a folder), `encoder_width` and
-    `encoder_layers`.
+    The arguments are `encoder` (bag, scratch, flat, cnn, a hub name or a folder),
+    `encoder_width` and `encoder_layers`.
     """
 
     model: Any
     look_ahead: ClassVar[bool] = False
+    needs: ClassVar[str] = "make_encoder"
 
     def __init__(self, model: Any, **options: Any) -> None:
         super().__init__()
-        if not hasattr(model, "make_encoder"):
+        if not hasattr(model, self.needs):
             raise InputError(
-                f"{type(self).__name__} is a guide for HTHVAE, HTVAE and LinearGaussian, "
-                f"not {type(model).__name__}."
+                f"{type(self).__name__} is not a guide for {type(model).__name__}. HTHVAE, HTVAE "
+                "and LinearGaussian take MeanField, Optimus and HVAE take DocumentGuide "
+                "(--guide document), and GMVAE takes GMVAEGuide."
             )
         vars(self)["model"] = model
         self.options: dict[str, Any] = model.encoder_options(**options).model_dump()

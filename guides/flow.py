@@ -32,6 +32,8 @@ class Flow(EncoderGuide):
     It starts as `MeanField`. The other options are those of `EncoderGuide`.
     """
 
+    needs = "local_dim"
+
     def __init__(self, model: Any, flows: int = 2, **options: Any) -> None:
         super().__init__(model, **options)
         flows = self.options["flows"] = _Options.parse({"flows": flows}).flows

@@ -25,6 +25,8 @@ class LowRank(EncoderGuide):
     The other options are those of `EncoderGuide`.
     """
 
+    needs = "local_dim"
+
     def __init__(self, model: Any, rank: int = 8, **options: Any) -> None:
         super().__init__(model, **options)
         rank = self.options["rank"] = _Options.parse({"rank": rank}).rank

@@ -14,6 +14,8 @@ from .base import EncoderGuide
 class MeanField(EncoderGuide):
     """The options are those of `EncoderGuide`."""
 
+    needs = "local_dim"
+
     def __init__(self, model: Any, **options: Any) -> None:
         super().__init__(model, **options)
         self.global_head = self.head(model.global_dim)

@@ -23,6 +23,7 @@ class Structured(EncoderGuide):
     """
 
     look_ahead = True
+    needs = "local_dim"
 
     def __init__(self, model: Any, **options: Any) -> None:
         super().__init__(model, **options)

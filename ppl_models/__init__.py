@@ -17,11 +17,14 @@ if TYPE_CHECKING:
     from ppl_models.infer.iwae import IWAE
     from ppl_models.infer.schedules import CyclicalSchedule, LinearSchedule
     from ppl_models.metrics.texygen import bleu
+    from ppl_models.models.arae import ARAE
     from ppl_models.models.gmvae import GMVAE
     from ppl_models.models.ht_hvae import HTHVAE
     from ppl_models.models.ht_vae import HTVAE
+    from ppl_models.models.hvae import HVAE
     from ppl_models.models.linear_gaussian import LinearGaussian
     from ppl_models.models.lm import LM
+    from ppl_models.models.optimus import Optimus
     from ppl_models.models.priors import MixturePrior
     from ppl_models.nets.gaussian import GaussianHead
     from ppl_models.recipes.scores import LooseWarning
@@ -34,10 +37,12 @@ if TYPE_CHECKING:
     from ppl_models.runs.run import Run, load
 
 __all__ = [
+    "ARAE",
     "ELBO",
     "GMVAE",
     "HTHVAE",
     "HTVAE",
+    "HVAE",
     "IWAE",
     "LM",
     "ComponentELBO",
@@ -53,6 +58,7 @@ __all__ = [
     "MarkovChain",
     "MixturePrior",
     "NoRBERT",
+    "Optimus",
     "Padded",
     "Run",
     "Seq2Seq",
@@ -69,6 +75,7 @@ __all__ = [
 
 # Each name is imported on first use, so that `ppl-models --help` does not wait for torch.
 _MODULES = {
+    "ARAE": "models.arae",
     "ComponentELBO": "infer.components",
     "Corpus": "data.corpus",
     "CyclicalSchedule": "infer.schedules",
@@ -78,6 +85,7 @@ _MODULES = {
     "GuideError": "infer.faults",
     "HTHVAE": "models.ht_hvae",
     "HTVAE": "models.ht_vae",
+    "HVAE": "models.hvae",
     "IWAE": "infer.iwae",
     "InputError": "errors",
     "LM": "models.lm",
@@ -88,6 +96,7 @@ _MODULES = {
     "MarkovChain": "distributions.chain",
     "MixturePrior": "models.priors",
     "NoRBERT": "regularize.norbert",
+    "Optimus": "models.optimus",
     "Padded": "distributions.padded",
     "Run": "runs.run",
     "Seq2Seq": "regularize.seq2seq",

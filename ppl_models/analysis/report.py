@@ -21,7 +21,7 @@ from ppl_models.analysis.surprise import surprise
 from ppl_models.data.files import free_path, writing
 from ppl_models.errors import InputError, counted
 from ppl_models.recipes.options import Reporting
-from ppl_models.runs.abilities import HasLatents, Imputes, ModelsVectors, require
+from ppl_models.runs.abilities import Imputes, ModelsVectors, require_sentences
 from ppl_models.runs.posterior import Posterior
 from ppl_models.runs.run import Run
 from ppl_models.runs.views import Shown, render
@@ -64,7 +64,7 @@ def report(
     is_gmvae = isinstance(run.model, ModelsVectors | Imputes)
     if is_gmvae and (lm is not None or parsed.by is not None):
         raise InputError(f"lm and by are for a model of text with latents, not {run.model.kind}.")
-    kept = (run.model if is_gmvae else require(run.model, HasLatents)).keep(data)
+    kept = (run.model if is_gmvae else require_sentences(run.model)).keep(data)
     if len(kept) < 2 or parsed.guide_documents == 1:
         raise InputError("A report takes 2 documents or more, and so does guide_documents.")
     about = _about(run, kept)

@@ -13,7 +13,7 @@ from ppl_models.errors import InputError, counted
 from ppl_models.infer.check import require_valid
 from ppl_models.infer.mode import in_mode
 from ppl_models.infer.traces import Site, Sites, exactly, run_sites
-from ppl_models.runs.abilities import TakesGuides, require, require_guide
+from ppl_models.runs.abilities import HasChain, require, require_guide
 from ppl_models.runs.posterior import unpadded
 from ppl_models.runs.run import Run
 from ppl_models.seeding import seeded
@@ -42,7 +42,7 @@ class Mean(NamedTuple):
 
 def kept_documents(run: Run, texts: Any, least: int) -> Any:
     """Those that the model takes. A guide that would give wrong numbers is refused."""
-    documents = require(run.model, TakesGuides).keep(texts)[:]
+    documents = require(run.model, HasChain).keep(texts)[:]
     if len(documents) < least:
         raise InputError(f"This takes {counted(least, 'document')} or more, not {len(documents)}.")
     with in_mode(run.model, require_guide(run.guide), training=False):

@@ -13,7 +13,10 @@ from ppl_models.metrics.texygen import bleu
 
 def run(given: dict[str, Any]) -> dict[str, Any]:
     reading = Reading.pick(given).model_dump()
-    own = {"text_field": given.get("candidate_field", reading["text_field"]), "part": None}
+    own: dict[str, Any] = {
+        "text_field": given.get("candidate_field", reading["text_field"]),
+        "part": None,
+    }
     candidates = Corpus.read(given["candidates"], **reading | own)
     if part_names(Path(given["references"])):
         reading["part"] = reading["part"] or "test"

@@ -6,17 +6,21 @@ from typing import Any, NoReturn
 
 from ppl_models.data.options import Lengths, MatrixReading, Reading
 from ppl_models.models.options import (
+    ARAEOptions,
     Conditioning,
     EncoderOptions,
     GMVAEOptions,
+    HVAEOptions,
     LatentOptions,
     NoRBERTOptions,
+    OptimusOptions,
     Seq2SeqOptions,
 )
 from ppl_models.nets.options import Sampling
 from ppl_models.recipes import MODELS
 from ppl_models.recipes.options import (
     SCORING_FLAGS,
+    DocumentGuideChoice,
     Drawing,
     GuideChoice,
     HoleScoring,
@@ -26,11 +30,24 @@ from ppl_models.recipes.options import (
     VectorGuideChoice,
 )
 from ppl_models.settings import Settings
-from ppl_models.train.options import GMVAETraining, ImputerTraining, Seq2SeqTraining, Training
+from ppl_models.train.options import (
+    ARAETraining,
+    GMVAETraining,
+    HVAETraining,
+    ImputerTraining,
+    OptimusTraining,
+    Seq2SeqTraining,
+    Training,
+)
 
 _DATA = (
     "a .jsonl, .csv, .tsv, .parquet or .txt file (or .gz), a folder of .txt, or a prepared corpus"
 )
+_BASELINES: dict[str, tuple[type[Settings], ...]] = {
+    "optimus": (OptimusOptions, DocumentGuideChoice, OptimusTraining),
+    "hvae": (HVAEOptions, DocumentGuideChoice, HVAETraining),
+    "arae": (ARAEOptions, ARAETraining),
+}
 _IMPUTERS: dict[str, tuple[type[Settings], ...]] = {
     "norbert": (NoRBERTOptions, ImputerTraining),
     "seq2seq": (Seq2SeqOptions, Seq2SeqTraining),
@@ -101,6 +118,10 @@ def _train(command: ArgumentParser) -> None:
     model = command.add_argument_group("ht-hvae, ht-vae and lm")
     for group in (LatentOptions, GuideChoice, EncoderOptions):
         _add(model, group)
+    baselines = command.add_argument_group("optimus, hvae and arae")
+    for whose, groups in _BASELINES.items():
+        for own in groups:
+            _add(baselines, own, whose=whose)
     gmvae = command.add_argument_group("gmvae, whose DATA is a .npy or HDF5 file")
     for each in (GMVAEOptions, Conditioning, VectorGuideChoice, MatrixReading):
         _add(gmvae, each, whose="gmvae")

@@ -11,6 +11,7 @@ from torch import Tensor
 from ppl_models.data.batch import pad
 from ppl_models.nets.counts import CountDecoder
 from ppl_models.nets.decoder import Decoder
+from ppl_models.nets.decoding import Decoding
 
 
 class Tokens(TorchDistribution):
@@ -28,7 +29,7 @@ class Tokens(TorchDistribution):
 
     def __init__(
         self,
-        decoder: Decoder | CountDecoder,
+        decoder: Decoding | CountDecoder,
         shape: tuple[int, ...],
         plans: Tensor | None,
         prompts: list[np.ndarray],

@@ -19,8 +19,8 @@ from ppl_models.infer.traces import (
     run_sites,
     sample_sites,
 )
-from ppl_models.nets.bag import BagEncoder
-from ppl_models.nets.encoder import HierarchicalEncoder
+from ppl_models.nets.encoder import Encoder
+from ppl_models.nets.pretrained import Pretrained
 
 _DRAWS = 96
 _STANDARD_ERRORS = 6
@@ -178,9 +178,7 @@ def gradient_faults(guide: Guide, batch: Any) -> Iterator[Fault]:
 
 def _encoders(guide: Guide) -> list[str]:
     parts = guide.named_modules() if isinstance(guide, nn.Module) else []
-    return [
-        f"{name}." for name, part in parts if isinstance(part, BagEncoder | HierarchicalEncoder)
-    ]
+    return [f"{name}." for name, part in parts if isinstance(part, Encoder | Pretrained)]
 
 
 def _some(names: list[str]) -> str:

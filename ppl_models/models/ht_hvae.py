@@ -14,14 +14,16 @@ from ppl_models.models.options import DEFAULT_DECODER, PAPER_ENCODER, EncoderOpt
 from ppl_models.models.parameters import register
 from ppl_models.models.planning import GrowingPlans
 from ppl_models.models.priors import MarkovTransition, MixturePrior, StandardPrior, TitlePrior
-from ppl_models.models.text_model import TextModel, Title
+from ppl_models.models.text_model import TextModel, Title, pretrained_lm
 from ppl_models.nets.bag import Bag, BagEncoder
-from ppl_models.nets.encoder import HierarchicalEncoder
+from ppl_models.nets.decoder import Decoder
+from ppl_models.nets.encoder import Encoder
+from ppl_models.nets.encoder_choice import build_encoder
 from ppl_models.nets.lexicon import Lexicon
 from ppl_models.nets.options import Sampling
 from ppl_models.nets.planner import Planner, TopicPlanner
 from ppl_models.nets.pretrained import Source
-from ppl_models.nets.word_encoders import PretrainedWords, ScratchWords
+from ppl_models.nets.word_encoders import ScratchWords
 from ppl_models.nets.writing import FREE, Script
 
 
@@ -37,6 +39,7 @@ class HTHVAE(TextModel):
 
     kind = "ht-hvae"
     default_transition: ClassVar[type[nn.Module]] = MarkovTransition
+    decoder: Decoder
     z_0: Tensor
 
     def __init__(
@@ -54,9 +57,10 @@ class HTHVAE(TextModel):
             raise InputError(f"clusters and {other} each set the prior of z_t. Give one of them.")
         if type(global_prior) is MixturePrior and not conditional:  # a run can build it again
             sizes = _with_mixture(sizes, global_prior)
-        super().__init__(sizes, conditional, sizes.plan_dim)
+        as_paper, lm = sizes.preset == "paper", pretrained_lm(sizes)
+        super().__init__(Decoder(lm, sizes.plan_dim, topics=not as_paper), sizes, conditional)
         self.global_dim, self.local_dim = sizes.global_dim, sizes.local_dim
-        as_paper, vocabulary = sizes.preset == "paper", self.decoder.lm.vocabulary
+        vocabulary = lm.vocabulary
         if global_prior is None and sizes.clusters:
             global_prior = MixturePrior(self.global_dim, sizes.clusters)
         if global_prior is None and conditional:
@@ -94,26 +98,19 @@ class HTHVAE(TextModel):
         paper = PAPER_ENCODER if self.options["preset"] == "paper" else {}
         return EncoderOptions.parse(paper | options)
 
-    def make_encoder(
-        self, *, look_ahead: bool = False, **options: Any
-    ) -> BagEncoder | HierarchicalEncoder:
+    def make_encoder(self, *, look_ahead: bool = False, **options: Any) -> Encoder:
         """A new encoder for a guide to own, from `encoder`, `encoder_width`, `encoder_layers`.
 
         look_ahead: whether a sentence's features also know the rest of its document.
         """
         parsed = self.encoder_options(**options)
         size = (parsed.encoder_width, parsed.encoder_layers)
-        if parsed.encoder == "bag":
-            bag = BagEncoder(self.decoder.lm.vocabulary, *size, look_ahead).to(self.device)
-            if self.trained_on and (topics := self.decoder.topics) is not None:
-                # A guide for a trained model starts from the words as that model knows them.
-                bag.words.start_from(Lexicon(topics.words.rows, topics.words.weight))
-            return bag
-        if parsed.encoder == "scratch":
-            words: nn.Module = ScratchWords(self.decoder.lm.vocabulary, *size)
-        else:
-            words = PretrainedWords(parsed.encoder)
-        return HierarchicalEncoder(words, *size, look_ahead).to(self.device)
+        encoder = build_encoder(parsed.encoder, self.decoder.vocabulary, *size, look_ahead)
+        encoder, topics = encoder.to(self.device), self.decoder.topics
+        if isinstance(encoder, BagEncoder) and self.trained_on and topics is not None:
+            # A guide for a trained model starts from the words as that model knows them.
+            encoder.words.start_from(Lexicon(topics.words.rows, topics.words.weight))
+        return encoder
 
     def generate(self, n: int, title: Title, sampling: Sampling, script: Script) -> list[str]:
         return self.decode(self.draw_z_t(n, title), None, title, sampling, script)
@@ -146,12 +143,6 @@ class HTHVAE(TextModel):
 
         return self._write(self.blank_batch(len(z_t), title), plans, sampling, script)
 
-    def shifted(self, z_t: Tensor, shift: Tensor) -> Tensor:
-        shift = self._latents("shift", shift, "1 or texts", self.global_dim)
-        if len(shift) not in (1, len(z_t)):
-            raise InputError(f"shift is for {len(shift)} texts, and there are {len(z_t)}.")
-        return z_t + shift
-
     def draw_z_t(self, n: int, title: Title) -> Tensor:
         return self.global_prior(self.blank_batch(n, title)).expand([n]).sample()
 
@@ -161,14 +152,6 @@ class HTHVAE(TextModel):
     def _draw_next(self, z_previous: Tensor, z_t: Tensor) -> Tensor:
         one_more = z_t.new_ones(len(z_t), 1, dtype=torch.bool)
         return self._chain(z_previous, z_t, one_more).sample()[:, 0]
-
-    def _latents(self, name: str, values: Tensor, rows: str, dim: int) -> Tensor:
-        values = torch.atleast_2d(torch.as_tensor(values).to(self.z_0))
-        if values.shape[1:] != (dim,):
-            raise InputError(f"{name} has shape [{rows}, {dim}], not {list(values.shape)}.")
-        if not values.isfinite().all():
-            raise InputError(f"{name} holds NaN or infinity.")
-        return values
 
 
 def _with_mixture(sizes: LatentOptions, prior: MixturePrior) -> LatentOptions:

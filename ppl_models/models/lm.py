@@ -7,7 +7,8 @@ import pyro
 from ppl_models.data.batch import Batch
 from ppl_models.models.options import DEFAULT_DECODER, DecoderOptions
 from ppl_models.models.parameters import register
-from ppl_models.models.text_model import TextModel, Title
+from ppl_models.models.text_model import TextModel, Title, pretrained_lm
+from ppl_models.nets.decoder import Decoder
 from ppl_models.nets.options import Sampling
 from ppl_models.nets.pretrained import Source
 from ppl_models.nets.writing import Script
@@ -22,7 +23,7 @@ class LM(TextModel):
         self, decoder: Source = DEFAULT_DECODER, *, conditional: bool = False, **options: Any
     ) -> None:
         parsed = DecoderOptions.parse({"decoder": decoder, **options})
-        super().__init__(parsed, conditional, plan_dim=None)
+        super().__init__(Decoder(pretrained_lm(parsed), plan_dim=None), parsed, conditional)
 
     def forward(self, batch: Batch) -> None:
         """prod_j p(x_j | x_<j)"""

@@ -12,6 +12,7 @@ DEFAULT_DECODER = "distilbert/distilgpt2"
 # What the preset `paper` has in place of the defaults below.
 PAPER_MODEL = {"global_dim": 32, "plan_dim": 256}
 PAPER_ENCODER = {"encoder": "scratch", "encoder_width": 128}
+_ONE_PRESET = "a baseline has this one alone"
 
 Name = Annotated[
     str,
@@ -49,12 +50,36 @@ class LatentOptions(DecoderOptions):
         return PAPER_MODEL | given if given.get("preset") == "paper" else given
 
 
+class OptimusOptions(DecoderOptions):
+    preset: Literal["paper"] = Field("paper", description=_ONE_PRESET)
+    global_dim: int = Field(32, ge=1, description="dimensions of z")
+
+
+class LSTMOptions(Settings):
+    decoder: Name = Field(DEFAULT_DECODER, description="for its tokenizer alone")
+    preset: Literal["paper"] = Field("paper", description=_ONE_PRESET)
+    dropout: float = Field(0.0, ge=0, lt=1, description="in the decoder, while it trains")
+
+
+class HVAEOptions(LSTMOptions):
+    global_dim: int = Field(32, ge=1, description="dimensions of z_2")
+    local_dim: int = Field(32, ge=1, description="dimensions of z_1")
+    plan_dim: int = Field(128, ge=1, description="width of a sentence's plan")
+    lstm_width: int = Field(256, ge=1, description="of the LSTMs and embeddings")
+
+
+class ARAEOptions(LSTMOptions):
+    lstm_width: int = Field(300, ge=1, description="of the LSTMs and embeddings")
+
+
 class EncoderOptions(Settings):
     encoder: Name = Field(
-        "bag", description="the guide's: bag, scratch (the paper's), a hub name or a folder"
+        "bag",
+        description="the guide's: bag, scratch (the paper's), flat, cnn, a hub name or a folder. "
+        "Optimus starts with BERT, and hvae with cnn",
     )
     encoder_width: int = Field(256, ge=4, multiple_of=4, description="of the guide's features")
-    encoder_layers: int = Field(2, ge=1, description="in each of the guide's Transformers")
+    encoder_layers: int = Field(2, ge=1, description="at each of its levels")
 
 
 class GMVAEOptions(Settings):

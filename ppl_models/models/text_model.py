@@ -1,4 +1,4 @@
-"""What every model over a pretrained decoder shares: its data path, likelihood and writing."""
+"""What every model of text shares: its data path, likelihood and writing."""
 
 import warnings
 from collections import defaultdict
@@ -20,28 +20,38 @@ from ppl_models.errors import InputError, counted
 from ppl_models.models.options import DecoderOptions
 from ppl_models.nets.causal_lm import CausalLM
 from ppl_models.nets.counts import CountDecoder
-from ppl_models.nets.decoder import Decoder
+from ppl_models.nets.decoding import Decoding
 from ppl_models.nets.options import Sampling
 from ppl_models.nets.writing import Plans, Script, write
+from ppl_models.settings import Settings
 
 Title = str | Sequence[str] | None
 
 
+def pretrained_lm(options: DecoderOptions) -> CausalLM:
+    lm = CausalLM(options.decoder, options.dropout)
+    if options.lora_rank:
+        lm.adapt(options.lora_rank)
+    if options.freeze_embeddings:
+        lm.embedding.requires_grad_(False)
+        lm.head.requires_grad_(False)
+    return lm
+
+
 class TextModel(nn.Module):
+    """`conditional` is None for a model that can take no titles."""
+
     kind: ClassVar[str]  # its MODEL on the command line
 
-    def __init__(self, options: DecoderOptions, conditional: bool, plan_dim: int | None) -> None:
+    def __init__(
+        self, decoder: Decoding, options: Settings, conditional: bool | None = None
+    ) -> None:
         super().__init__()
-        lm = CausalLM(options.decoder, options.dropout)
-        if options.lora_rank:
-            lm.adapt(options.lora_rank)
-        if options.freeze_embeddings:
-            lm.embedding.requires_grad_(False)
-            lm.head.requires_grad_(False)
-        self.decoder = Decoder(lm, plan_dim, topics=options.preset == "topics")
+        self.decoder = decoder
         self._stand_in: CountDecoder | None = None
-        self.conditional = conditional
-        self.options: dict[str, Any] = {**options.model_dump(), "conditional": conditional}
+        self.conditional = bool(conditional)
+        self.options: dict[str, Any] = options.model_dump()
+        self.options |= {} if conditional is None else {"conditional": conditional}
         self.trained_on: set[int] = set()  # documents' digests
         self.last_trained_on: Sequence[Document] = ()
 
@@ -52,7 +62,7 @@ class TextModel(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return self.decoder.lm.head.weight.device
+        return next(self.decoder.parameters()).device
 
     def batches(self, corpus: Texts, size: int = 8, *, seed: int = 0) -> Iterator[Batch]:
         """One shuffled epoch, in batches of similar length, on the model's device."""
@@ -119,7 +129,7 @@ class TextModel(nn.Module):
 
     @property
     def _marker(self) -> int | None:
-        return None if self.decoder.planning is None else self.decoder.marker
+        return self.decoder.marker if self.decoder.has_markers else None
 
     def _prompts(self, batch: Batch) -> list[np.ndarray]:
         return [self.decoder.tokenizer.prompt(each, self.conditional) for each in batch.documents]
@@ -132,7 +142,7 @@ class TextModel(nn.Module):
             raise InputError("This model was trained with titles, so it needs one: pass --title.")
         if title is not None and not self.conditional:
             raise InputError(
-                "This model takes no title. Train with --title-field for one that does."
+                "This model takes no title. Train ht-hvae with --title-field for one that does."
             )
         titles = [title or ""] * n if title is None or isinstance(title, str) else list(title)
         if len(titles) != n:
@@ -141,6 +151,21 @@ class TextModel(nn.Module):
             raise InputError("Every title must be a string, if only an empty one.")
         blanks = {title: Document("", normalise(title)) for title in titles}
         return self.collate([blanks[title] for title in titles])
+
+    def shifted(self, z_t: Tensor, shift: Tensor) -> Tensor:
+        shift = self._latents("shift", shift, "1 or texts", z_t.shape[-1])
+        if len(shift) not in (1, len(z_t)):
+            raise InputError(f"shift is for {len(shift)} texts, and there are {len(z_t)}.")
+        return z_t + shift
+
+    def _latents(self, name: str, values: Tensor, rows: str, dim: int) -> Tensor:
+        """A user's, as a [rows, dim] tensor on the model's device."""
+        values = torch.atleast_2d(torch.as_tensor(values).to(next(self.decoder.parameters())))
+        if values.shape[1:] != (dim,):
+            raise InputError(f"{name} has shape [{rows}, {dim}], not {list(values.shape)}.")
+        if not values.isfinite().all():
+            raise InputError(f"{name} holds NaN or infinity.")
+        return values
 
     def _write(
         self,

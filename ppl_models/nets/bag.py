@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import embedding_bag
 
 from ppl_models.data.batch import Batch
-from ppl_models.nets.encoder import Features
+from ppl_models.nets.encoder import Encoder, Features
 from ppl_models.nets.lexicon import WordTable
 from ppl_models.nets.summary import SummaryTransformer
 
@@ -32,7 +32,7 @@ class Bag(nn.Module):
         return embedding_bag(self.words.rows[tokens], self.words.weight, starts, mode="sum")
 
 
-class BagEncoder(Bag):
+class BagEncoder(Bag, Encoder):
     """A sentence is the bag of its tokens, and a document the bag of all of them.
 
     To look ahead, a sentence-level Transformer of `layers` layers adds to each sentence's features.

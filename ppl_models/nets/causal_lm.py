@@ -38,7 +38,7 @@ class CausalLM(Pretrained):
         """[rows, positions, input_width] -> what the head would be given at each position."""
         return self._run(inputs, use_cache=False)[0]
 
-    def step(self, inputs: Tensor, cache: Any) -> tuple[Tensor, Any]:
+    def step(self, inputs: Tensor, cache: Any, **options: Any) -> tuple[Tensor, Any]:
         """As `states`, but it goes on from `cache`, which is None at first, and returns it too."""
         # Given several positions at once, transformers' Mamba silently forgets its past.
         recurrent = any(
@@ -47,7 +47,7 @@ class CausalLM(Pretrained):
         )
         states = []
         for part in inputs.split(1, 1) if recurrent else [inputs]:
-            new, output = self._run(part, use_cache=True, cache=cache)
+            new, output = self._run(part, use_cache=True, cache=cache, **options)
             states.append(new)
             cache = output.get("cache")
         return torch.cat(states, 1), cache

@@ -8,6 +8,7 @@ from torch.nn.functional import logsigmoid, normalize
 
 from ppl_models.data.tokenizer import Tokenizer
 from ppl_models.nets.causal_lm import CausalLM
+from ppl_models.nets.decoding import Decoding, count_before, select
 from ppl_models.nets.topics import TopicHead
 
 
@@ -27,19 +28,18 @@ class Planning(nn.Module):
         nn.init.normal_(self.to_output.weight, std=1e-3)
 
 
-class Decoder(nn.Module):
+class Decoder(Decoding):
     """With `plan_dim=None` this is the plain language model: no plans and no markers.
 
     At each position it first decides whether the sentence ends, then draws a token if not:
-    p(marker) = sigmoid(m), p(token) = sigmoid(-m) softmax(logits). The marker's id is the one
-    after the vocabulary's last. With `topics`, the plan also has a term of its own in the logits.
+    p(marker) = sigmoid(m), p(token) = sigmoid(-m) softmax(logits). With `topics`, the plan also has
+    a term of its own in the logits.
     """
 
     def __init__(self, lm: CausalLM, plan_dim: int | None, topics: bool = False) -> None:
-        super().__init__()
+        tokenizer = Tokenizer(lm.tokenizer, lm.context)
+        super().__init__(tokenizer, lm.vocabulary, has_markers=plan_dim is not None)
         self.lm = lm
-        self.tokenizer = Tokenizer(lm.tokenizer, lm.context)
-        self.marker: int = lm.vocabulary
         self.planning = None if plan_dim is None else Planning(lm, plan_dim, self._full_stop())
         self.topics: TopicHead | None = None
         if topics and plan_dim is not None:
@@ -48,19 +48,17 @@ class Decoder(nn.Module):
     def token_log_probs(
         self, tokens: Tensor, plans: Tensor | None, prompt: Tensor, prompt_mask: Tensor
     ) -> Tensor:
-        """log p of each token given those before it; 0 after the first end-of-text.
+        """A prompt's last position predicts the first token, and so has the first plan.
 
-        tokens, result: [rows, positions]; plans: [rows, sentences, plan_dim];
-        prompt, prompt_mask: [rows, prompt positions]. A prompt's last position predicts the
-        first token, and so has the first plan. The others, a title's, have none.
+        The others, a title's, have none.
         """
         lead = prompt_mask.sum(1, keepdim=True) - 1
         previous = torch.cat([prompt.gather(1, lead), tokens[:, :-1]], 1)
-        scored = _count_before(tokens == self.tokenizer.end) == 0
+        scored = count_before(tokens == self.tokenizer.end) == 0
         plan = None
         if plans is not None:
             # Only earlier markers choose a position's plan, or the plan would give the token away.
-            plan = _select(plans, _count_before(tokens == self.marker))
+            plan = select(plans, count_before(tokens == self.marker))
         states = self._states_after(prompt[:, :-1], lead, self._inputs(previous, plan))
         log_probs = self._score(
             states[scored], None if plan is None else plan[scored], tokens[scored]
@@ -75,8 +73,8 @@ class Decoder(nn.Module):
         tokens, prompt: the whole text's, with no rows; plan: [rows, plan_dim];
         cache: as the sentence before left it, or None for the first.
         """
-        in_sentence = _count_before(tokens == self.marker) == i
-        in_sentence &= _count_before(tokens == self.tokenizer.end) == 0
+        in_sentence = count_before(tokens == self.marker) == i
+        in_sentence &= count_before(tokens == self.tokenizer.end) == 0
         previous, targets = torch.cat([prompt[-1:], tokens[:-1]])[in_sentence], tokens[in_sentence]
         rows, length = len(plan), len(targets)
         plans = plan[:, None].expand(-1, length, -1)
@@ -89,10 +87,6 @@ class Decoder(nn.Module):
         return log_probs.view(rows, length).sum(1), cache
 
     def next_log_probs(self, new: Tensor, plan: Tensor | None, cache: Any) -> tuple[Tensor, Any]:
-        """One step of writing: [rows, vocabulary and marker] log-probabilities, and the cache.
-
-        new: [rows, positions], the prompt at first and then one token; plan: [rows, plan_dim].
-        """
         inputs = torch.cat(
             [self.lm.embedding(new[:, :-1]), self._inputs(new[:, -1], plan)[:, None]], 1
         )
@@ -121,10 +115,8 @@ class Decoder(nn.Module):
         # All padding goes to the right, where a causal model needs no mask to ignore it.
         both = torch.cat([self.lm.embedding(title), inputs], 1)
         at = torch.arange(min(both.shape[1], self.lm.context), device=inputs.device)
-        states = self.lm.states(
-            _select(both, torch.where(at < lengths, at, at - lengths + longest))
-        )
-        return _select(states, at[: inputs.shape[1]] + lengths)
+        states = self.lm.states(select(both, torch.where(at < lengths, at, at - lengths + longest)))
+        return select(states, at[: inputs.shape[1]] + lengths)
 
     def _score(self, states: Tensor, plan: Tensor | None, targets: Tensor) -> Tensor:
         if self.planning is None:
@@ -151,13 +143,3 @@ class Decoder(nn.Module):
         """The marker starts as a full stop, after which the decoder already expects a sentence."""
         ids = self.lm.tokenizer("x.", add_special_tokens=False).input_ids or [self.tokenizer.end]
         return self.lm.embedding(torch.tensor(ids[-1])).clone()
-
-
-def _count_before(flags: Tensor) -> Tensor:
-    return flags.cumsum(-1) - flags.long()
-
-
-def _select(vectors: Tensor, index: Tensor) -> Tensor:
-    """vectors[row, index[row, position]]. An index past the end is padding, and takes the last."""
-    index = index.clamp(max=vectors.shape[1] - 1)
-    return vectors.gather(1, index[..., None].expand(-1, -1, vectors.shape[-1]))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from ppl_models.data.batch import Batch
-from ppl_models.nets.summary import SummaryTransformer
+from ppl_models.nets.summary import Summary, SummaryTransformer
 
 
 class Features(NamedTuple):
@@ -15,15 +15,28 @@ class Features(NamedTuple):
     document: Tensor  # [documents, width]
 
 
-class HierarchicalEncoder(nn.Module):
+class Encoder(nn.Module):
+    """batch -> Features"""
+
+    width: int
+
+
+class HierarchicalEncoder(Encoder):
     """`words` maps a batch to [all its sentences, words.width]. It is the part to swap."""
 
-    def __init__(self, words: nn.Module, width: int, layers: int, look_ahead: bool) -> None:
+    def __init__(
+        self,
+        words: nn.Module,
+        width: int,
+        layers: int,
+        look_ahead: bool,
+        summary: Summary = SummaryTransformer,
+    ) -> None:
         super().__init__()
         self.width, self.look_ahead = width, look_ahead
         self.words = words
         self.project = nn.Sequential(nn.Linear(words.width, width), nn.LayerNorm(width))  # type: ignore[arg-type]
-        self.sentences = SummaryTransformer(width, layers)
+        self.sentences = summary(width, layers)
 
     def forward(self, batch: Batch) -> Features:
         mask = batch.sentence_mask

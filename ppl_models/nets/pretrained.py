@@ -33,14 +33,26 @@ def stored_networks(folders: Mapping[str, Path]) -> Iterator[None]:
         _stored.reset(token)
 
 
-class Pretrained(nn.Module):
+class Described(nn.Module):
+    """A network's configuration and tokenizer. A run keeps a copy of each that it holds."""
+
+    def __init__(self, source: Source) -> None:
+        super().__init__()
+        self.source = os.fspath(source)
+        self.config, self.tokenizer = load_description(_stored_copy(source) or source)
+
+    def save_description(self, folder: Path) -> None:
+        """Everything but the weights, which a run stores with its others."""
+        self.config.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
+
+
+class Pretrained(Described):
     """`auto_class` is such as `AutoModel`. `dropout` replaces every rate in the configuration."""
 
     def __init__(self, source: Source, auto_class: Any, dropout: float = 0.0) -> None:
-        super().__init__()
-        self.source = os.fspath(source)
-        stored = (_stored.get() or {}).get(self.source)
-        config, self.tokenizer = load_description(stored or source)
+        super().__init__(source)
+        config, stored = self.config, _stored_copy(source)
         _tune(config.get_text_config(), dropout)
         # A configuration may name code, or an attention kernel to download: run neither.
         options = {"dtype": torch.float32, "trust_remote_code": False}
@@ -52,6 +64,7 @@ class Pretrained(nn.Module):
                 self.network = auto_class.from_pretrained(
                     _located(source), config=config, **options
                 )
+        self.config = self.network.config
         self.train()
 
     def adapt(self, rank: int) -> None:
@@ -67,11 +80,6 @@ class Pretrained(nn.Module):
                 peft.inject_adapter_in_model(settings, self.network)
         except ValueError as error:
             raise InputError(f"{self.source} cannot take LoRA: {first_line(error)}") from error
-
-    def save_description(self, folder: Path) -> None:
-        """Everything but the weights, which a run stores with its others."""
-        self.network.config.save_pretrained(folder)
-        self.tokenizer.save_pretrained(folder)
 
 
 @contextmanager
@@ -112,6 +120,10 @@ def load_description(source: Source) -> tuple[Any, Any]:
 
 def context_length(config: Any) -> int:
     return getattr(config.get_text_config(), "max_position_embeddings", None) or _UNSTATED_CONTEXT
+
+
+def _stored_copy(source: Source) -> Path | None:
+    return (_stored.get() or {}).get(os.fspath(source))
 
 
 def _located(source: Source) -> str:

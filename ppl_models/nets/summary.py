@@ -1,4 +1,4 @@
-"""A Transformer that sums a sequence up in its first position, H_0 in section 4.2.1."""
+"""Networks that sum a sequence up in one vector."""
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,8 @@ _HEADS = 4
 
 
 class SummaryTransformer(nn.Module):
+    """The summary is the state of a first position of its own, H_0 in section 4.2.1."""
+
     def __init__(self, width: int, layers: int) -> None:
         super().__init__()
         self.summary = nn.Parameter(torch.randn(width))
@@ -38,6 +40,27 @@ class SummaryTransformer(nn.Module):
             for layer in self.layers:
                 states = layer(states, src_key_padding_mask=padding)
         return states.to(items.dtype)
+
+
+class SummaryConvolution(nn.Module):
+    """hVAE's: the summary is each channel's largest value. Its methods are the Transformer's."""
+
+    def __init__(self, width: int, layers: int) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Conv1d(width, width, 3, padding=1) for _ in range(layers))
+        self.norm = nn.LayerNorm(width)
+
+    def forward(self, items: Tensor, mask: Tensor) -> Tensor:
+        return self.in_context(items, mask)[1]
+
+    def in_context(self, items: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        states = items.mT * mask[:, None]  # [rows, width, length]
+        for layer in self.layers:
+            states = layer(states).relu() * mask[:, None]  # so padding is never the largest
+        return self.norm(states.mT) * mask[..., None], self.norm(states.amax(-1))
+
+
+Summary = type[SummaryTransformer] | type[SummaryConvolution]
 
 
 def _positions(states: Tensor) -> Tensor:

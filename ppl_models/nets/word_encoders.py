@@ -12,19 +12,21 @@ from ppl_models.data.vector_documents import VectorBatch
 from ppl_models.errors import InputError
 from ppl_models.nets.precision import autocast
 from ppl_models.nets.pretrained import Pretrained, Source, context_length
-from ppl_models.nets.summary import SummaryTransformer
+from ppl_models.nets.summary import Summary, SummaryTransformer
 
 _GROUP_POSITIONS = 1024  # padded positions for each call of a network
 
 
 class ScratchWords(nn.Module):
-    """The paper's: a Transformer over the decoder's tokens, trained from nothing."""
+    """Over the decoder's tokens, and trained from nothing. The paper's is a Transformer."""
 
-    def __init__(self, vocabulary: int, width: int, layers: int) -> None:
+    def __init__(
+        self, vocabulary: int, width: int, layers: int, summary: Summary = SummaryTransformer
+    ) -> None:
         super().__init__()
         self.width = width
         self.embedding = nn.Embedding(vocabulary, width)
-        self.transformer = SummaryTransformer(width, layers)
+        self.reader = summary(width, layers)
 
     def forward(self, batch: Batch) -> Tensor:
         return self.encode(batch.sentence_tokens)
@@ -32,7 +34,7 @@ class ScratchWords(nn.Module):
     def encode(self, rows: Sequence[np.ndarray]) -> Tensor:
         """Rows of token ids -> [rows, width]."""
         return _by_length(
-            lambda tokens, mask: self.transformer(self.embedding(tokens), mask),
+            lambda tokens, mask: self.reader(self.embedding(tokens), mask),
             rows,
             self.embedding.weight.device,
         )
@@ -63,18 +65,20 @@ class PretrainedWords(Pretrained):
 
     def forward(self, batch: Batch) -> Tensor:
         sentences = [sentence for document in batch.sentences for sentence in document]
-        # A sentence longer than the encoder's window is read in several, and none of it is cut.
+        return self.encode(sentences, batch.device)
+
+    def encode(self, texts: list[str], device: torch.device) -> Tensor:
+        # A text longer than the encoder's window is read in several, and none of it is cut.
         windows = self.tokenizer(
-            sentences,
+            texts,
             max_length=self.window,
             truncation=True,
             return_overflowing_tokens=True,
             split_special_tokens=True,
         )
-        device = batch.tokens.device
         sums = _by_length(self._sum_and_count, [np.array(ids) for ids in windows.input_ids], device)
-        sentence = torch.tensor(windows.overflow_to_sample_mapping, device=device)
-        totals = sums.new_zeros(len(sentences), self.width + 1).index_add(0, sentence, sums)
+        owner = torch.tensor(windows.overflow_to_sample_mapping, device=device)
+        totals = sums.new_zeros(len(texts), self.width + 1).index_add(0, owner, sums)
         return totals[:, :-1] / totals[:, -1:].clamp(min=1)
 
     def _sum_and_count(self, tokens: Tensor, mask: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from ppl_models.errors import InputError
-from ppl_models.nets.decoder import Decoder
+from ppl_models.nets.decoding import Decoding
 from ppl_models.nets.options import Sampling
 from ppl_models.seeding import derive_seed, seeded
 
@@ -30,7 +30,7 @@ FREE = Script()
 
 @torch.no_grad()
 def write(
-    decoder: Decoder,
+    decoder: Decoding,
     rows: int,
     plans: Plans | None,
     prompt: Tensor,
@@ -41,10 +41,12 @@ def write(
 
     One that ended by itself ends in end-of-text, or in a marker if the script stops there.
     """
-    room = decoder.lm.context - len(prompt) + 1 - len(script.opening)
+    room = decoder.tokenizer.context - len(prompt) + 1 - len(script.opening)
     if room < 1:
         given = "opening" if script.opening else "title"
-        raise InputError(f"The {given} fills the decoder's {decoder.lm.context:,} positions.")
+        raise InputError(
+            f"The {given} fills the decoder's {decoder.tokenizer.context:,} positions."
+        )
     written: list[list[int]] = [[] for _ in range(rows)]
     active = torch.arange(rows, device=prompt.device)
     sentence = torch.zeros_like(active)

@@ -85,7 +85,7 @@ def evaluate(
         table[name].sum().item() for name in ("log_likelihood", "tokens", "bytes")
     )
     return Evaluation(
-        **summed(table, scoring),
+        **summed(table, scoring, has_chain="z_t" in kl_names),
         perplexity=math.exp(-log_p / tokens),
         perplexity_se=perplexity_error(table.log_likelihood.to_numpy(), table.tokens.to_numpy()),
         bits_per_byte=-log_p / size / math.log(2),

@@ -120,7 +120,9 @@ class GMVAERecipe(Recipe):
         with in_mode(model, guide, training=False), seeded(scoring.seed, model.device):
             found = health(model, guide, map(model.collate, parts))
         return VectorScores(
-            **summed(table, scoring, "vector"), **found._asdict(), components=model.sizes.components
+            **summed(table, scoring, "vector", has_chain=False),
+            **found._asdict(),
+            components=model.sizes.components,
         )
 
 

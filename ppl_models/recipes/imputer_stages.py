@@ -20,10 +20,11 @@ from ppl_models.infer.elbo import ELBO
 from ppl_models.infer.mode import frozen_weights
 from ppl_models.regularize.imputer import Imputer
 from ppl_models.seeding import derive_seed, seeded
+from ppl_models.train.feed import Feed
 from ppl_models.train.gmvae import KL_NAMES, gmvae_stage, start_pair, vector_feed
 from ppl_models.train.objective import choose_objective
 from ppl_models.train.options import GMVAETraining, ImputerTraining
-from ppl_models.train.svi import Feed, SVIStage
+from ppl_models.train.svi import SVIStage
 
 _MOST_GMVAE_STEPS = 1000
 _GMVAE_STEPS_A_STEP = 10  # so that a trial of a few steps stays quick

@@ -17,9 +17,10 @@ from ppl_models.recipes.options import Scoring
 from ppl_models.recipes.pair import objective_for, require_pair
 from ppl_models.recipes.recipe import Course, Recipe
 from ppl_models.recipes.scores import Scores, score_groups, summed
+from ppl_models.train.feed import Feed
 from ppl_models.train.kl_weights import kl_weights_for
 from ppl_models.train.options import LinearGaussianTraining, Training
-from ppl_models.train.svi import Feed, SVIStage
+from ppl_models.train.svi import SVIStage
 
 _SCORED_AT_ONCE = 256
 _NO_COMMAND = "The linear-Gaussian model reads no files. Use it from Python."

@@ -24,6 +24,10 @@ class GuideChoice(Settings):
     )
 
 
+class DocumentGuideChoice(GuideChoice):
+    guide: str = Field("document", description="document, or FILE.py:Class")
+
+
 class VectorGuideChoice(GuideChoice):
     guide: str = Field("gmvae", description="gmvae, or FILE.py:Class")
 

@@ -88,11 +88,13 @@ def score_groups(
             return pd.concat(processes.shared_map(score, groups), ignore_index=True)
 
 
-def summed(table: pd.DataFrame, scoring: Scoring, noun: str = "document") -> dict[str, Any]:
+def summed(
+    table: pd.DataFrame, scoring: Scoring, noun: str = "document", has_chain: bool = True
+) -> dict[str, Any]:
     """The fields of `Scores`, and each KL. It warns if any estimate is loose."""
     ess, k, loose = table.ess.median(), table.pareto_k.dropna().median(), table.loose.sum()
     if loose:
-        others = ["smc"] * (scoring.estimator != "smc" and "kl_local" in table) + ["refine"] * (
+        others = ["smc"] * (scoring.estimator != "smc" and has_chain) + ["refine"] * (
             not scoring.refine
         )
         warnings.warn(

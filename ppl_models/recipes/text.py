@@ -1,14 +1,15 @@
-"""The recipe that the models over a pretrained decoder share."""
+"""The recipe that the models that write text share."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import nn
 
 from ppl_models.data.corpus import Corpus, Texts
 from ppl_models.infer.traces import Guide
-from ppl_models.models.options import DecoderOptions, EncoderOptions
+from ppl_models.models.code_model import CodeModel
+from ppl_models.models.options import EncoderOptions
 from ppl_models.models.text_model import TextModel
 from ppl_models.recipes.evaluation import Evaluation, evaluate
 from ppl_models.recipes.guide_lookup import build_guide, find_guide
@@ -19,6 +20,7 @@ from ppl_models.recipes.recipe import Course, Recipe
 from ppl_models.recipes.text_stages import text_stages
 from ppl_models.settings import Settings
 from ppl_models.train.options import Training
+from ppl_models.train.stage import Stage
 
 
 class TextRecipe(Recipe):
@@ -27,24 +29,29 @@ class TextRecipe(Recipe):
     measures = "perplexity"
 
     def __init__(
-        self, model_class: Any, options: type[DecoderOptions], kl_names: dict[str, str]
+        self,
+        model_class: Any,
+        options: type[Settings],
+        kl_names: dict[str, str],
+        choice: type[GuideChoice] = GuideChoice,
+        training: type[Training] = Training,
     ) -> None:
         self.model_class, self.options, self.kl_names = model_class, options, kl_names
-        guide_groups: list[type[Settings]] = [GuideChoice, EncoderOptions] if kl_names else []
+        self.choice, self.training = choice, training
+        guide_groups: list[type[Settings]] = [choice, EncoderOptions] if kl_names else []
         self.groups = [options, *guide_groups]
 
     def build(
         self, settings: Mapping[str, Any], data: Corpus
     ) -> tuple[nn.Module, nn.Module | None]:
-        model = self.model_class(
-            conditional=data.has_titles, **self.options.pick(settings).model_dump()
-        )
+        titled = {} if issubclass(self.model_class, CodeModel) else {"conditional": data.has_titles}
+        model = self.model_class(**titled, **self.options.pick(settings).model_dump())
         return model, self.new_guide(model, settings)
 
     def new_guide(self, model: TextModel, settings: Mapping[str, Any]) -> nn.Module | None:
         if not self.kl_names:
             return None
-        choice = GuideChoice.pick(settings)
+        choice = self.choice.pick(settings)
         # Only those that were set, since a user's guide need not take any.
         options = EncoderOptions.pick(settings).model_dump(exclude_unset=True)
         return build_guide(find_guide(choice.guide), model, options | (choice.guide_options or {}))
@@ -62,14 +69,28 @@ class TextRecipe(Recipe):
         require_pair(guide, self.kl_names)
         given, training, held_out = training_and_validation(model, train, valid, options.valid_size)
         if given.has_titles and not model.conditional:
-            warnings.warn(
-                "The model ignores the titles: it was not built with conditional=True.",
-                stacklevel=4,
+            cause = (
+                f"{model.kind} takes none"
+                if isinstance(model, CodeModel)
+                else "it was not built with conditional=True"
             )
-        stages = text_stages(
+            warnings.warn(f"The model ignores the titles: {cause}.", stacklevel=4)
+        stages = self.stages(model, guide, training, held_out, options, resuming, objective)
+        return Course(stages, describe_data(given, training, held_out, valid is None))
+
+    def stages(
+        self,
+        model: TextModel,
+        guide: Any,
+        training: Corpus,
+        held_out: Corpus,
+        options: Training,
+        resuming: bool,
+        objective: Any,
+    ) -> Sequence[Stage]:
+        return text_stages(
             model, guide, training, held_out, self.kl_names, options, resuming, objective
         )
-        return Course(stages, describe_data(given, training, held_out, valid is None))
 
     def evaluate(
         self, model: TextModel, guide: Guide | None, data: Texts, scoring: Scoring

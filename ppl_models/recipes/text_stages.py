@@ -17,9 +17,10 @@ from ppl_models.nets.lexicon import start_tables
 from ppl_models.nets.pretrained import Pretrained
 from ppl_models.recipes.pair import objective_for
 from ppl_models.seeding import seeded
+from ppl_models.train.feed import Feed
 from ppl_models.train.kl_weights import kl_weights_for
 from ppl_models.train.options import Training
-from ppl_models.train.svi import Feed, SVIStage
+from ppl_models.train.svi import SVIStage
 
 _TOPIC_BATCH_SIZE = 32
 _TOPIC_LEARNING_RATE = 6e-3
@@ -41,7 +42,7 @@ def text_stages(
     objective: Any,
 ) -> list[SVIStage]:
     networks = nn.ModuleList([model] if guide is None else [model, guide])
-    topics = model.decoder.topics
+    topics = getattr(model.decoder, "topics", None)
     if options.topic_steps and topics is None:
         raise InputError("This model has no topic head, so it takes no topic_steps.")
     elbo = objective_for(model, guide, training, kl_names, options, objective)
@@ -49,7 +50,7 @@ def text_stages(
     control = None if options.rate is None else kl_weights_for(options, kl_names, warming=())
 
     def stage(name: str, size: int, warming: Collection[str], rates: Any, **more: Any) -> SVIStage:
-        feed = _feed(model, training, held_out, size)
+        feed = text_feed(model, training, held_out, size)
         # Without the decoder a whole batch takes little memory, unless the encoder is pretrained.
         is_light = name == "topics" and not any(isinstance(m, Pretrained) for m in guide.modules())
         own = options.model_copy(update={"micro_batch_size": None}) if is_light else options
@@ -57,13 +58,14 @@ def text_stages(
         weights = weights if objective is None else None
         return SVIStage(name, model, guide, elbo, feed, kl_names, weights, rates, own, **more)
 
+    pretrained_rate, new_rate = options.peak_rates()
     pretrained = {
-        parameter: options.learning_rate
+        parameter: pretrained_rate
         for part in networks.modules()
         if isinstance(part, Pretrained)
         for parameter in part.parameters()
     }
-    new = dict.fromkeys(networks.parameters(), options.new_learning_rate)
+    new = dict.fromkeys(networks.parameters(), new_rate)
     is_new = not (resuming or model.trained_on or options.freeze_model)
     # Warming up keeps a decoder from giving up on its latents. A frozen one cannot.
     warming = [] if options.freeze_model else list(kl_names)
@@ -118,7 +120,7 @@ def _topic_steps(documents: int, options: Training) -> int:
     return steps if options.steps is None else min(steps, _TOPIC_STEPS_A_STEP * options.steps)
 
 
-def _feed(model: TextModel, training: Corpus, held_out: Corpus, size: int) -> Feed:
+def text_feed(model: TextModel, training: Corpus, held_out: Corpus, size: int) -> Feed:
     tokens = int((model.decoder.tokenizer.token_counts(training) + 1).sum())
     return Feed(
         epoch=lambda seed: model.epoch(training, size, seed),

@@ -37,10 +37,10 @@ class HasLatents(Protocol):
 
 
 @runtime_checkable
-class TakesGuides(Protocol):
-    """relate texts to latents"""
+class HasChain(Protocol):
+    """relate texts to latents for each sentence"""
 
-    def make_encoder(self, **options: Any) -> Any: ...
+    local_dim: int
 
 
 @runtime_checkable
@@ -69,6 +69,11 @@ def require(model: Any, ability: type) -> Any:
     if not isinstance(model, ability):
         raise InputError(f"A model of the kind {model.kind} cannot {ability.__doc__}.")
     return model
+
+
+def require_sentences(model: Any) -> Any:
+    """A model of text, with a latent for each sentence."""
+    return require(require(model, HasChain), HasLatents)
 
 
 @torch.no_grad()

@@ -15,7 +15,7 @@ from ppl_models.data.corpus import Corpus, Texts
 from ppl_models.data.files import append_rows, free_path, writing
 from ppl_models.infer.traces import Guide
 from ppl_models.recipes.options import Drawing
-from ppl_models.runs.abilities import HasLatents, require
+from ppl_models.runs.abilities import require_sentences
 from ppl_models.runs.posterior import Posterior, posterior
 from ppl_models.seeding import derive_seed
 from ppl_models.train.logs import progress_bar
@@ -34,7 +34,7 @@ def encode(
     overwrite: bool,
     progress: bool,
 ) -> None:
-    corpus = require(model, HasLatents).keep(texts)
+    corpus = require_sentences(model).keep(texts)
     processes.require_alike(
         lambda: {**options.model_dump(), "the data's hash": corpus.fingerprint[:16]}
     )

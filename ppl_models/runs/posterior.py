@@ -16,7 +16,7 @@ from ppl_models.infer.moments import Moments, site_moments
 from ppl_models.infer.traces import Guide, run_sites
 from ppl_models.models.priors import MixturePrior
 from ppl_models.recipes.options import Drawing
-from ppl_models.runs.abilities import ModelsVectors, TakesGuides, require, require_guide
+from ppl_models.runs.abilities import HasChain, ModelsVectors, require, require_guide
 from ppl_models.runs.vectors import component_shares
 from ppl_models.runs.views import Shown
 from ppl_models.seeding import seeded
@@ -130,7 +130,7 @@ def mended(value: Any) -> Any:
 
 @torch.no_grad()
 def posterior(model: Any, guide: Guide | None, texts: Texts, options: Drawing) -> Posterior:
-    corpus = require(model, TakesGuides).keep(texts)
+    corpus = require(model, HasChain).keep(texts)
     require_guide(guide)
     found: dict[str, list[Any]] = {name: [None] * len(corpus) for name in ("z_t", "z", "text")}
     with in_mode(model, guide, training=False), seeded(options.seed, model.device):

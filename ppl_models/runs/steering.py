@@ -12,15 +12,25 @@ from ppl_models.data.corpus import Corpus, Texts, as_corpus
 from ppl_models.data.document import Document, normalise
 from ppl_models.errors import InputError, counted
 from ppl_models.infer.mode import in_mode
-from ppl_models.infer.traces import Guide
+from ppl_models.infer.moments import site_moments
+from ppl_models.infer.traces import Guide, run_sites
+from ppl_models.models.arae import ARAE
+from ppl_models.models.code_model import CodeModel
 from ppl_models.models.text_model import Title
 from ppl_models.nets.options import Sampling
 from ppl_models.nets.writing import Script
 from ppl_models.recipes.options import Drawing
-from ppl_models.runs.abilities import Generates, HasLatents, require, require_guide
-from ppl_models.runs.posterior import posterior
+from ppl_models.runs.abilities import (
+    Generates,
+    HasLatents,
+    require,
+    require_guide,
+    require_sentences,
+)
+from ppl_models.runs.posterior import Latent, posterior
 from ppl_models.seeding import seeded
 
+_FOR_MOMENTS = 128  # draws
 _MEANS = Drawing(draws=1, seed=0)
 Keep = Literal["all", "global"]
 Text = str | Document
@@ -83,7 +93,7 @@ def interpolate(
         first, last = (
             model.draw_z_t(1, title)[0]
             if end is None
-            else posterior(model, guide, _titled([end], title), _MEANS).z_t.mean[0].to(model.device)
+            else _means(model, guide, _titled([end], title))[0].to(model.device)
             for end in ends
         )
         z_t = torch.lerp(first, last, torch.linspace(0, 1, n, device=model.device)[:, None])
@@ -102,7 +112,7 @@ def rewrite(
     seed: int | None,
     options: Mapping[str, Any],
 ) -> list[str]:
-    (document,) = require(model, HasLatents).keep(_titled([text], title))
+    (document,) = require_sentences(model).keep(_titled([text], title))
     title = document.title if model.conditional else title
     model.blank_batch(n, title)
     encoding = model.decoder.tokenizer.encoding(document)
@@ -124,16 +134,35 @@ def rewrite(
 
 
 def direction(model: Any, guide: Guide | None, start: Texts, end: Texts) -> Tensor:
-    first, last = (
-        posterior(model, guide, group, _MEANS).z_t.mean.mean(0) for group in (start, end)
-    )
+    first, last = (_means(model, guide, group).mean(0) for group in (start, end))
     return last - first
+
+
+@torch.no_grad()
+def _means(model: Any, guide: Guide | None, texts: Texts) -> Tensor:
+    """[documents, dim]: of z_t, or of a baseline's code."""
+    if not isinstance(model, CodeModel):
+        return posterior(model, guide, texts, _MEANS).z_t.mean
+    with in_mode(model, guide, training=False), seeded(_MEANS.seed, model.device):
+        return torch.cat([_code(model, guide, each).mean for each in model.keep(texts)]).cpu()
+
+
+def _code(model: Any, guide: Guide | None, document: Document) -> Latent:
+    """Its mean and one draw, each [1, code_dim]."""
+    batch = model.collate([document])
+    if isinstance(model, ARAE):
+        code = model.encode(batch)
+        return Latent(code, torch.zeros_like(code), code)
+    site = run_sites(require_guide(guide), batch, _FOR_MOMENTS)[[*model.latent_dims][-1]]
+    return Latent(*site_moments(site), site["value"][0])
 
 
 def _draw_latents(
     model: Any, guide: Guide | None, documents: Sequence[Document]
-) -> tuple[Tensor, list[Tensor]]:
+) -> tuple[Tensor, Any]:
     """One draw from each document's posterior. Each is alone, so a guide need not know padding."""
+    if isinstance(model, CodeModel):
+        return torch.cat([_code(model, guide, each).draws for each in documents]), None
     tracing = pyro.poutine.trace(require_guide(guide))
     draws = [tracing.get_trace(model.collate([document])).nodes for document in documents]
     z_t = torch.cat([nodes["z_t"]["value"] for nodes in draws])

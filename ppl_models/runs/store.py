@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from ppl_models.errors import InputError, first_line
 from ppl_models.hardware import pick_device
 from ppl_models.infer.mode import in_mode
-from ppl_models.nets.pretrained import Pretrained, stored_networks
+from ppl_models.nets.pretrained import Described, stored_networks
 from ppl_models.recipes import recipe_for, recipe_named
 from ppl_models.recipes.guide_lookup import build_guide, installed_guide, installed_name
 from ppl_models.seeding import seeded
@@ -86,7 +86,7 @@ def write_run(
 ) -> None:
     """With `loop`, a checkpoint: its best weights are the ones that load, and it can resume."""
     networks = joined(model, guide)
-    pretrained = {part.source: part for part in networks.modules() if isinstance(part, Pretrained)}
+    pretrained = {part.source: part for part in networks.modules() if isinstance(part, Described)}
     index = {
         "format": FORMAT,
         "versions": {name: version(name) for name in ("ppl-models", "torch", "transformers")},

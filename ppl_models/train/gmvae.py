@@ -8,9 +8,10 @@ import numpy as np
 from ppl_models.data.rows import Rows
 from ppl_models.data.vectors import Epoch, Vectors
 from ppl_models.models.gmvae import GMVAE
+from ppl_models.train.feed import Feed
 from ppl_models.train.kl_weights import kl_weights_for
 from ppl_models.train.options import Training
-from ppl_models.train.svi import Feed, SVIStage
+from ppl_models.train.svi import SVIStage
 
 KL_NAMES = {"w": "kl_w", "z": "kl_z"}
 

@@ -17,7 +17,7 @@ _PROPORTIONAL_GAIN = 1.5
 _LOG_BETA_RANGE = (math.log(0.02), math.log(20))
 _FIRST_BETA = 0.3
 _TOLERANCE = 0.15
-_RATE_SHARES = {"z_t": 0.55, "z": 0.45}
+_RATE_SHARES = {"kl_global": 0.55, "kl_local": 0.45}
 
 
 class KLWeights(Protocol):
@@ -36,13 +36,17 @@ class KLWeights(Protocol):
 
 
 def kl_weights_for(
-    options: Training, sites: Collection[str], warming: Collection[str]
+    options: Training, sites: Mapping[str, str], warming: Collection[str]
 ) -> KLWeights | None:
-    """For one stage, in which the sites in `warming` warm up. None if the objective has no beta."""
+    """For one stage, in which the sites in `warming` warm up. None if the objective has no beta.
+
+    sites: the name of each one's KL.
+    """
     if options.objective != "elbo":
         return None
     if options.rate is not None:
-        return RateControl({site: _RATE_SHARES[site] * options.rate for site in sites})
+        unit = options.rate / sum(_RATE_SHARES[name] for name in sites.values())
+        return RateControl({site: _RATE_SHARES[name] * unit for site, name in sites.items()})
     return Scheduled(options, sites, warming)
 
 

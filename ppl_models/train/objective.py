@@ -14,6 +14,7 @@ from ppl_models.infer.bound import Bound
 from ppl_models.infer.check import checked
 from ppl_models.infer.components import ComponentELBO
 from ppl_models.infer.elbo import ELBO
+from ppl_models.infer.floors import FlooredELBO
 from ppl_models.infer.iwae import IWAE
 from ppl_models.infer.terms import Terms
 from ppl_models.infer.traces import no_guide
@@ -65,6 +66,8 @@ def choose_objective(options: Training, given: Any, kl_names: Mapping[str, str])
         return ComponentELBO(max_plate_nesting=1, **particles)
     levels = {"kl_global": options.free_bits_global, "kl_local": options.free_bits_local}
     floors = {site: levels[name] for site, name in kl_names.items() if name in levels}
+    if options.rate is None and (floor := getattr(options, "free_bits_each", 0)):
+        return FlooredELBO(floor, 1.0, floors, max_plate_nesting=1, **particles)
     return ELBO(1.0, floors, max_plate_nesting=1, **particles)
 
 

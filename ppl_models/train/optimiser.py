@@ -12,6 +12,12 @@ from ppl_models.train.weights import prefixed, under
 
 WEIGHT_DECAY = 0.01
 _MAX_GRADIENT_NORM = 1.0
+_RATE_WARMUP = 0.05  # the share of a stage in which the learning rates rise
+
+
+def rate_factor(progress: float) -> float:
+    """The share of its peak that a learning rate has, this far through a stage."""
+    return min(1.0, 0.1 + progress / _RATE_WARMUP, (1 - progress) / (1 - _RATE_WARMUP))
 
 
 class FusedAdamW(PyroOptim):
@@ -24,6 +30,7 @@ class FusedAdamW(PyroOptim):
         self,
         groups: Iterable[tuple[Mapping[str, nn.Parameter], float]],
         weight_decay: float = WEIGHT_DECAY,
+        betas: tuple[float, float] = (0.9, 0.98),
     ) -> None:
         super().__init__(torch.optim.AdamW, {})
         groups = [(named, rate) for named, rate in groups if named]
@@ -32,7 +39,7 @@ class FusedAdamW(PyroOptim):
             raise InputError("There is nothing to train: no parameter takes a gradient.")
         self.adamw = torch.optim.AdamW(
             [{"params": list(named.values()), "lr": rate, "peak": rate} for named, rate in groups],
-            betas=(0.9, 0.98),
+            betas=betas,
             weight_decay=weight_decay,
             fused=True,
         )

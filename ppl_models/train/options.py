@@ -95,13 +95,18 @@ class Training(Settings):
             raise ValueError(f"{name} is not a setting of this kind of model.")
         return self
 
+    def peak_rates(self) -> tuple[float, float]:
+        """For pretrained weights, and for new ones."""
+        return self.learning_rate, self.new_learning_rate
+
     def changed_objective(self) -> list[str]:
         """The settings of the objective that are not at their defaults."""
         return self._changed(("objective", "particles", *_KL_WEIGHTS))
 
     def _changed(self, names: tuple[str, ...]) -> list[str]:
         fields = type(self).model_fields
-        return [name for name in names if getattr(self, name) != fields[name].default]
+        present = (name for name in names if name in fields)
+        return [name for name in present if getattr(self, name) != fields[name].default]
 
 
 def _default(name: str, value: object) -> Any:
@@ -110,6 +115,35 @@ def _default(name: str, value: object) -> Any:
     field: Any = Field(value, description=about.description)
     field.metadata = about.metadata
     return field
+
+
+class OptimusTraining(Training):
+    # Checkpointed layers drop their cache, which holds the memory.
+    unused = ("topic_steps", "free_bits_local", "gradient_checkpointing")
+    kl_cycles: int = _default("kl_cycles", 4)
+    free_bits_each: float = Field(
+        0.5, ge=0, description="nats below which the KL of each dimension is not pushed"
+    )
+
+
+class HVAETraining(Training):
+    unused = ("new_learning_rate", "topic_steps")
+    batch_size: int = _default("batch_size", 16)
+    learning_rate: float = Field(3e-3, gt=0, description="the peak")
+
+    def peak_rates(self) -> tuple[float, float]:
+        """A guide may bring a pretrained encoder, which the LSTMs' rate would wreck."""
+        return min(self.learning_rate, Training.parse({}).learning_rate), self.learning_rate
+
+
+class ARAETraining(Training):
+    unused = (
+        *("new_learning_rate", "topic_steps", "rate", "objective", "particles", "beta"),
+        *("kl_warmup", "kl_cycles", "free_bits_global", "free_bits_local", "freeze_model"),
+        *("skip_check", "micro_batch_size", "gradient_checkpointing"),
+    )
+    batch_size: int = _default("batch_size", 16)
+    learning_rate: float = Field(3e-3, gt=0, description="the peak")
 
 
 class LinearGaussianTraining(Training):
@@ -155,7 +189,7 @@ class Seq2SeqTraining(ImputerTraining):
     masking: Policy = Field("b1", description=ImputerTraining.model_fields["masking"].description)
 
 
-_KL_WEIGHTS = ("rate", "beta", "kl_cycles", "free_bits_global", "free_bits_local")
+_KL_WEIGHTS = ("rate", "beta", "kl_cycles", "free_bits_global", "free_bits_local", "free_bits_each")
 BUDGETS = ("steps", "epochs", "minutes")
 MAY_CHANGE_ON_RESUME = (
     *BUDGETS,

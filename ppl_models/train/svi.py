@@ -1,12 +1,11 @@
 """The stage that trains a model and its guide with Pyro's SVI."""
 
 import math
-import operator
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
-from itertools import chain, count, islice
+from itertools import chain
 from typing import Any, NamedTuple
 
 import pyro
@@ -21,23 +20,12 @@ from ppl_models.infer.elbo import ELBO
 from ppl_models.infer.mode import in_mode
 from ppl_models.nets.precision import allow_precision
 from ppl_models.seeding import derive_seed, seeded
+from ppl_models.train.feed import Feed
 from ppl_models.train.kl_weights import KLWeights
 from ppl_models.train.objective import Objective
-from ppl_models.train.optimiser import WEIGHT_DECAY, FusedAdamW
+from ppl_models.train.optimiser import WEIGHT_DECAY, FusedAdamW, rate_factor
 from ppl_models.train.options import Training
 from ppl_models.train.weights import prefixed, under
-
-_RATE_WARMUP = 0.05  # the share of a stage in which the learning rates rise
-
-
-class Feed(NamedTuple):
-    """A stage's data, as lists of documents. The model's `collate` makes batches of them."""
-
-    epoch: Callable[[int], Any]  # from a seed; it has a length, and can be iterated
-    valid: Sequence[Any]
-    typical_tokens: float  # in a batch, on average
-    size: Callable[[Any], int] = len  # of a list
-    cut: Callable[[Any, slice], Any] = operator.getitem
 
 
 class Part(NamedTuple):
@@ -92,14 +80,11 @@ class SVIStage:
         self.on_begin(step)
 
     def batches(self, start: int) -> Iterator[list[Part]]:
-        first, done = divmod(start, self.steps_per_epoch)
-        for number in count(first):
-            groups = self.feed.epoch(derive_seed(self.options.seed, "epoch", number))
-            yield from map(self._own_parts, islice(groups, done * (number == first), None))
+        groups = self.feed.from_step(start, self.steps_per_epoch, self.options.seed)
+        return map(self._own_parts, groups)
 
     def schedule(self, step: int, progress: float) -> None:
-        rise = 0.1 + progress / _RATE_WARMUP
-        self.optimiser.scale_rates(min(1.0, rise, (1 - progress) / (1 - _RATE_WARMUP)))
+        self.optimiser.scale_rates(rate_factor(progress))
         if isinstance(elbo := self.objective.elbo, ELBO):
             elbo.step = step
             if self.kl_weights is not None:

@@ -1,0 +1,45 @@
+"""What scoring and writing ask of any decoder."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from torch import Tensor, nn
+
+from ppl_models.data.tokenizer import Tokenizer
+
+
+class Decoding(nn.Module, ABC):
+    """p(tokens | plans, prompt). The marker's id is the one after the vocabulary's last."""
+
+    def __init__(self, tokenizer: Tokenizer, vocabulary: int, has_markers: bool) -> None:
+        super().__init__()
+        self.tokenizer, self.vocabulary, self.has_markers = tokenizer, vocabulary, has_markers
+        self.marker = vocabulary
+
+    @abstractmethod
+    def token_log_probs(
+        self, tokens: Tensor, plans: Tensor | None, prompt: Tensor, prompt_mask: Tensor
+    ) -> Tensor:
+        """log p of each token given those before it; 0 after the first end-of-text.
+
+        tokens, result: [rows, positions]; plans: [rows, sentences, plan_dim];
+        prompt, prompt_mask: [rows, prompt positions].
+        """
+
+    @abstractmethod
+    def next_log_probs(self, new: Tensor, plan: Tensor | None, cache: Any) -> tuple[Tensor, Any]:
+        """One step of writing: [rows, choices] log-probabilities, and the cache.
+
+        new: [rows, positions], the prompt at first and then one token; plan: [rows, plan_dim];
+        cache: None at first. Its `reorder_cache(rows)` keeps those rows.
+        """
+
+
+def count_before(flags: Tensor) -> Tensor:
+    return flags.cumsum(-1) - flags.long()
+
+
+def select(vectors: Tensor, index: Tensor) -> Tensor:
+    """vectors[row, index[row, position]]. An index past the end is padding, and takes the last."""
+    index = index.clamp(max=vectors.shape[1] - 1)
+    return vectors.gather(1, index[..., None].expand(-1, -1, vectors.shape[-1]))
