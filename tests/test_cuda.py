@@ -8,7 +8,7 @@ import torch
 
 import ppl_models as ppl
 from helpers import SMALL_GUIDE, batch_of, blobs, same_weights, shake, snapshot, stories
-from ppl_models.guides import Exact, Flow, GMVAEGuide, LowRank, MeanField, Structured
+from ppl_models.guides import DocumentGuide, Exact, Flow, GMVAEGuide, LowRank, MeanField, Structured
 from ppl_models.infer.traces import run_sites
 
 pytestmark = [
@@ -73,6 +73,16 @@ def test_the_plain_decoder_scores_and_writes_as_on_the_cpu(make_pair, tmp_path):
     assert other.evaluate(texts).perplexity == pytest.approx(one.evaluate(texts).perplexity, 1e-4)
     greedy = {"temperature": 0, "max_length": 12}
     assert other.generate(**greedy) == one.generate(**greedy)
+
+
+@pytest.mark.parametrize("model_class", [ppl.Optimus, ppl.HVAE, ppl.ARAE])
+def test_a_baseline_trains_and_writes_as_on_the_cpu(decoder, tmp_path, model_class):
+    model = model_class(decoder)
+    guide = None if model_class is ppl.ARAE else DocumentGuide(model, encoder="cnn")
+    run = ppl.fit(model, guide, stories(40), steps=20, out=tmp_path / "run", **QUIET)
+    codes, greedy = torch.randn(2, model.code_dim), {"temperature": 0, "max_length": 4}
+    on_cpu = ppl.load(tmp_path / "run", device="cpu")
+    assert run.decode(codes, **greedy) == on_cpu.decode(codes, **greedy)
 
 
 def test_a_run_goes_on_from_one_device_to_the_other(make_pair, tmp_path):

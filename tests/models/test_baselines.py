@@ -193,6 +193,18 @@ def test_the_commands_work_and_a_run_resumes_exactly(tmp_path, command, decoder,
         assert '"is"' in command("evaluate", folder, data, "--estimator", "smc", fails=True)
 
 
+@pytest.mark.parametrize("model_class", SIZES)
+def test_bfloat16_gives_nearly_the_same_loss(llama, model_class):
+    settings = {"steps": 1, "valid_size": 0, "device": "cpu"}
+    exact, rounded = (
+        ppl.fit(*pair(model_class, llama), stories(8), precision=name, **settings).history[0][
+            "loss"
+        ]
+        for name in ("float32", "bfloat16")
+    )
+    assert rounded != exact and rounded == pytest.approx(exact, rel=0.01)
+
+
 def test_a_users_guide_trains_hvae(decoder):
     class TopDown(EncoderGuide):
         def __init__(self, model):

@@ -1,0 +1,80 @@
+"""What is measured of a trained run. Each result is plain JSON."""
+
+from typing import Any
+
+import numpy as np
+import pyro
+import torch
+from ngrams import KneserNey, components, mixing_weights
+from plan import Preset
+from sklearn.feature_extraction.text import TfidfVectorizer
+
+import ppl_models as ppl
+
+_STOPS = 5  # texts along an interpolation
+_SHOWN = 2
+
+
+def likelihood(run: ppl.Run, test: ppl.Corpus, preset: Preset) -> dict[str, list[float]]:
+    table = run.evaluate(test[: preset.tested], particles=preset.particles).per_document
+    columns = ["tokens", "log_likelihood", "elbo", "kl_global", "kl_local", "ess"]
+    return table[columns].round(3).to_dict("list")
+
+
+@torch.no_grad()
+def mixture(run: ppl.Run, parts: list[ppl.Corpus], preset: Preset) -> dict[str, Any]:
+    """The counts are those of all training documents, and the weights are fitted on validation."""
+    model, (train, valid, test) = run.model, parts
+    decoder = model.decoder
+    ngrams = KneserNey([*map(model.marked, train)], decoder.vocabulary, decoder.tokenizer.end)
+
+    def probabilities(document: Any) -> np.ndarray:
+        batch = model.collate([document])
+        site = pyro.poutine.trace(model).get_trace(batch).nodes["tokens"]
+        own = site["fn"].token_log_probs(batch.tokens)[0].cpu().double().exp().numpy()
+        return components(ngrams, model.marked(document), own)
+
+    weights = mixing_weights(np.hstack([*map(probabilities, valid[: preset.validated])]))
+    scored = [np.log(weights @ probabilities(each)) for each in test[: preset.tested]]
+    return {
+        "weights": weights.round(4).tolist(),
+        "tokens": [len(each) for each in scored],
+        "log_likelihood": [round(each.sum(), 3) for each in scored],
+    }
+
+
+def writing(run: ppl.Run, test: ppl.Corpus, preset: Preset) -> list[dict[str, Any]]:
+    """BLEU at each temperature, with no top-k, so that the temperature acts alone."""
+    found, references = [], test[preset.written :]  # the others stand for held-out text
+    for temperature in preset.temperatures:
+        options = {"temperature": temperature, "top_k": 0, "max_length": preset.max_length}
+        texts = run.generate(preset.written, seed=0, **options)
+        found.append({"temperature": temperature, **ppl.bleu(texts, references), "first": texts[0]})
+    return found
+
+
+def interpolation(run: ppl.Run, test: ppl.Corpus, preset: Preset) -> dict[str, Any]:
+    """`leanings`: at each stop between two documents, the cosine to the end less the start's."""
+    vectors, options = _tf_idf(test), {"n": _STOPS, "max_length": preset.max_length}
+    leanings = []
+    for pair in range(preset.pairs):
+        ends = test[2 * pair : 2 * pair + 2]
+        cosines = (
+            vectors(run.interpolate(*ends, seed=pair, **options)) @ vectors(ends.texts).T
+        ).toarray()
+        leanings.append((cosines[:, 1] - cosines[:, 0]).round(4).tolist())
+    return {"leanings": leanings, "texts": run.interpolate(seed=0, **options)}
+
+
+def titles(run: ppl.Run, test: ppl.Corpus, preset: Preset) -> dict[str, Any]:
+    """`first` is whether a text is nearer to its title's own document than to the others'."""
+    sources, vectors = test[: preset.titles], _tf_idf(test)
+    given = [each.title for each in sources]
+    texts = run.generate(len(given), title=given, seed=0, max_length=preset.max_length)
+    cosines = (vectors(texts) @ vectors(sources.texts).T).toarray()
+    first = (cosines >= cosines.diagonal()[:, None]).sum(1) == 1
+    return {"first": first.tolist(), "titles": given[:_SHOWN], "texts": texts[:_SHOWN]}
+
+
+def _tf_idf(corpus: ppl.Corpus) -> Any:
+    return TfidfVectorizer(sublinear_tf=True, stop_words="english").fit(corpus.texts).transform
