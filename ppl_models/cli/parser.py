@@ -41,7 +41,8 @@ from ppl_models.train.options import (
 )
 
 _DATA = (
-    "a .jsonl, .csv, .tsv, .parquet or .txt file (or .gz), a folder of .txt, or a prepared corpus"
+    "a .jsonl, .json, .csv, .tsv, .xlsx, .parquet or .txt file (or .gz), a folder of .txt, or a "
+    "prepared corpus"
 )
 _BASELINES: dict[str, tuple[type[Settings], ...]] = {
     "optimus": (OptimusOptions, DocumentGuideChoice, OptimusTraining),

@@ -37,13 +37,16 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
     config, backend = load_description(DecoderOptions.pick(given).decoder)
     tokenizer, fingerprint = Tokenizer(backend, context_length(config)), Fingerprint()
     skipped: list[Skip] = []
-    rows, digests, sizes = [], [], Counter[str]()
+    rows: list[int] = []
+    digests: list[int] = []
+    sizes = Counter[str]()
     kept = _documents(tokenizer.sift(map(fingerprint.add, records), titles, lengths), skipped)
     with nullcontext() if out is None else writing_prepared(out, tokenizer.fingerprint) as file:
         for block in blocks(kept):
             for document in block:
+                # The pieces of a document go to the same part as its first.
+                digests.append(digests[-1] if rows[-1:] == [document.row] else document.digest)
                 rows.append(document.row)
-                digests.append(document.digest)
                 tokens, _, breaks, _ = tokenizer.encoding(document)
                 sizes.update(documents=1, sentences=len(breaks) + 1, tokens=len(tokens) + 1)
             if file is not None:

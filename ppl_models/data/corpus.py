@@ -14,10 +14,11 @@ import numpy as np
 import pandas as pd
 
 from ppl_models.data.document import Document, Skip
-from ppl_models.data.formats import Record, read_records
+from ppl_models.data.formats import read_records
 from ppl_models.data.options import Reading
 from ppl_models.data.prepared import StoredDocuments, is_prepared, read_prepared
 from ppl_models.data.records import to_documents
+from ppl_models.data.sources import Record
 from ppl_models.errors import InputError, counted
 
 
@@ -55,7 +56,7 @@ class Corpus(Sequence[Document]):
     def read(cls, path: str | os.PathLike[str], text_field: str = "text", **options: Any) -> Self:
         """Read a file, a folder of .txt files or a prepared corpus.
 
-        The options are `title_field`, `encoding`, `separator`, `no_quotes` and `part`.
+        The options are `title_field`, `encoding`, `separator`, `no_quotes`, `sheet` and `part`.
         """
         reading = Reading.parse({"text_field": text_field, **options})
         path = Path(path).expanduser()

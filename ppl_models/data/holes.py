@@ -81,6 +81,8 @@ class HoleTokenizer:
         for at in range(0, len(new), _BLOCK):
             self._learn(new[at : at + _BLOCK])
         lengths, kept, skipped = lengths or Lengths.parse({}), [], list(corpus.skipped)
+        if lengths.split_long:
+            raise InputError("split_long is for models with a decoder, and this one fills holes.")
         for document in corpus:
             count = self.room + 1 if self.is_huge(document.text) else len(self.tokens(document))
             if count > self.room:

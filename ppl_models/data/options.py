@@ -13,18 +13,21 @@ Policy = Literal["low", "medium", "high", "disrupted", "b1", "b2"]
 class Reading(Settings):
     text_field: str = Field("text", description="the column that holds the text")
     title_field: str | None = Field(None, description="the column that holds the title")
-    encoding: str = Field("utf-8", description="of text files, such as cp1252 or utf-16")
+    encoding: str | None = Field(None, description="of text files, if not Unicode: cp1252, say")
     separator: str | None = Field(
-        None, description="between a table's cells, if not a comma (.csv) or a tab (.tsv)"
+        None, description="between a table's cells, if its header does not show it"
     )
     no_quotes: bool = Field(False, description="quote marks in a table are ordinary text")
+    sheet: str | None = Field(None, description="of a workbook, if several have the text's column")
     part: Literal["train", "valid", "test", "all"] | None = Field(
         None, description="which part of a corpus that was prepared with --split"
     )
 
     @field_validator("encoding")
     @classmethod
-    def _known_encoding(cls, name: str) -> str:
+    def _known_encoding(cls, name: str | None) -> str | None:
+        if name is None:
+            return None
         try:
             "a".encode(name)
         except LookupError:
@@ -44,6 +47,9 @@ class Reading(Settings):
 class Lengths(Settings):
     min_tokens: int | None = Field(None, ge=0, description="skip documents with fewer tokens")
     max_tokens: int | None = Field(None, ge=1, description="skip documents with more tokens")
+    split_long: bool = Field(
+        False, description="split a document that is too long between sentences, and do not skip it"
+    )
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:

@@ -7,7 +7,8 @@ from typing import Any
 import pandas as pd
 
 from ppl_models.data.document import Document, Skip, normalise
-from ppl_models.data.formats import Record, find_column
+from ppl_models.data.sources import Record
+from ppl_models.data.tables import find_column
 from ppl_models.errors import InputError
 
 _SURROGATE = re.compile("[\ud800-\udfff]")

@@ -11,9 +11,10 @@ import pyarrow.parquet
 
 from ppl_models.data.corpus import Corpus
 from ppl_models.data.files import free_path, writing
-from ppl_models.data.formats import find_column, read_records
+from ppl_models.data.formats import read_records
 from ppl_models.data.options import Reading
 from ppl_models.data.prepared import is_prepared
+from ppl_models.data.tables import find_column
 from ppl_models.errors import InputError, first_line
 
 _SUFFIXES = (".jsonl", ".csv", ".tsv", ".parquet", ".txt")

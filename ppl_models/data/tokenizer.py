@@ -12,6 +12,7 @@ import numpy as np
 from ppl_models.data.corpus import Corpus
 from ppl_models.data.document import Document, Encoding, Skip, blocks
 from ppl_models.data.options import Lengths
+from ppl_models.data.pieces import pieces
 from ppl_models.data.prepared import StoredDocuments
 from ppl_models.data.sentences import sentence_breaks
 from ppl_models.errors import InputError, counted
@@ -57,8 +58,13 @@ class Tokenizer:
         """The documents that fit the decoder and `lengths`. The others join `skipped`."""
         if not self._has_stored(corpus):  # new tokens are kept in memory, with their documents
             corpus = Corpus._of(iter(corpus), corpus.skipped)
+        lengths = lengths or Lengths.parse({})
+        if lengths.split_long:
+            split = [*self.sift(corpus, titles, lengths)]
+            skips = corpus.skipped + [each for each in split if isinstance(each, Skip)]
+            return Corpus._of((each for each in split if isinstance(each, Document)), skips)
         kept, skipped = [], list(corpus.skipped)
-        for at, item in enumerate(self.sift(corpus, titles, lengths or Lengths.parse({}))):
+        for at, item in enumerate(self.sift(corpus, titles, lengths)):
             if isinstance(item, Skip):
                 skipped.append(item)
             else:
@@ -75,7 +81,7 @@ class Tokenizer:
             if new := [d for d in documents if self.fingerprint not in d.encodings]:
                 foreign |= any(document.encodings for document in new)
                 altered += self._encode(new)
-            for item in block:
+            for item in self._split(block, titles, lengths) if lengths.split_long else block:
                 reason = isinstance(item, Document) and self._reason_to_skip(item, titles, lengths)
                 yield Skip(item.row, reason) if reason else item
         if foreign:
@@ -101,19 +107,34 @@ class Tokenizer:
     def _huge(self, document: Document) -> bool:
         return len(document.text) > self._most_characters
 
+    def _split(
+        self, items: Iterable[Document | Skip], titles: bool, lengths: Lengths
+    ) -> Iterator[Document | Skip]:
+        def too_long(document: Document) -> bool:
+            most = lengths.max_tokens or self.context
+            return self._overflows(document, titles) or len(self.encoding(document).tokens) > most
+
+        for item in items:
+            is_long = isinstance(item, Document) and too_long(item)
+            yield from pieces(cast(Document, item), too_long) if is_long else [item]
+
+    def _overflows(self, document: Document, titles: bool) -> bool:
+        if self._huge(document):
+            return True
+        # Markers count for a model without them too, so that all models keep the same documents.
+        tokens, _, breaks, _ = self.encoding(document)
+        return len(self.prompt(document, titles)) + len(tokens) + len(breaks) > self.context
+
     def _reason_to_skip(self, document: Document, titles: bool, lengths: Lengths) -> str | None:
         too_long = f"too long for the decoder's {self.context:,} positions"
         if self._huge(document):
             return too_long
-        tokens, _, breaks, _ = self.encoding(document)
+        tokens = self.encoding(document).tokens
         if reason := lengths.reason_to_skip(len(tokens)):
             return reason
         if self.end in tokens:
             return "beyond what the tokenizer can spell"
-        # Markers count for a model without them too, so that all models keep the same documents.
-        if len(self.prompt(document, titles)) + len(tokens) + len(breaks) > self.context:
-            return too_long
-        return None
+        return too_long if self._overflows(document, titles) else None
 
     def _encode(self, documents: Sequence[Document]) -> int:
         """Give each document its encoding. Returns how many do not decode to their text."""

@@ -146,7 +146,7 @@ class GMVAE(nn.Module):
 
     def fitting(self, vectors: Any, lengths: Lengths | None = None) -> Vectors:
         if lengths is not None and lengths.model_fields_set:
-            raise InputError("Vectors have no tokens, so they take no min_tokens or max_tokens.")
+            raise InputError("Vectors have no tokens, so they take no limits on their length.")
         return self.keep(vectors)
 
     def batches(self, vectors: Any, size: int = 256, *, seed: int = 0) -> Iterator[Rows]:

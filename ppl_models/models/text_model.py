@@ -72,7 +72,8 @@ class TextModel(nn.Module):
     def keep(self, corpus: Texts, **lengths: int) -> Corpus:
         """The documents that this model can take. It warns of the others.
 
-        `min_tokens` and `max_tokens` narrow them further.
+        `min_tokens` and `max_tokens` narrow them further. With `split_long`, one that is too long
+        is split between sentences.
         """
         kept = self.fitting(corpus, Lengths.parse(lengths))
         report_skipped(kept)

@@ -2,7 +2,9 @@ import csv
 import gzip
 import io
 import json
+from unittest import mock
 
+import openpyxl
 import pandas as pd
 import pytest
 from hypothesis import given
@@ -31,7 +33,27 @@ def parquet():
     return pd.DataFrame({"id": list("01234"), "text": TEXTS}).to_parquet()
 
 
+def workbook(**sheets):
+    book = openpyxl.Workbook()
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(row)
+    book.save(out := io.BytesIO())
+    return out.getvalue()
+
+
+CELLS = [["id", "Text"], *enumerate(TEXTS)]
+OBJECTS = [json.loads(line) for line in LINES.splitlines()]
 FORMS = {
+    "array.json": (json.dumps(OBJECTS), {}),
+    "indented.JSON": (("\n " + json.dumps(OBJECTS, indent=2)).encode("utf-16"), {}),
+    "a.xlsx": (workbook(Data=CELLS), {}),
+    "titled.XLSX": (workbook(Notes=[["Read me"]], Data=[["Export"], [], *CELLS]), {}),
+    "sheets.xlsx": (workbook(Old=CELLS[:2], New=CELLS), {"sheet": "new"}),
+    "german.csv": ("sep=;\nTexts, 2024;\n" + table(delimiter=";", quoting=csv.QUOTE_ALL), {}),
+    "tabs.csv": (table(delimiter="\t").encode("utf-16-be"), {}),
+    "commas.tsv": (table(), {}),
     "a.jsonl": (LINES, {}),
     "yelp.json": (LINES, {}),
     "a.jsonl.gz": (gzip.compress(LINES.encode()), {}),
@@ -46,9 +68,10 @@ FORMS = {
     "titled.csv": ("My export,\n\n" + table(), {}),
     "gaps.csv": (table().replace("\r\n", "\r\n,\r\n\r\n"), {}),
     "body.csv": (table(["id", "body"]), {"text_field": "body"}),
-    "semicolons.csv": (table(delimiter=";"), {"separator": ";"}),
+    "semicolons.csv": (table(delimiter=";"), {}),
+    "colons.csv": (table(delimiter=":"), {"separator": ":"}),
     "windows.csv": (table().encode("cp1252"), {"encoding": "cp1252"}),
-    "wide.tsv": (table(delimiter="\t").encode("utf-16"), {"encoding": "utf-16"}),
+    "wide.tsv": (table(delimiter="\t").encode("utf-16"), {}),
 }
 
 
@@ -66,17 +89,27 @@ def test_every_form_gives_the_same_documents(tmp_path, name):
 FAULTS = {
     "column.csv": (table(["id", "body"]), r'no column "text" \(it has: id, body\).*--text-field'),
     "column.jsonl": ('{"id": 1, "body": "a"}', r'no column "text" \(it has: id, body\)'),
-    "semicolons.csv": ("id;text\n1;a\n", "--separator"),
+    "colons.csv": ("id:text\n1:a\n", "--separator"),
+    "both.csv": ("id,name;text\n1;a\n", "no column"),
+    "titled.csv": ("Export\nid,body\n1,a\n", r"line 2 has no column .*it has: id, body"),
+    "sheets.xlsx": (workbook(Old=CELLS, New=CELLS), "sheets Old, New. Pass --sheet"),
+    "column.xlsx": (workbook(Data=[["id", "body"]]), r"row 1 has no column .*it has: id, body"),
+    "fake.xlsx": ("text", "cannot be read"),
+    "comma.json": ('[{"text": "a"},\n{"text": "b"}\n{"text": "c"}]', "line 3 is not JSON"),
+    "inner.json": ('[{"text": "a"},\n{"id": 1,\n"text": b}]', "line 3 is not JSON"),
+    "cut.json": ('[{"text": "a"},\n', "line 2 is not JSON"),
+    "two.json": ('[{"text": "a"}]\n[{"text": "b"}]', "line 2 goes on after"),
+    "nested.json": ('[{"text": "a", "x": ' + "[" * 100 + "]" * 100 + "}]", "100 levels"),
     "late.csv": ("body\nfirst\nText\nlast\n", 'no column "text"'),
     "twice.csv": ("text,text\na,b\n", 'two columns named "text"'),
     "comma.csv": ("id,text\n1,fine\n2,one, two\n", "line 3 has 3 cells"),
     "quote.tsv": ('id\ttext\n1\tfine\n2\t"open\n3\tlost\n', "line 3 .*--no-quotes"),
     "broken.jsonl": ('{"text": "a"}\n\n{"text": \n', "line 3 is not JSON"),
-    "deep.jsonl": ("[" * 100_000, "line 1 is not JSON"),
+    "deep.jsonl": ("[" * 100_000, "line 1 is nested over"),
     "list.jsonl": ('["a"]', "line 1 is not an object"),
     "number.jsonl": ('{"text": 7}', 'line 1: "text" is of type int'),
     "windows.txt": ("Café".encode("cp1252"), "--encoding"),
-    "wide.txt": ("plain".encode("utf-16-le"), "--encoding"),
+    "wide.txt": ("日本語\nplain".encode("utf-16-le"), "--encoding"),
     "cut.jsonl.gz": (gzip.compress(LINES.encode())[:-20], "cannot be read"),
     "fake.parquet": ("text", "cannot be read"),
     "a.docx": ("text", "not of a known format"),
@@ -88,6 +121,34 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, name):
     content, message = FAULTS[name]
     with pytest.raises(InputError, match=f"{name}.*{message}"):
         read(tmp_path, name, content)
+
+
+HUGE = "a" * 10_000_001
+LARGE = {
+    "a.txt": lambda: "Fine.\n" + HUGE,
+    "a.jsonl": lambda: json.dumps({"text": HUGE}),
+    "a.json": lambda: json.dumps(["Fine.", HUGE]),
+    "longer.json": lambda: json.dumps([HUGE * 3]),
+    "numbers.json": lambda: '[{"x": [' + "1234567," * 3_000_000,
+    "a.csv": lambda: 'text\n"' + ("a" * 999 + "\n") * 10_001,
+    "a.parquet": lambda: pd.DataFrame({"text": [HUGE]}).to_parquet(),
+}
+
+
+@pytest.mark.parametrize("name", LARGE)
+def test_a_record_past_the_limit_is_refused(tmp_path, name):
+    with pytest.raises(InputError, match="over the limit of 10,000,000 characters"):
+        read(tmp_path, name, LARGE[name]())
+
+
+@given(st.lists(st.text('a ",]\n', min_size=1, max_size=3), max_size=12), st.integers(0, 30))
+def test_an_array_is_read_whole_through_a_small_window(tmp_path_factory, texts, indent):
+    content = json.dumps(
+        [{"text": f"<{text}>"} for text in texts], separators=(" " * indent + ",", ":")
+    )
+    with mock.patch("ppl_models.data.json_records.MOST_CHARACTERS", 20):
+        corpus = read(tmp_path_factory.mktemp("array"), "a.json", content)
+    assert corpus.texts == [f"<{text}>" for text in texts]
 
 
 def test_rows_that_stray_quotes_join_are_reported(tmp_path):

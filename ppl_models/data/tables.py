@@ -1,0 +1,169 @@
+"""Records from rows of cells under a header: CSV, TSV and Excel."""
+
+import csv
+import re
+import warnings
+import zipfile
+from collections.abc import Iterable, Iterator
+from contextlib import closing, suppress
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import openpyxl
+from openpyxl.utils.escape import unescape
+
+from ppl_models.data.options import Reading
+from ppl_models.data.sources import MOST_CHARACTERS, Record, extension, lines, opened, too_large
+from ppl_models.errors import InputError
+
+MOST_WORKBOOK_BYTES = 500_000_000  # unpacked. Its strings are all in memory at once
+_HEAD = 20  # rows among which the header is
+Row = tuple[str, list[str]]  # its place, and its cells
+
+
+def find_column(wanted: str, columns: Iterable[str]) -> str | None:
+    """The column named `wanted`, or else the only one that differs by case or outer spaces."""
+    alike = [name for name in columns if name.strip().casefold() == wanted.strip().casefold()]
+    if wanted in alike:
+        return wanted
+    return alike[0] if len(alike) == 1 else None
+
+
+def delimited(path: Path, reading: Reading) -> Iterator[Record]:
+    return _records(_delimited_rows(path, reading), reading)
+
+
+def workbook(path: Path, reading: Reading) -> Iterator[Record]:
+    # A damaged workbook raises whatever its XML happens to cause.
+    with opened(path, Exception) as file:
+        if sum(part.file_size for part in zipfile.ZipFile(file).infolist()) > MOST_WORKBOOK_BYTES:
+            raise InputError(
+                f"{path} unpacks to over the limit of {MOST_WORKBOOK_BYTES:,} bytes for a "
+                "workbook. Save it as CSV."
+            )
+        with closing(openpyxl.load_workbook(file, read_only=True, data_only=True)) as book:
+            yield from _records(_sheet_rows(path, _sheet(path, book, reading)), reading)
+
+
+def _records(rows: Iterator[Row], reading: Reading) -> Iterator[Record]:
+    header = _header(rows, reading)
+    for place, row in rows:
+        if _filled(row[len(header) :]):
+            raise InputError(
+                f"{place} has {len(row)} cells, and the header has {len(header)}. "
+                "Put quote marks around a text that holds the separator."
+            )
+        cells = row + [""] * (len(header) - len(row))
+        yield Record(place, dict(zip(header, cells, strict=False)))
+
+
+def _header(rows: Iterator[Row], reading: Reading) -> list[str]:
+    """The first row with the text's column. Any above it have fewer cells, and so are titles."""
+    above: list[Row] = []
+    for place, row in islice(rows, _HEAD):
+        if find_column(reading.text_field, row) is not None:
+            if any(_filled(title) >= _filled(row) for _, title in above):
+                break
+            named = [name for name in row if name.strip()]
+            if twice := sorted({name for name in named if named.count(name) > 1}):
+                raise InputError(f'{place} has two columns named "{twice[0]}". Rename one.')
+            # Columns with no name would otherwise take each other's place.
+            return [f"Unnamed: {at}" if name in row[:at] else name for at, name in enumerate(row)]
+        above.append((place, row))
+    if not above:
+        return []
+    place, widest = max(above[:3], key=lambda row: _filled(row[1]))
+    advice = "Pass --text-field with one of those."
+    if len(widest) == 1:
+        advice = (
+            "Pass --text-field with that name, or --separator if the cells are separated by "
+            "another character. A header of one column must be the first row."
+        )
+    names = ", ".join(widest)[:300]
+    raise InputError(f'{place} has no column "{reading.text_field}" (it has: {names}). {advice}')
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _separator(path: Path, head: list[str], reading: Reading) -> str:
+    """The extension's, unless the header has none of those and does have another."""
+    usual = "\t" if extension(path) == ".tsv" else ","
+    name = re.compile(rf'(?:^|[,;\t|])[ "]*{re.escape(reading.text_field)}[ "]*(?:[,;\t|]|$)', re.I)
+    header = next((line for line in head if name.search(line)), usual)
+    with suppress(csv.Error):  # one column
+        return usual if usual in header else csv.Sniffer().sniff(header[:4096], ",;\t|").delimiter
+    return usual
+
+
+def _delimited_rows(path: Path, reading: Reading) -> Iterator[Row]:
+    source, line, size = lines(path, reading), 1, 0
+    head = list(islice(source, 2 * _HEAD))
+
+    def limited() -> Iterator[str]:  # a row may have many lines
+        nonlocal size
+        for text in chain(head, source):
+            if (size := size + len(text)) > MOST_CHARACTERS:
+                raise InputError(f"{too_large(f'{path}, line {line}')} Is a quote left open?")
+            yield text
+
+    csv.field_size_limit(2**31 - 1)  # the default refuses a cell of 131,072 characters
+    rows = csv.reader(
+        limited(),
+        delimiter=reading.separator or _separator(path, head, reading),
+        quoting=csv.QUOTE_NONE if reading.no_quotes else csv.QUOTE_MINIMAL,
+        strict=True,  # otherwise a quote mark that is never closed swallows the rows after it
+    )
+    suspect = rows.dialect.delimiter == "\t"
+    try:
+        for row in rows:
+            if _filled(row):
+                yield f"{path}, line {line}", row
+            if suspect and rows.line_num > line:
+                # Many TSV files quote nothing, and there two stray marks join the rows between.
+                suspect = False
+                warnings.warn(
+                    f"{path}, lines {line} to {rows.line_num} are read as one row, since a quote "
+                    "mark opens a cell there. If the file quotes no cells, pass --no-quotes.",
+                    stacklevel=2,
+                )
+            line, size = rows.line_num + 1, 0
+    except csv.Error as error:
+        raise InputError(
+            f"{path}, line {line} has a quote mark out of place. Pass --separator if the cells "
+            "are separated by another character, or --no-quotes if the file quotes no cells."
+        ) from error
+
+
+def _sheet(path: Path, book: Any, reading: Reading) -> Any:
+    """The one that is named, or else the only one with the text's column."""
+    sheets = {sheet.title: sheet for sheet in book.worksheets}
+    if reading.sheet is not None:
+        if (name := find_column(reading.sheet, sheets)) is None:
+            raise InputError(
+                f'{path} has no sheet "{reading.sheet}" (it has: {", ".join(sheets)}).'
+            )
+        return sheets[name]
+    heads = {name: [*islice(_sheet_rows(path, sheet), _HEAD)] for name, sheet in sheets.items()}
+    fitting = [
+        name
+        for name, head in heads.items()
+        if any(find_column(reading.text_field, row) for _, row in head)
+    ]
+    if len(fitting) > 1:
+        raise InputError(
+            f'{path} has the column "{reading.text_field}" in the sheets {", ".join(fitting)}. '
+            "Pass --sheet with one of those."
+        )
+    return sheets[next(chain(fitting, filter(heads.get, heads), heads))]
+
+
+def _sheet_rows(path: Path, sheet: Any) -> Iterator[Row]:
+    """Each cell is text, as it would be in a CSV file."""
+    sheet.reset_dimensions()  # some programs state too few, and the rest would be dropped
+    for number, values in enumerate(sheet.iter_rows(values_only=True), start=1):
+        row = ["" if value is None else unescape(str(value)) for value in values]
+        if _filled(row):
+            yield f"{path}, sheet {sheet.title}, row {number}", row
