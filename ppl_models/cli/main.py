@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -14,6 +15,13 @@ from ppl_models.cli.parser import build_parser
 from ppl_models.errors import InputError
 
 _SHARED = ("train", "evaluate", "compare", "encode")
+_NO_MEMORY = re.compile("out of memory|can't allocate memory|not enough memory|bad_alloc", re.I)
+_LESS = "Try shorter documents (--max-tokens), fewer (--limit), or another --device."
+_LESS_MEMORY = {
+    "train": "Try --micro-batch-size, --gradient-checkpointing, --lora-rank or smaller networks. "
+    "Any checkpoint is whole, and --resume takes the first two.",
+    **dict.fromkeys(["generate", "interpolate", "rewrite"], "Try a smaller --batch-size."),
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -40,6 +48,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     except FloatingPointError as error:
         print(f"error: {error}", file=sys.stderr)
+        return 1
+    except (MemoryError, RuntimeError) as error:
+        # On a CPU, torch has no class of error for this.
+        if not (isinstance(error, MemoryError) or _NO_MEMORY.search(str(error))):
+            raise
+        print(
+            f"error: There is not enough memory. {_LESS_MEMORY.get(name, _LESS)}", file=sys.stderr
+        )
         return 1
     except KeyboardInterrupt:
         return 130

@@ -145,7 +145,7 @@ class GMVAE(nn.Module):
             raise InputError(f"This GMVAE is for vectors of {ours}. These have {theirs}.")
 
     def fitting(self, vectors: Any, lengths: Lengths | None = None) -> Vectors:
-        if lengths is not None and lengths.model_fields_set:
+        if lengths is not None and any(lengths.model_dump().values()):
             raise InputError("Vectors have no tokens, so they take no limits on their length.")
         return self.keep(vectors)
 

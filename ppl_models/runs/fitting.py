@@ -21,7 +21,7 @@ from ppl_models.train.kl_weights import check_rate
 from ppl_models.train.logs import MetricsFile, TrainingBar
 from ppl_models.train.loop import Callback, Loop
 from ppl_models.train.options import BUDGETS, MAY_CHANGE_ON_RESUME, Training
-from ppl_models.train.snapshots import INDEX, METRICS, claim
+from ppl_models.train.snapshots import INDEX, METRICS, NEW_METRICS, claim
 from ppl_models.train.trackers import require_tracker, tracking
 from ppl_models.train.weights import copy_matching_parts, weights_of
 
@@ -145,6 +145,7 @@ def train_run(
     def write() -> None:
         if folder is not None:
             write_run(folder, run.model, run.guide, run.settings, loop.history, loop)
+            metrics.path = metrics.path.replace(folder / METRICS)
 
     def save() -> None:
         run.model.trained_on = set().union(*processes.gathered(run.model.trained_on))
@@ -155,7 +156,10 @@ def train_run(
             stack.enter_context(checkpointing(networks))
         logs: list[Callback] = []
         if folder is not None and processes.is_first():
-            logs.append(MetricsFile(folder / METRICS, loop.history))
+            # A run that is to be overwritten stays whole until this one's first save.
+            replacing = stored is None and (folder / INDEX).exists()
+            metrics = MetricsFile(folder / (NEW_METRICS if replacing else METRICS), loop.history)
+            logs.append(metrics)
             if options.track is not None:
                 logs.append(stack.enter_context(tracking(options.track, folder, loop.history)))
         bar = stack.enter_context(closing(TrainingBar(loop, progress and not loop.finished)))

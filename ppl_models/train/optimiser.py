@@ -70,9 +70,12 @@ class FusedAdamW(PyroOptim):
         self.adamw.load_state_dict({**self.adamw.state_dict(), "state": stepped})
 
     def _clip(self) -> None:
-        norm = nn.utils.clip_grad_norm_(self.named.values(), _MAX_GRADIENT_NORM)
+        gradients = {name: each.grad for name, each in self.named.items() if each.grad is not None}
+        norm = nn.utils.get_total_norm(gradients.values())
         if not norm.isfinite():
-            raise FloatingPointError("The gradient is not finite")
+            broken = (name for name, each in gradients.items() if not each.norm().isfinite())
+            raise FloatingPointError(f"The gradient of {next(broken, 'all weights')} is not finite")
+        nn.utils.clip_grads_with_norm_(self.named.values(), _MAX_GRADIENT_NORM, norm)
 
 
 def refuse_strays(from_store: Iterable[Tensor], owned: Iterable[Tensor]) -> None:

@@ -19,6 +19,7 @@ from ppl_models.errors import InputError
 
 INDEX = "run.json"
 METRICS = "metrics.jsonl"
+NEW_METRICS = "metrics.new.jsonl"
 TRACKED = "tracked"
 _LOCK = ".lock"
 _SNAPSHOT = re.compile("snapshot-[0-9a-f]{8}")

@@ -183,13 +183,17 @@ class SVIStage:
             found.append({name: each.sum() for name, each in named.items()} | sizes)
         return found
 
+    def _described(self, term: str) -> str:
+        sites = {name: f'KL of the site "{site}"' for site, name in self.kl_names.items()}
+        return (sites | {"reconstruction": "likelihood of the observed site"}).get(term, term)
+
     def _loss(self, model: Any, guide: Any, parts: list[Part]) -> float:
         """SVI's `loss_and_grads`, for the batch that all processes' parts make up."""
         try:
             self._totals = _added(self._sums(parts))
             for name, total in self._totals.items():
                 if not math.isfinite(total):
-                    raise FloatingPointError(f"The {name} is {total}")
+                    raise FloatingPointError(f"The {self._described(name)} is {total}")
         except BaseException:
             self.objective.zero_grad()
             raise

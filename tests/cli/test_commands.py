@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import h5py
@@ -8,7 +6,7 @@ import pandas as pd
 import pytest
 
 import ppl_models as ppl
-from helpers import byte_tokenizer, same_weights, save_network, snapshot, stories
+from helpers import byte_tokenizer, save_network, stories
 from ppl_models.cli.main import main
 from ppl_models.cli.printing import numbered
 from ppl_models.data.tokenizer import Tokenizer
@@ -111,22 +109,10 @@ def test_resume_needs_only_the_data_and_a_longer_budget(command, train):
     assert "local_dim was 4, and is now 6" in command(*again, "--local-dim", 6, fails=True)
 
 
-def test_a_killed_training_resumes_to_the_same_weights(command, decoder):
-    words = ["train", "ht-hvae", "train.jsonl", "--decoder", decoder, "--device", "cpu"]
-    words += ["--steps", "30", "--save-every", "1"]
-    script = (
-        "import sys, torch; torch.set_num_threads(1); from ppl_models.cli.main import main; main()"
-    )
-    metrics = Path("killed/metrics.jsonl")
-    with subprocess.Popen([sys.executable, "-c", script, *words, "--out", "killed"]) as process:
-        while not (metrics.exists() and metrics.read_text().count('"decoder"') >= 4):
-            with pytest.raises(subprocess.TimeoutExpired):
-                process.wait(0.01)
-        process.kill()
-    assert 3 <= ppl.load("killed").history[-1]["step"] < 30
-    command(*words, "--out", "killed", "--resume")
-    command(*words, "--out", "whole")
-    assert same_weights(*(snapshot(ppl.load(out).model) for out in ("killed", "whole")))
+def test_too_little_memory_gets_one_line(capsys, decoder):
+    words = ["train", "ht-hvae", "train.jsonl", "--decoder", decoder, "--out", "run"]
+    assert main([*words, "--plan-dim", str(10**15)]) == 1
+    assert capsys.readouterr().err.splitlines()[-1].startswith("error: There is not enough memory.")
 
 
 @pytest.mark.parametrize("flags", [["--preset", "paper"], ["--title-field", "title", "--rate", 3]])

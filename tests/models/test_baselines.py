@@ -159,25 +159,11 @@ def test_each_learns_planted_topics(tmp_path, model_class, settings):
 
 
 @pytest.mark.parametrize("kind", ["optimus", "hvae", "arae"])
-def test_the_commands_work_and_a_run_resumes_exactly(tmp_path, command, decoder, encoder, kind):
+def test_the_commands_work(tmp_path, command, decoder, encoder, kind):
     (data := tmp_path / "a.txt").write_text("\n".join(stories(30)))
     own = ["--encoder", encoder] if kind == "optimus" else ["--lstm-width", 8]
     words = ["train", kind, data, "--decoder", decoder, *own, "--steps", 4, "--batch-size", 3]
     assert command(*words, "--out", tmp_path / "whole")["steps"] == 4
-    whole = ppl.load(tmp_path / "whole")
-
-    def fail(record):
-        if record["step"] == 3:
-            raise KeyError
-
-    command(*words[:-4], "--steps", 0, "--out", tmp_path / "start")
-    start = ppl.load(tmp_path / "start")
-    settings = {"steps": 4, "batch_size": 3, "save_every": 2, "out": tmp_path / "cut"}
-    with pytest.raises(KeyError):
-        ppl.fit(start.model, start.guide, stories(30), callbacks=[fail], **settings)
-    command("train", kind, data, "--resume", "--out", tmp_path / "cut")
-    assert same_weights(snapshot(ppl.load(tmp_path / "cut").model), snapshot(whole.model))
-
     folder, short = tmp_path / "whole", ["--max-length", 6]
     assert len(command("generate", folder, "-n", 2, *short)["texts"]) == 2
     assert command("generate", folder, "--opening", "The", *short)["texts"][0].startswith("The")

@@ -182,14 +182,26 @@ def test_a_failed_save_leaves_the_last_checkpoint(make_pair, tmp_path, monkeypat
     assert len(list(tmp_path.glob("snapshot-*"))) == 1
 
 
-@pytest.mark.parametrize("fault", ["kl_global", "gradient"])
+def test_a_run_stays_whole_until_the_one_that_overwrites_it_saves(make_pair, tmp_path):
+    settings = {"out": tmp_path, "overwrite": True, **QUICK}
+    ppl.fit(*make_pair(ppl.LM), TEXTS, steps=3, **settings)
+    before = (tmp_path / "metrics.jsonl").read_text()
+    with pytest.raises(ZeroDivisionError):
+        ppl.fit(*make_pair(ppl.LM), TEXTS, steps=1, callbacks=[lambda _: 1 / 0], **settings)
+    assert (tmp_path / "metrics.jsonl").read_text() == before
+    run = ppl.fit(*make_pair(ppl.LM), TEXTS, steps=2, save_every=1, **settings)
+    (log,) = tmp_path.glob("metrics*")
+    assert [*map(json.loads, log.read_text().splitlines())] == run.history
+
+
+@pytest.mark.parametrize("fault", ['site "z_t"', "gradient of guide.global_head.mlp.4.bias"])
 def test_what_is_not_finite_never_reaches_the_weights(make_pair, fault):
     model, guide = make_pair()
     bias, before = guide.global_head.mlp[-1].bias, {}
 
     def spoil():
         before.update(snapshot(model))
-        if fault == "gradient":
+        if "gradient" in fault:
             bias.register_hook(lambda gradient: gradient * math.nan)
         else:
             bias.data[0] = math.nan
