@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
+TESTS ?= not extra
 BIN := $(VENV)/bin
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-all lint
 
 install: $(VENV)/.installed
 
@@ -16,7 +17,10 @@ demo: install
 
 # Without cached bytecode, each process that a test starts would compile torch again.
 test: install
-	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses 2
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m "$(TESTS)"
+
+test-all:
+	$(MAKE) test TESTS=
 
 lint: install
 	$(BIN)/ruff check .

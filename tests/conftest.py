@@ -1,3 +1,4 @@
+import gc
 import json
 
 import pyro
@@ -13,6 +14,10 @@ from ppl_models.guides import MeanField
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # the networks are tiny
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk all that torch and transformers define
 
 
 @pytest.fixture(autouse=True)

@@ -83,6 +83,7 @@ def test_a_baseline_trains_and_writes_as_on_the_cpu(decoder, tmp_path, model_cla
     codes, greedy = torch.randn(2, model.code_dim), {"temperature": 0, "max_length": 4}
     on_cpu = ppl.load(tmp_path / "run", device="cpu")
     assert run.decode(codes, **greedy) == on_cpu.decode(codes, **greedy)
+    assert guide is None or run.evaluate(["A boat."], refine=2).perplexity > 1
 
 
 def test_a_run_goes_on_from_one_device_to_the_other(make_pair, tmp_path):

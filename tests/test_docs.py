@@ -20,6 +20,10 @@ PAGES = {
 SHORTER = {
     r"--(minutes|steps) [1-9]\d*": "--steps 2",
     r"(minutes|steps)=[1-9]\d*": "steps=2",
+    r"--(refine|particles|limit) \d+": r"--\1 2",
+    r"\b(particles|refine)=\d+": r"\1=2",
+    r"range\(50\)|sample\(20_000\)": lambda found: re.sub(r"[\d_]{2,}", "20", found[0]),
+    r"(ppl-models (generate|interpolate|rewrite) \S+)": r"\1 --max-length 8",
     r"--m(in|ax)-tokens \d+": "",
 }
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -44,11 +48,11 @@ def test_examples_run(page, tmp_path, monkeypatch, decoder, encoder, bert):
     shutil.copytree(encoder, "sentence-transformers/all-MiniLM-L6-v2")
     shutil.copytree(bert, "google-bert/bert-base-uncased")
     shutil.copy(ROOT / "examples/backward.py", ".")
-    frame = pd.DataFrame({"body": stories(140), "title": "A review", "stars": 4})
-    frame["category"] = ["math.AP", "cs.CV"] * 70
+    frame = pd.DataFrame({"body": stories(70), "title": "A review", "stars": 4})
+    frame["category"] = ["math.AP", "cs.CV"] * 35
     frame.to_csv("reviews.csv", index=False)
     frame = frame.rename(columns={"body": "text"})
-    for name, rows in {"train": frame[:100], "valid": frame[100:110], "test": frame[110:]}.items():
+    for name, rows in {"train": frame[:36], "valid": frame[36:40], "test": frame[40:]}.items():
         rows.to_json(f"{name}.jsonl", orient="records", lines=True)
     names = {}
     for example in examples(page):

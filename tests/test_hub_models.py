@@ -1,4 +1,4 @@
-"""The real models that the docs name. They download 2.5 GB; `-m "not hub"` leaves them out."""
+"""The real models that the docs name, 2.5 GB in all. `-m "not hub"` leaves them out."""
 
 import pytest
 import torch
@@ -23,7 +23,12 @@ def reachable(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["distilbert/distilgpt2", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"]
+    "name",
+    [
+        "distilbert/distilgpt2",
+        pytest.param("openai-community/gpt2", marks=pytest.mark.extra),
+        pytest.param("HuggingFaceTB/SmolLM2-135M", marks=pytest.mark.extra),
+    ],
 )
 def test_lm_equals_transformers_own_loss(name):
     stock = AutoModelForCausalLM.from_pretrained(reachable(name), dtype=torch.float32)
@@ -37,13 +42,16 @@ def test_lm_equals_transformers_own_loss(name):
 @pytest.mark.filterwarnings("ignore:The run trained on")
 @pytest.mark.parametrize(
     ("name", "words"),
-    [("distilbert/distilgpt2", MINILM), ("HuggingFaceTB/SmolLM2-135M", "scratch")],
+    [
+        ("distilbert/distilgpt2", MINILM),
+        pytest.param("HuggingFaceTB/SmolLM2-135M", "scratch", marks=pytest.mark.extra),
+    ],
 )
 def test_hthvae_trains_and_reloads(tmp_path, name, words):
     model = ppl.HTHVAE(reachable(name))
     guide = MeanField(model, encoder=words if words == "scratch" else reachable(words))
     before = ppl.Run(model, guide).evaluate([TEXT], particles=2)
-    ppl.fit(model, guide, [TEXT], steps=3, device="cpu").save(tmp_path)
+    ppl.fit(model, guide, [TEXT], steps=3, topic_steps=3, device="cpu").save(tmp_path)
     after, loaded = (
         ppl.Run(model, guide).evaluate([TEXT], particles=2),
         ppl.load(tmp_path, device="cpu"),
@@ -58,8 +66,8 @@ def test_hthvae_trains_and_reloads(tmp_path, name, words):
     "name",
     [
         "google-bert/bert-base-uncased",
-        "FacebookAI/roberta-base",
-        "distilbert/distilbert-base-uncased",
+        pytest.param("FacebookAI/roberta-base", marks=pytest.mark.extra),
+        pytest.param("distilbert/distilbert-base-uncased", marks=pytest.mark.extra),
     ],
 )
 def test_norbert_fills_as_transformers_does_and_takes_a_layer(name):

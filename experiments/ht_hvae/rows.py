@@ -7,6 +7,7 @@ import re
 import sys
 import time
 import warnings
+import zlib
 from argparse import Namespace
 from collections.abc import Callable
 from functools import cache, cached_property
@@ -104,7 +105,9 @@ class Rows:
 
     def _trained(self, name: str, settings: dict[str, Any]) -> ppl.Run:
         row = ROWS[name]
-        folder = self.out / "runs" / _slug(f"{name} {settings.get('learning_rate', '')}")
+        # With any other settings it is another run, and not one to resume.
+        about = json.dumps([settings, self.preset.decoder, self._inputs])
+        folder = self.out / "runs" / _slug(f"{name} {zlib.crc32(about.encode()):08x}")
         torch.manual_seed(row.seed)
         titled = {"conditional": True} if row.titled else {}
         model, guide = row.model(self.preset.decoder, **row.options, **titled), None
@@ -145,7 +148,7 @@ class Rows:
     @cached_property
     def _inputs(self) -> dict[str, Any]:
         data = [part.fingerprint[:16] for part in self.parts(False)]
-        return {"data": data, "encoder": self.args.encoder}
+        return {"data": data, "titles": self.args.title_field, "encoder": self.args.encoder}
 
     def _describe_data(self) -> dict[str, Any]:
         train, _, test = parts = self.parts(False)

@@ -105,10 +105,11 @@ def nearest(posterior: Posterior, row: int | None = None, n: int = 5) -> Neighbo
 def probe(posterior: Posterior, field: str, *, seed: int = 0) -> Probe:
     """Logistic regression from z_t's mean to the field's value, over the documents that have one.
 
-    Copies of a text count once, since one would give away another.
+    Copies of a text and the pieces of a split one count once, since one would give away another.
     """
     labels = as_labels(field_values(posterior, field))
-    used = ((labels != MISSING) & ~posterior.labels("z_t").text.duplicated()).to_numpy()
+    about = posterior.labels("z_t")
+    used = ((labels != MISSING) & ~about.text.duplicated() & (about.row.diff() != 0)).to_numpy()
     x, y = posterior.z_t.mean.numpy()[used], labels[used].to_numpy(dtype=str)
     counts = labels[used].value_counts()
     if (counts >= _FOLDS).sum() < 2 or len(y) < 4 * _FOLDS or len(counts) > len(y) / 2:

@@ -18,8 +18,8 @@ _SHARED = ("train", "evaluate", "compare", "encode")
 _NO_MEMORY = re.compile("out of memory|can't allocate memory|not enough memory|bad_alloc", re.I)
 _LESS = "Try shorter documents (--max-tokens), fewer (--limit), or another --device."
 _LESS_MEMORY = {
-    "train": "Try --micro-batch-size, --gradient-checkpointing, --lora-rank or smaller networks. "
-    "Any checkpoint is whole, and --resume takes the first two.",
+    "train": "Any checkpoint is whole. Most models can --resume with --micro-batch-size or "
+    "--gradient-checkpointing. Or start with smaller batches or networks, or --lora-rank.",
     **dict.fromkeys(["generate", "interpolate", "rewrite"], "Try a smaller --batch-size."),
 }
 

@@ -24,8 +24,6 @@ def read_records(path: Path, reading: Reading) -> Iterator[Record]:
             f"{', '.join(_READERS)} (or one of those and .gz), a folder of .txt files, "
             "or a prepared corpus."
         )
-    if reading.sheet is not None and reader is not workbook:
-        raise InputError(f"{path} is not a workbook, so it has no sheets.")
     return reader(path, reading)
 
 

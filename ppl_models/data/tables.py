@@ -5,7 +5,7 @@ import re
 import warnings
 import zipfile
 from collections.abc import Iterable, Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -42,8 +42,14 @@ def workbook(path: Path, reading: Reading) -> Iterator[Record]:
                 f"{path} unpacks to over the limit of {MOST_WORKBOOK_BYTES:,} bytes for a "
                 "workbook. Save it as CSV."
             )
-        with closing(openpyxl.load_workbook(file, read_only=True, data_only=True)) as book:
-            yield from _records(_sheet_rows(path, _sheet(path, book, reading)), reading)
+        # One has what each formula last gave, and the other the formulas.
+        results, typed = (
+            openpyxl.load_workbook(file, read_only=True, data_only=each) for each in (True, False)
+        )
+        sheets = {sheet.title: (sheet, typed[sheet.title]) for sheet in results.worksheets}
+        rows = _sheet_rows(path, *_sheet(path, sheets, reading))
+        for place, cells in _records(rows, reading):
+            yield Record(place, {k: "" if isinstance(v, _Fault) else v for k, v in cells.items()})
 
 
 def _records(rows: Iterator[Row], reading: Reading) -> Iterator[Record]:
@@ -59,11 +65,11 @@ def _records(rows: Iterator[Row], reading: Reading) -> Iterator[Record]:
 
 
 def _header(rows: Iterator[Row], reading: Reading) -> list[str]:
-    """The first row with the text's column. Any above it have fewer cells, and so are titles."""
+    """The first row with the text's column. Any above it must be titles."""
     above: list[Row] = []
     for place, row in islice(rows, _HEAD):
         if find_column(reading.text_field, row) is not None:
-            if any(_filled(title) >= _filled(row) for _, title in above):
+            if not all(_is_title(title, row) for _, title in above):
                 break
             named = [name for name in row if name.strip()]
             if twice := sorted({name for name in named if named.count(name) > 1}):
@@ -82,6 +88,12 @@ def _header(rows: Iterator[Row], reading: Reading) -> list[str]:
         )
     names = ", ".join(widest)[:300]
     raise InputError(f'{place} has no column "{reading.text_field}" (it has: {names}). {advice}')
+
+
+def _is_title(row: list[str], header: list[str]) -> bool:
+    """It has fewer cells and ends sooner. A header with an unnamed index has only the first."""
+    own, other = ([at for at, cell in enumerate(each) if cell.strip()] for each in (row, header))
+    return len(own) < len(other) and own[-1] < other[-1]
 
 
 def _filled(cells: list[str]) -> int:
@@ -137,16 +149,15 @@ def _delimited_rows(path: Path, reading: Reading) -> Iterator[Row]:
         ) from error
 
 
-def _sheet(path: Path, book: Any, reading: Reading) -> Any:
+def _sheet(path: Path, sheets: dict[str, Any], reading: Reading) -> Any:
     """The one that is named, or else the only one with the text's column."""
-    sheets = {sheet.title: sheet for sheet in book.worksheets}
     if reading.sheet is not None:
         if (name := find_column(reading.sheet, sheets)) is None:
             raise InputError(
                 f'{path} has no sheet "{reading.sheet}" (it has: {", ".join(sheets)}).'
             )
         return sheets[name]
-    heads = {name: [*islice(_sheet_rows(path, sheet), _HEAD)] for name, sheet in sheets.items()}
+    heads = {name: [*islice(_sheet_rows(path, *sheet), _HEAD)] for name, sheet in sheets.items()}
     fitting = [
         name
         for name, head in heads.items()
@@ -160,10 +171,21 @@ def _sheet(path: Path, book: Any, reading: Reading) -> Any:
     return sheets[next(chain(fitting, filter(heads.get, heads), heads))]
 
 
-def _sheet_rows(path: Path, sheet: Any) -> Iterator[Row]:
-    """Each cell is text, as it would be in a CSV file."""
-    sheet.reset_dimensions()  # some programs state too few, and the rest would be dropped
-    for number, values in enumerate(sheet.iter_rows(values_only=True), start=1):
-        row = ["" if value is None else unescape(str(value)) for value in values]
-        if _filled(row):
-            yield f"{path}, sheet {sheet.title}, row {number}", row
+def _sheet_rows(path: Path, results: Any, typed: Any) -> Iterator[Row]:
+    for sheet in (results, typed):
+        sheet.reset_dimensions()  # some programs state too few, and the rest would be dropped
+    for number, cells in enumerate(zip(results.rows, typed.rows, strict=True), start=1):
+        if _filled(row := [*map(_cell_text, *cells)]):
+            yield f"{path}, sheet {results.title}, row {number}", row
+
+
+class _Fault(str):
+    """Such as #NAME?, which a spreadsheet puts in place of a text that it took for a formula."""
+
+
+def _cell_text(result: Any, typed: Any) -> str:
+    if result.data_type == "e":
+        return _Fault(result.value)
+    # pandas writes a text that begins with = as a formula, which has never been computed.
+    value = typed.value if (result.value, result.data_type) == (None, "n") else result.value
+    return "" if value is None else unescape(str(value))

@@ -4,7 +4,7 @@ from typing import Any
 
 import pyro
 from pyro.distributions import Normal
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributions import Distribution
 
 from ppl_models.data.batch import Batch
@@ -15,6 +15,7 @@ from ppl_models.models.priors import StandardPrior
 from ppl_models.nets.gaussian import GaussianHead
 from ppl_models.nets.lstm_decoder import LSTMDecoder
 from ppl_models.nets.pretrained import Described, Source
+from ppl_models.nets.recurrent import LSTM
 
 _PLAN_SCALE = 3  # near the embeddings', or the word LSTM is slow to notice a plan
 
@@ -39,7 +40,7 @@ class HVAE(CodeVAE):
         self.latent_dims = {"z_2": sizes.global_dim, "z_1": sizes.local_dim}
         self.prior = StandardPrior(sizes.global_dim)
         self.head = GaussianHead(sizes.global_dim, sizes.local_dim)
-        self.planner = nn.LSTM(sizes.local_dim, sizes.plan_dim, batch_first=True)
+        self.planner = LSTM(sizes.local_dim, sizes.plan_dim, batch_first=True)
 
     def forward(self, batch: Batch) -> None:
         """p(z_2) p(z_1 | z_2) prod_i p(x_i | plan_i(z_1))"""

@@ -11,6 +11,7 @@ from ppl_models.nets.cross_entropy import target_log_probs
 from ppl_models.nets.decoding import Decoding, count_before, select
 from ppl_models.nets.precision import autocast
 from ppl_models.nets.pretrained import Described, context_length
+from ppl_models.nets.recurrent import LSTM
 
 
 @dataclass
@@ -33,7 +34,7 @@ class LSTMDecoder(Decoding):
         self.embedding = nn.Embedding(self.vocabulary + has_markers, width)  # the output layer too
         nn.init.normal_(self.embedding.weight, std=width**-0.5)
         self.bias = nn.Parameter(torch.zeros(self.vocabulary + has_markers))
-        self.lstm = nn.LSTM(width + plan_dim, width, batch_first=True)
+        self.lstm = LSTM(width + plan_dim, width, batch_first=True)
         self.norm = nn.LayerNorm(width)
         self.dropout = nn.Dropout(dropout)
 

@@ -1,9 +1,9 @@
 """From the latents to each sentence's plan. Plan i depends on z_t and z_1..i alone."""
 
-from typing import Self
-
 import torch
 from torch import Tensor, nn
+
+from ppl_models.nets.recurrent import GRU
 
 
 class Planner(nn.Module):
@@ -11,13 +11,7 @@ class Planner(nn.Module):
 
     def __init__(self, local_dim: int, plan_dim: int) -> None:
         super().__init__()
-        self.gru = nn.GRU(local_dim, plan_dim, batch_first=True)
-
-    def train(self, mode: bool = True) -> Self:
-        """cuDNN's GRU has no backward pass in evaluation mode, and this one has no dropout."""
-        super().train(mode)
-        self.gru.train()
-        return self
+        self.gru = GRU(local_dim, plan_dim, batch_first=True)
 
     def forward(self, z_t: Tensor, z: Tensor) -> Tensor:
         """[..., global_dim], [..., sentences, local_dim] -> [..., sentences, plan_dim]"""

@@ -40,6 +40,7 @@ class Evaluation(Scores):
                 "Perplexities compare only over the same documents and tokens, and these differ. "
                 "Across tokenizers, compare bits_per_byte."
             )
+        ours, theirs = _by_source(ours), _by_source(theirs)
         columns = (ours.log_likelihood, theirs.log_likelihood, ours.tokens)
         log_p, other_log_p, tokens = (column.to_numpy() for column in columns)
         return perplexity_ratio(log_p, other_log_p, tokens, self.seed)
@@ -47,6 +48,11 @@ class Evaluation(Scores):
     def versus(self, other: "Evaluation") -> dict[str, Any]:
         ratio, *interval = self.against(other)
         return {"perplexity": other.perplexity, "ratio": ratio, "interval": interval}
+
+
+def _by_source(table: pd.DataFrame) -> pd.DataFrame:
+    """The pieces of a split document are not independent, so for a spread they count as one."""
+    return table[["log_likelihood", "tokens"]].groupby((table.row.diff() != 0).cumsum()).sum()
 
 
 def evaluate(
@@ -84,10 +90,11 @@ def evaluate(
     log_p, tokens, size = (
         table[name].sum().item() for name in ("log_likelihood", "tokens", "bytes")
     )
+    whole = _by_source(table)
     return Evaluation(
         **summed(table, scoring, has_chain="z_t" in kl_names),
         perplexity=math.exp(-log_p / tokens),
-        perplexity_se=perplexity_error(table.log_likelihood.to_numpy(), table.tokens.to_numpy()),
+        perplexity_se=perplexity_error(whole.log_likelihood.to_numpy(), whole.tokens.to_numpy()),
         bits_per_byte=-log_p / size / math.log(2),
         skipped=len(corpus.skipped),
         tokens=tokens,

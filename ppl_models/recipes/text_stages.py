@@ -13,7 +13,7 @@ from ppl_models.data.document import Document
 from ppl_models.errors import InputError
 from ppl_models.models.text_model import TextModel
 from ppl_models.nets.counts import CountDecoder
-from ppl_models.nets.lexicon import start_tables
+from ppl_models.nets.lexicon import WordTable, start_tables
 from ppl_models.nets.pretrained import Pretrained
 from ppl_models.recipes.pair import objective_for
 from ppl_models.seeding import seeded
@@ -70,9 +70,6 @@ def text_stages(
     # Warming up keeps a decoder from giving up on its latents. A frozen one cannot.
     warming = [] if options.freeze_model else list(kl_names)
     last = "guide" if options.freeze_model else "decoder"
-    if topics is None:
-        return [stage(last, options.batch_size, warming, new | pretrained)]
-
     steps = options.topic_steps
     if steps is None:
         steps = (
@@ -80,9 +77,12 @@ def text_stages(
             if is_new or resuming or options.freeze_model
             else 0
         )
-    if is_new and (steps or options.steps != 0):
+    has_tables = any(isinstance(part, WordTable) for part in networks.modules())
+    if is_new and has_tables and (steps or options.steps != 0):
         with seeded(options.seed, torch.device("cpu")):
             start_tables(networks, (_words(model, each) for each in training), len(training))
+    if topics is None:
+        return [stage(last, options.batch_size, warming, new | pretrained)]
 
     @cache  # made when it is first needed: on resuming, that is after the weights have loaded
     def counts() -> CountDecoder:

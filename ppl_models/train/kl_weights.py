@@ -55,9 +55,10 @@ class Scheduled:
 
     def __init__(self, options: Training, sites: Collection[str], warming: Collection[str]) -> None:
         self.peak, rise = options.beta, options.kl_warmup
+        cycles, _ = options.cycles_and_floor()
         self.schedules = {
-            site: CyclicalSchedule(1 / options.kl_cycles, rise, self.peak)
-            if options.kl_cycles > 1
+            site: CyclicalSchedule(1 / cycles, rise, self.peak)
+            if cycles > 1
             else LinearSchedule(rise * (site in warming), self.peak)
             for site in sites
         }

@@ -163,7 +163,7 @@ class Loop:
                 metrics = self.stage.step(next(batches))
         except FloatingPointError as error:
             raise FloatingPointError(
-                f"{error} at step {at.steps + 1}, which was not applied. Lower the learning rates."
+                f"{error} at step {at.steps + 1}, and reached no weight. Lower the learning rates."
             ) from error
         at.steps += 1
         return {"split": "train", **metrics, "seconds": time.monotonic() - began}

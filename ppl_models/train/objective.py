@@ -66,7 +66,7 @@ def choose_objective(options: Training, given: Any, kl_names: Mapping[str, str])
         return ComponentELBO(max_plate_nesting=1, **particles)
     levels = {"kl_global": options.free_bits_global, "kl_local": options.free_bits_local}
     floors = {site: levels[name] for site, name in kl_names.items() if name in levels}
-    if options.rate is None and (floor := getattr(options, "free_bits_each", 0)):
+    if floor := options.cycles_and_floor()[1]:
         return FlooredELBO(floor, 1.0, floors, max_plate_nesting=1, **particles)
     return ELBO(1.0, floors, max_plate_nesting=1, **particles)
 

@@ -99,6 +99,10 @@ class Training(Settings):
         """For pretrained weights, and for new ones."""
         return self.learning_rate, self.new_learning_rate
 
+    def cycles_and_floor(self) -> tuple[int, float]:
+        """Beta's cycles, and the nats below which each dimension's KL is not pushed."""
+        return self.kl_cycles, 0.0
+
     def changed_objective(self) -> list[str]:
         """The settings of the objective that are not at their defaults."""
         return self._changed(("objective", "particles", *_KL_WEIGHTS))
@@ -124,6 +128,12 @@ class OptimusTraining(Training):
     free_bits_each: float = Field(
         0.5, ge=0, description="nats below which the KL of each dimension is not pushed"
     )
+
+    def cycles_and_floor(self) -> tuple[int, float]:
+        """Both keep a decoder from giving up on z. A frozen one cannot, and a rate does it too."""
+        if self.freeze_model or self.rate is not None:
+            return 1, 0.0
+        return self.kl_cycles, self.free_bits_each
 
 
 class HVAETraining(Training):

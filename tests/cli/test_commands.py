@@ -223,7 +223,7 @@ def test_a_guide_from_a_file(command, train):
         ("train lm test.csv --out test.csv", "is a file"),
         (
             "train ht-hvae test.csv --out x --guide planar",
-            "one of: flow, gmvae, low-rank, mean-field, structured",
+            "one of: document, flow, gmvae, low-rank, mean-field, structured",
         ),
         ("train ht-hvae test.csv --out x --guide no.py:Mine", "no.py does not exist"),
         ("prepare test.csv --out train.jsonl --overwrite", "exists already"),

@@ -68,7 +68,7 @@ def test_mistakes(command):
         ("--decoder", "gpt2"): "decoder is not a setting",
         ("--max-tokens", 5): "no tokens",
         ("--conditioning", "a"): "pass --condition",
-        ("--guide", "flow"): "not GMVAE",
+        ("--guide", "flow"): "not a guide for GMVAE",
     }.items():
         assert message in command(*train, *flags, fails=True)
     command(*train)

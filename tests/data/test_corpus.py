@@ -94,6 +94,7 @@ FAULTS = {
     "titled.csv": ("Export\nid,body\n1,a\n", r"line 2 has no column .*it has: id, body"),
     "sheets.xlsx": (workbook(Old=CELLS, New=CELLS), "sheets Old, New. Pass --sheet"),
     "column.xlsx": (workbook(Data=[["id", "body"]]), r"row 1 has no column .*it has: id, body"),
+    "index.csv": (",type,body\n0,text,Hello\n1,image,Look\n", "no column"),
     "fake.xlsx": ("text", "cannot be read"),
     "comma.json": ('[{"text": "a"},\n{"text": "b"}\n{"text": "c"}]', "line 3 is not JSON"),
     "inner.json": ('[{"text": "a"},\n{"id": 1,\n"text": b}]', "line 3 is not JSON"),
@@ -149,6 +150,11 @@ def test_an_array_is_read_whole_through_a_small_window(tmp_path_factory, texts, 
     with mock.patch("ppl_models.data.json_records.MOST_CHARACTERS", 20):
         corpus = read(tmp_path_factory.mktemp("array"), "a.json", content)
     assert corpus.texts == [f"<{text}>" for text in texts]
+
+
+def test_a_workbooks_errors_are_counted_and_a_text_may_begin_like_a_formula(tmp_path):
+    corpus = read(tmp_path, "a.xlsx", workbook(Data=[["text"], ["#NAME?"], ["=) Nice"], [7]]))
+    assert (corpus.texts, corpus.skipped) == (["=) Nice", "7"], [(0, "empty")])
 
 
 def test_rows_that_stray_quotes_join_are_reported(tmp_path):

@@ -24,6 +24,11 @@ def test_pieces_fit_and_make_up_their_document(model, sizes, most):
     assert not kept.skipped and not model.keep(kept, max_tokens=most).skipped
 
 
+def test_pieces_count_as_one_document_in_a_standard_error(model):
+    scores = ppl.Run(model).evaluate(model.keep([" ".join(stories(20))], split_long=True))
+    assert scores.documents > 2 and scores.perplexity_se is None
+
+
 def test_a_sentence_that_cannot_fit_is_counted(model):
     kept = model.keep([f"A dog. The {'~' * 200}. A cat."], split_long=True)
     assert kept.texts == ["A dog.", "A cat."]

@@ -33,8 +33,17 @@ def crash():
     raise RuntimeError("crash")
 
 
-@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-@pytest.mark.parametrize("model_class", KINDS)
+@pytest.mark.parametrize(
+    ("model_class", "precision"),
+    [
+        (ppl.HTHVAE, "bfloat16"),
+        (ppl.HTVAE, "float32"),
+        (ppl.LM, "bfloat16"),
+        (ppl.LM, "float32"),
+        pytest.param(ppl.HTHVAE, "float32", marks=pytest.mark.extra),
+        pytest.param(ppl.HTVAE, "bfloat16", marks=pytest.mark.extra),
+    ],
+)
 def test_training_lowers_held_out_perplexity(make_pair, model_class, precision):
     train, test = ppl.Corpus(stories(200)).split(0.9, 0.1)
     pair = make_pair(model_class)

@@ -158,7 +158,7 @@ def test_mistakes_get_a_message(run, make_pair):
         (lambda: titled.generate(1, title="~" * 200), "title fills"),
         (lambda: titled.generate(2, title=["A", None]), "must be a string"),
         (lambda: run.decode(), "Give z_t, z or both"),
-        (lambda: MeanField(plain.model), "not LM"),
+        (lambda: MeanField(plain.model), "not a guide for LM"),
         (lambda: titled.evaluate(TEXTS), "conditional on a title"),
         (lambda: plain.posterior(TEXTS), "lm cannot relate texts to latents"),
     ]:
