@@ -1,9 +1,9 @@
 """Encoders for models with no sentence latents: a batch -> [documents, width]."""
 
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pack_padded_sequence
 
 from ppl_models.data.batch import Batch, pad
+from ppl_models.nets.decoding import select
 from ppl_models.nets.encoder import Encoder
 from ppl_models.nets.word_encoders import PretrainedWords
 
@@ -35,10 +35,7 @@ class LastState(nn.Module):
         self.lstm = nn.LSTM(width, width, batch_first=True)
 
     def forward(self, batch: Batch) -> Tensor:
-        rows = [each.tokens for each in batch.encodings]
-        tokens, _ = pad(rows, batch.device)
-        lengths = [max(len(row), 1) for row in rows]
-        packed = pack_padded_sequence(
-            self.embedding(tokens), lengths, batch_first=True, enforce_sorted=False
-        )
-        return self.lstm(packed)[1][0][0]
+        tokens, mask = pad([each.tokens for each in batch.encodings], batch.device)
+        # Padding comes later, so it changes no state that is taken. Packing is slow on a CPU.
+        states, _ = self.lstm(self.embedding(tokens))
+        return select(states, mask.sum(1, keepdim=True) - 1)[:, 0]

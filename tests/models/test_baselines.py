@@ -191,6 +191,12 @@ def test_bfloat16_gives_nearly_the_same_loss(llama, model_class):
     assert rounded != exact and rounded == pytest.approx(exact, rel=0.01)
 
 
+def test_araes_code_does_not_depend_on_its_batch(decoder):
+    model, texts = pair(ppl.ARAE, decoder)[0], ["A dog.", "The cat finds a long rope."]
+    alone = torch.cat([model.encode(batch_of(model, [text])) for text in texts])
+    torch.testing.assert_close(model.encode(batch_of(model, texts)), alone)
+
+
 def test_a_users_guide_trains_hvae(decoder):
     class TopDown(EncoderGuide):
         def __init__(self, model):
