@@ -20,6 +20,7 @@ import torch
 from plan import LM, MIXED, PRESETS, ROWS, SEARCHED, Row
 
 import ppl_models as ppl
+from ppl_models.data.files import writing
 from ppl_models.data.options import Lengths
 from ppl_models.data.tokenizer import Tokenizer, report_skipped
 from ppl_models.guides import DocumentGuide, MeanField
@@ -91,9 +92,8 @@ class Rows:
             began = time.monotonic()
             found = {"settings": settings, **measure(), **self._machine()}
             found["minutes"] = round((time.monotonic() - began) / 60, 1)
-            file.parent.mkdir(parents=True, exist_ok=True)
-            file.with_suffix(".part").write_text(json.dumps(found) + "\n")
-            file.with_suffix(".part").replace(file)
+            with writing(file) as partial:
+                partial.write_text(json.dumps(found) + "\n")
         if (found := json.loads(file.read_text()))["settings"] != settings:
             sys.exit(f"{file} is of other data or settings. Delete it, or choose another --out.")
         return found

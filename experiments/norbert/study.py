@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 
 import ppl_models as ppl
 from ppl_models.cli.allocator import keep_freed_memory
+from ppl_models.data.files import writing
 from ppl_models.metrics.intervals import Interval
 
 T = TypeVar("T")
@@ -48,9 +49,8 @@ class Study:
         file = self.out / f"{name}.pickle"
         if not file.exists():
             print(f"Computing {name}", file=sys.stderr)
-            part = file.with_suffix(".part")
-            part.write_bytes(pickle.dumps(compute()))
-            part.replace(file)
+            with writing(file) as partial:
+                partial.write_bytes(pickle.dumps(compute()))
         return pickle.loads(file.read_bytes())
 
     def sentences(self, corpus: str) -> tuple[ppl.Corpus, ppl.Corpus, ppl.Corpus]:

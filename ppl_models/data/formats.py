@@ -10,7 +10,7 @@ import pyarrow.parquet
 from ppl_models.data.json_records import json_file, json_lines
 from ppl_models.data.options import Reading
 from ppl_models.data.sources import MOST_CHARACTERS, Record, extension, lines, opened, too_large
-from ppl_models.data.tables import delimited, workbook
+from ppl_models.data.tables import delimited
 from ppl_models.errors import InputError
 
 _PARQUET_ROWS = 64  # in memory at a time
@@ -56,6 +56,12 @@ def _folder(path: Path, reading: Reading) -> Iterator[Record]:
         yield Record(str(path / name), cells)
 
 
+def _workbook(path: Path, reading: Reading) -> Iterator[Record]:
+    from ppl_models.data.workbooks import workbook  # other formats need not wait for openpyxl
+
+    return workbook(path, reading)
+
+
 def _parquet(path: Path, reading: Reading) -> Iterator[Record]:
     with opened(path, pyarrow.ArrowException) as file:
         table = pyarrow.parquet.ParquetFile(file)
@@ -75,8 +81,8 @@ _READERS = {
     ".json": json_file,
     ".csv": delimited,
     ".tsv": delimited,
-    ".xlsx": workbook,
-    ".xlsm": workbook,
+    ".xlsx": _workbook,
+    ".xlsm": _workbook,
     ".parquet": _parquet,
     ".txt": _plain,
 }

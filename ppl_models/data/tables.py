@@ -1,24 +1,18 @@
-"""Records from rows of cells under a header: CSV, TSV and Excel."""
+"""Records from rows of cells under a header, and those rows from CSV and TSV."""
 
 import csv
 import re
 import warnings
-import zipfile
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
-
-import openpyxl
-from openpyxl.utils.escape import unescape
 
 from ppl_models.data.options import Reading
-from ppl_models.data.sources import MOST_CHARACTERS, Record, extension, lines, opened, too_large
+from ppl_models.data.sources import MOST_CHARACTERS, Record, extension, lines, too_large
 from ppl_models.errors import InputError
 
-MOST_WORKBOOK_BYTES = 500_000_000  # unpacked. Its strings are all in memory at once
-_HEAD = 20  # rows among which the header is
+HEAD = 20  # rows among which the header is
 Row = tuple[str, list[str]]  # its place, and its cells
 
 
@@ -31,31 +25,13 @@ def find_column(wanted: str, columns: Iterable[str]) -> str | None:
 
 
 def delimited(path: Path, reading: Reading) -> Iterator[Record]:
-    return _records(_delimited_rows(path, reading), reading)
+    return table_records(_delimited_rows(path, reading), reading)
 
 
-def workbook(path: Path, reading: Reading) -> Iterator[Record]:
-    # A damaged workbook raises whatever its XML happens to cause.
-    with opened(path, Exception) as file:
-        if sum(part.file_size for part in zipfile.ZipFile(file).infolist()) > MOST_WORKBOOK_BYTES:
-            raise InputError(
-                f"{path} unpacks to over the limit of {MOST_WORKBOOK_BYTES:,} bytes for a "
-                "workbook. Save it as CSV."
-            )
-        # One has what each formula last gave, and the other the formulas.
-        results, typed = (
-            openpyxl.load_workbook(file, read_only=True, data_only=each) for each in (True, False)
-        )
-        sheets = {sheet.title: (sheet, typed[sheet.title]) for sheet in results.worksheets}
-        rows = _sheet_rows(path, *_sheet(path, sheets, reading))
-        for place, cells in _records(rows, reading):
-            yield Record(place, {k: "" if isinstance(v, _Fault) else v for k, v in cells.items()})
-
-
-def _records(rows: Iterator[Row], reading: Reading) -> Iterator[Record]:
+def table_records(rows: Iterator[Row], reading: Reading) -> Iterator[Record]:
     header = _header(rows, reading)
     for place, row in rows:
-        if _filled(row[len(header) :]):
+        if filled(row[len(header) :]):
             raise InputError(
                 f"{place} has {len(row)} cells, and the header has {len(header)}. "
                 "Put quote marks around a text that holds the separator."
@@ -67,7 +43,7 @@ def _records(rows: Iterator[Row], reading: Reading) -> Iterator[Record]:
 def _header(rows: Iterator[Row], reading: Reading) -> list[str]:
     """The first row with the text's column. Any above it must be titles."""
     above: list[Row] = []
-    for place, row in islice(rows, _HEAD):
+    for place, row in islice(rows, HEAD):
         if find_column(reading.text_field, row) is not None:
             if not all(_is_title(title, row) for _, title in above):
                 break
@@ -79,7 +55,7 @@ def _header(rows: Iterator[Row], reading: Reading) -> list[str]:
         above.append((place, row))
     if not above:
         return []
-    place, widest = max(above[:3], key=lambda row: _filled(row[1]))
+    place, widest = max(above[:3], key=lambda row: filled(row[1]))
     advice = "Pass --text-field with one of those."
     if len(widest) == 1:
         advice = (
@@ -96,7 +72,7 @@ def _is_title(row: list[str], header: list[str]) -> bool:
     return len(own) < len(other) and own[-1] < other[-1]
 
 
-def _filled(cells: list[str]) -> int:
+def filled(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
@@ -112,7 +88,7 @@ def _separator(path: Path, head: list[str], reading: Reading) -> str:
 
 def _delimited_rows(path: Path, reading: Reading) -> Iterator[Row]:
     source, line, size = lines(path, reading), 1, 0
-    head = list(islice(source, 2 * _HEAD))
+    head = list(islice(source, 2 * HEAD))
 
     def limited() -> Iterator[str]:  # a row may have many lines
         nonlocal size
@@ -131,7 +107,7 @@ def _delimited_rows(path: Path, reading: Reading) -> Iterator[Row]:
     suspect = rows.dialect.delimiter == "\t"
     try:
         for row in rows:
-            if _filled(row):
+            if filled(row):
                 yield f"{path}, line {line}", row
             if suspect and rows.line_num > line:
                 # Many TSV files quote nothing, and there two stray marks join the rows between.
@@ -147,45 +123,3 @@ def _delimited_rows(path: Path, reading: Reading) -> Iterator[Row]:
             f"{path}, line {line} has a quote mark out of place. Pass --separator if the cells "
             "are separated by another character, or --no-quotes if the file quotes no cells."
         ) from error
-
-
-def _sheet(path: Path, sheets: dict[str, Any], reading: Reading) -> Any:
-    """The one that is named, or else the only one with the text's column."""
-    if reading.sheet is not None:
-        if (name := find_column(reading.sheet, sheets)) is None:
-            raise InputError(
-                f'{path} has no sheet "{reading.sheet}" (it has: {", ".join(sheets)}).'
-            )
-        return sheets[name]
-    heads = {name: [*islice(_sheet_rows(path, *sheet), _HEAD)] for name, sheet in sheets.items()}
-    fitting = [
-        name
-        for name, head in heads.items()
-        if any(find_column(reading.text_field, row) for _, row in head)
-    ]
-    if len(fitting) > 1:
-        raise InputError(
-            f'{path} has the column "{reading.text_field}" in the sheets {", ".join(fitting)}. '
-            "Pass --sheet with one of those."
-        )
-    return sheets[next(chain(fitting, filter(heads.get, heads), heads))]
-
-
-def _sheet_rows(path: Path, results: Any, typed: Any) -> Iterator[Row]:
-    for sheet in (results, typed):
-        sheet.reset_dimensions()  # some programs state too few, and the rest would be dropped
-    for number, cells in enumerate(zip(results.rows, typed.rows, strict=True), start=1):
-        if _filled(row := [*map(_cell_text, *cells)]):
-            yield f"{path}, sheet {results.title}, row {number}", row
-
-
-class _Fault(str):
-    """Such as #NAME?, which a spreadsheet puts in place of a text that it took for a formula."""
-
-
-def _cell_text(result: Any, typed: Any) -> str:
-    if result.data_type == "e":
-        return _Fault(result.value)
-    # pandas writes a text that begins with = as a formula, which has never been computed.
-    value = typed.value if (result.value, result.data_type) == (None, "n") else result.value
-    return "" if value is None else unescape(str(value))

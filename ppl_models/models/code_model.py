@@ -1,6 +1,7 @@
 """What the paper's baselines share: one vector, the code, stands for a whole text."""
 
 from collections.abc import Callable, Mapping
+from functools import cache, partial
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
@@ -40,7 +41,7 @@ class CodeModel(TextModel):
         codes = self._latents("z_t", z_t, "texts", self.code_dim)
 
         def plans(rows: list[int]) -> Callable[[int], Tensor]:
-            return lambda sentences: self.plans(codes[rows], sentences)
+            return cache(partial(self.plans, codes[rows]))  # it is asked at every token
 
         return self._write(self.blank_batch(len(codes), title), plans, sampling, script)
 

@@ -22,7 +22,7 @@ from ppl_models.runs.views import Shown
 from ppl_models.seeding import seeded
 
 _BATCH_SIZE = 16
-_FOR_MOMENTS = 128  # draws
+FOR_MOMENTS = 128  # draws
 
 
 class Latent(NamedTuple):
@@ -135,7 +135,7 @@ def posterior(model: Any, guide: Guide | None, texts: Texts, options: Drawing) -
     found: dict[str, list[Any]] = {name: [None] * len(corpus) for name in ("z_t", "z", "text")}
     with in_mode(model, guide, training=False), seeded(options.seed, model.device):
         for indices, batch in unpadded(model, corpus):
-            sites = run_sites(guide, batch, max(options.draws, _FOR_MOMENTS))
+            sites = run_sites(guide, batch, max(options.draws, FOR_MOMENTS))
             for name in ("z_t", "z"):
                 draws = sites[name]["value"][: options.draws].transpose(0, 1)
                 for index, *own in zip(indices, *site_moments(sites[name]), draws, strict=True):
@@ -155,7 +155,7 @@ def clusters(model: Any, guide: Guide | None, texts: Texts, seed: int) -> torch.
     prior = getattr(model, "global_prior", None)
     if not isinstance(prior, MixturePrior):
         raise InputError("This model has no clusters. Build or train it with the setting clusters.")
-    draws = posterior(model, guide, texts, Drawing(draws=_FOR_MOMENTS, seed=seed)).z_t.draws
+    draws = posterior(model, guide, texts, Drawing(draws=FOR_MOMENTS, seed=seed)).z_t.draws
     return prior.responsibilities(draws.to(model.device)).mean(0).cpu()
 
 

@@ -27,10 +27,9 @@ from ppl_models.runs.abilities import (
     require_guide,
     require_sentences,
 )
-from ppl_models.runs.posterior import Latent, posterior
+from ppl_models.runs.posterior import FOR_MOMENTS, Latent, posterior
 from ppl_models.seeding import seeded
 
-_FOR_MOMENTS = 128  # draws
 _MEANS = Drawing(draws=1, seed=0)
 Keep = Literal["all", "global"]
 Text = str | Document
@@ -153,7 +152,7 @@ def _code(model: Any, guide: Guide | None, document: Document) -> Latent:
     if isinstance(model, ARAE):
         code = model.encode(batch)
         return Latent(code, torch.zeros_like(code), code)
-    site = run_sites(require_guide(guide), batch, _FOR_MOMENTS)[[*model.latent_dims][-1]]
+    site = run_sites(require_guide(guide), batch, FOR_MOMENTS)[[*model.latent_dims][-1]]
     return Latent(*site_moments(site), site["value"][0])
 
 

@@ -100,5 +100,6 @@ class AdversarialStage:
         if not math.isfinite(loss.item()):
             raise FloatingPointError(f"The loss of the {name} is {loss.item()}")
         optimiser = self.optimisers[name]
+        # The whole backward pass is what tells the model which documents it has trained on.
         loss.backward(inputs=list(optimiser.named.values()) if name != "autoencoder" else None)
         optimiser([])
