@@ -34,7 +34,7 @@ class Result(NamedTuple):
 
 PRESETS = {
     "smoke": Preset(2, 1, 2, None),
-    "cpu": Preset(160, 120, 4000, 8000),
+    "cpu": Preset(160, 80, 3000, 4000),
     "paper": Preset(300, 700, 25_000, None),
 }
 WIDTHS = (784, 700, 600, 512, 256, 128, 64, 32, 16, 10)

@@ -31,7 +31,7 @@ AFTER = {"steps": 450, "learning_rate": 1e-3, "gmvae_steps": 1000}
 PRESETS = {
     "smoke": Preset({"lstm_width": 8, "hidden": 8, "components": 2}, SMOKE, SMOKE, 20),
     "cpu": Preset(
-        {"lstm_width": 256},
+        {"lstm_width": 128},
         Budget({"steps": 2700}, AFTER | {"gmvae_documents": 29_000}),
         Budget({"steps": 1350}, AFTER),
         2000,

@@ -2,20 +2,32 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from ppl_models.data.document import Document, Encoding
 from ppl_models.data.tokenizer import Tokenizer
 from ppl_models.errors import InputError, counted
 
 _POOL = 32  # batches that are sorted by length together
+
+
+class Counts(NamedTuple):
+    """What the host knows of tokens on a device, so that it need not wait to count them."""
+
+    tokens: int | None = None  # with each end-of-text, and without markers
+    sentences: int | None = None
+
+    def times(self, copies: int) -> "Counts":
+        return Counts(*(None if each is None else copies * each for each in self))
+
+
+UNCOUNTED = Counts()
 
 
 @dataclass(frozen=True, repr=False)
@@ -26,6 +38,7 @@ class Batch:
     encodings: Sequence[Encoding]
     tokens: Tensor  # [documents, positions]: text and markers, then end-of-text up to the width
     sentence_mask: Tensor  # [documents, sentences]: False at padding
+    counts: Counts = field(default=UNCOUNTED, init=False)  # so a copy with other tokens has none
 
     def __len__(self) -> int:
         return len(self.documents)
@@ -69,8 +82,11 @@ def collate(
     encodings = [tokenizer.encoding(document) for document in documents]
     rows = [marked(encoding, marker, tokenizer.end) for encoding in encodings]
     tokens, _ = pad(rows, device, fill=tokenizer.end)
-    counts = torch.tensor([len(encoding.token_breaks) + 1 for encoding in encodings])
-    return Batch(documents, encodings, tokens, prefix_mask(counts).to(device))
+    sentences = [len(encoding.token_breaks) + 1 for encoding in encodings]
+    batch = Batch(documents, encodings, tokens, sent(prefix_mask(sentences), device))
+    if not any(tokenizer.end in encoding.tokens for encoding in encodings):
+        object.__setattr__(batch, "counts", Counts(batch.token_count, sum(sentences)))
+    return batch
 
 
 def marked(encoding: Encoding, marker: int | None, end: int) -> np.ndarray:
@@ -83,13 +99,19 @@ def marked(encoding: Encoding, marker: int | None, end: int) -> np.ndarray:
 
 def pad(rows: Sequence[np.ndarray], device: torch.device, fill: int = 0) -> tuple[Tensor, Tensor]:
     """Rows of ids as one [rows, longest] tensor, and a mask that is False at padding."""
-    tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
-    mask = prefix_mask(torch.tensor([len(row) for row in rows]))
-    return pad_sequence(tensors, batch_first=True, padding_value=fill).to(device), mask.to(device)
+    mask = prefix_mask([len(row) for row in rows])
+    ids = np.full(mask.shape, fill, dtype=np.int64)
+    ids[mask] = np.concatenate(rows)
+    return sent(ids, device), sent(mask, device)
 
 
-def prefix_mask(lengths: Tensor) -> Tensor:
-    return torch.arange(int(lengths.max())) < lengths[:, None]
+def prefix_mask(lengths: Sequence[int]) -> np.ndarray:
+    return np.arange(max(lengths)) < np.array(lengths)[:, None]
+
+
+def sent(array: np.ndarray, device: torch.device) -> Tensor:
+    """CUDA copies it before it returns, but does not wait for the work that is queued."""
+    return torch.from_numpy(array).to(device, non_blocking=torch.device(device).type == "cuda")
 
 
 def unpadded_groups(counts: Sequence[int], size: int) -> list[list[int]]:

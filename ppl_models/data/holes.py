@@ -32,6 +32,7 @@ class Holes:
     attention_mask: Tensor  # False at padding
     holes: Tensor
     scored: Tensor  # the positions that training learns from
+    token_count: int  # how many those are
 
     def __len__(self) -> int:
         return len(self.documents)
@@ -40,10 +41,6 @@ class Holes:
         return (
             f"<Batch of {counted(len(self), 'document')}, {counted(int(self.holes.sum()), 'hole')}>"
         )
-
-    @property
-    def token_count(self) -> int:
-        return int(self.scored.sum())
 
 
 class HoleTokenizer:
@@ -103,8 +100,11 @@ class HoleTokenizer:
         targets, present = self.framed([self.tokens(each) for each in documents], device)
         edges = (len(self.before), len(self.after))
         is_hole = pad([np.pad(each, edges) for each in holes], device)[0].bool()
-        scored = is_hole if policy == "bert" else present
-        return Holes(documents, self.framed(inputs, device)[0], targets, present, is_hole, scored)
+        scored, count = present, sum(map(len, holes)) + sum(edges) * len(holes)
+        if policy == "bert":
+            scored, count = is_hole, int(np.concatenate(holes).sum())
+        given = self.framed(inputs, device)[0]
+        return Holes(documents, given, targets, present, is_hole, scored, count)
 
     def framed(self, rows: Sequence[Any], device: torch.device) -> tuple[Tensor, Tensor]:
         """With the special tokens around each row, and a mask that is False at padding."""

@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ppl_models.data.batch import prefix_mask
+from ppl_models.data.batch import prefix_mask, sent
 from ppl_models.errors import counted
 
 
@@ -20,8 +20,8 @@ class VectorBatch:
     @classmethod
     def of(cls, documents: Sequence[Tensor], like: Tensor) -> Self:
         x = torch.nn.utils.rnn.pad_sequence(list(documents), batch_first=True).to(like)
-        mask = prefix_mask(torch.tensor([len(document) for document in documents]))
-        return cls(documents, x, mask.to(x.device))
+        mask = prefix_mask([len(document) for document in documents])
+        return cls(documents, x, sent(mask, x.device))
 
     def __len__(self) -> int:
         return len(self.documents)

@@ -8,10 +8,10 @@ import torch
 from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
 
-from ppl_models.data.batch import pad
+from ppl_models.data.batch import UNCOUNTED, Batch, pad
 from ppl_models.nets.counts import CountDecoder
 from ppl_models.nets.decoder import Decoder
-from ppl_models.nets.decoding import Decoding
+from ppl_models.nets.decoding import Decoding, Given
 
 
 class Tokens(TorchDistribution):
@@ -19,7 +19,7 @@ class Tokens(TorchDistribution):
 
     The decoder runs only when a value is scored, so drawing the latents alone is cheap.
 
-    shape: [..., documents, positions]; plans: [..., documents, sentences, plan_dim] or None;
+    plans: [..., documents, sentences, plan_dim] or None;
     prompts: the ids given before each text.
     `on_backward` is called when a score is trained on.
     """
@@ -30,19 +30,21 @@ class Tokens(TorchDistribution):
     def __init__(
         self,
         decoder: Decoding | CountDecoder,
-        shape: tuple[int, ...],
+        batch: Batch,
         plans: Tensor | None,
         prompts: list[np.ndarray],
         on_backward: Callable[[Tensor], None],
+        batch_shape: tuple[int, ...] = (),
     ) -> None:
         self.decoder, self.plans, self.prompts = decoder, plans, prompts
-        self.on_backward = on_backward
-        batch_shape = torch.broadcast_shapes(shape[:-1], () if plans is None else plans.shape[:-2])
-        super().__init__(batch_shape, torch.Size(shape[-1:]), validate_args=False)
+        self.batch, self.on_backward = batch, on_backward
+        shape, planned = batch.tokens.shape, () if plans is None else plans.shape[:-2]
+        whole = torch.broadcast_shapes(batch_shape, shape[:-1], planned)
+        super().__init__(whole, shape[-1:], validate_args=False)
 
     def expand(self, batch_shape: torch.Size, _instance: None = None) -> "Tokens":
-        shape = (*batch_shape, *self.event_shape)
-        return Tokens(self.decoder, shape, self.plans, self.prompts, self.on_backward)
+        parts = (self.decoder, self.batch, self.plans, self.prompts, self.on_backward)
+        return Tokens(*parts, batch_shape)
 
     def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
         raise NotImplementedError("New text has no fixed shape. Use Run.generate or Run.decode.")
@@ -81,9 +83,8 @@ class Tokens(TorchDistribution):
             event = tensor.shape[-event_dims:]
             return tensor.expand(*shape, *event).reshape(shape.numel(), *event)
 
-        prompt, prompt_mask = pad(self.prompts, value.device)
+        prompt, mask = (rows(each, 1) for each in pad(self.prompts, value.device))
         plans = None if self.plans is None else rows(self.plans, 2)
-        log_probs = self.decoder.token_log_probs(
-            rows(value, 1), plans, rows(prompt, 1), rows(prompt_mask, 1)
-        )
-        return log_probs.reshape(*shape, -1)
+        counts = self.batch.counts if value is self.batch.tokens else UNCOUNTED
+        given = Given(prompt, mask, counts.times(shape.numel() // len(self.batch)))
+        return self.decoder.token_log_probs(rows(value, 1), plans, given).reshape(*shape, -1)

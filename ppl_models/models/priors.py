@@ -22,7 +22,7 @@ class StandardPrior(nn.Module):
         self.register_buffer("loc", torch.zeros(global_dim), persistent=False)
 
     def forward(self, batch: object) -> Distribution:
-        return Normal(self.loc, 1.0).to_event(1)
+        return Normal(self.loc, torch.ones_like(self.loc)).to_event(1)
 
 
 class MixturePrior(nn.Module):

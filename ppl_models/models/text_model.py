@@ -126,7 +126,7 @@ class TextModel(nn.Module):
                 self.last_trained_on = batch.documents
 
         decoder = self._stand_in or self.decoder
-        return Tokens(decoder, batch.tokens.shape, plans, self._prompts(batch), note_training)
+        return Tokens(decoder, batch, plans, self._prompts(batch), note_training)
 
     @property
     def _marker(self) -> int | None:

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding_bag
 
-from ppl_models.data.batch import Batch
+from ppl_models.data.batch import Batch, sent
 from ppl_models.nets.encoder import Encoder, Features
 from ppl_models.nets.lexicon import WordTable
+from ppl_models.nets.masks import spread
 from ppl_models.nets.summary import SummaryTransformer
 
 
@@ -27,8 +27,8 @@ class Bag(nn.Module):
 
     def sums(self, rows: Sequence[np.ndarray]) -> Tensor:
         device = self.words.rows.device
-        tokens = torch.tensor(np.concatenate(rows), dtype=torch.long, device=device)
-        starts = torch.tensor(np.cumsum([0, *map(len, rows[:-1])]), device=device)
+        tokens = sent(np.concatenate(rows).astype(np.int64), device)
+        starts = sent(np.cumsum([0, *map(len, rows[:-1])]), device)
         return embedding_bag(self.words.rows[tokens], self.words.weight, starts, mode="sum")
 
 
@@ -46,10 +46,8 @@ class BagEncoder(Bag, Encoder):
             nn.init.zeros_(self.ahead.norm.weight)
 
     def forward(self, batch: Batch) -> Features:
-        mask = batch.sentence_mask[..., None]
-        sums = self.sums(batch.sentence_tokens)
-        sums = sums.new_zeros(*mask.shape[:2], self.width).masked_scatter(mask, sums)
-        sentences = self.norm(sums) * mask
+        sums = spread(self.sums(batch.sentence_tokens), batch.sentence_mask)
+        sentences = self.norm(sums) * batch.sentence_mask[..., None]
         if self.ahead is not None:
             sentences = sentences + self.ahead.in_context(sentences, batch.sentence_mask)[0]
         return Features(sentences, self.document_norm(sums.sum(1)))

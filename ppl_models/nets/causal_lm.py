@@ -8,10 +8,9 @@ from transformers import AutoModelForCausalLM
 from transformers.cache_utils import LinearAttentionCacheLayerMixin
 
 from ppl_models.errors import InputError
-from ppl_models.nets.cross_entropy import capped, target_log_probs
+from ppl_models.nets.cross_entropy import Added, capped, target_log_probs
 from ppl_models.nets.precision import autocast
 from ppl_models.nets.pretrained import Pretrained, Source, context_length
-from ppl_models.nets.topics import TopicTerm
 
 
 class CausalLM(Pretrained):
@@ -56,13 +55,11 @@ class CausalLM(Pretrained):
         own = nn.functional.linear(states * self.scale, self.head.weight, self.head.bias)
         return capped(own + added, self.cap)
 
-    def log_probs(self, states: Tensor, targets: Tensor, added: TopicTerm | None = None) -> Tensor:
+    def log_probs(self, states: Tensor, targets: Tensor, added: Added | None = None) -> Tensor:
         """log softmax(self.logits(states, added))[targets], in bounded memory."""
-        states, weights = states * self.scale, [self.head.weight]
-        if added is not None:
-            states, weights = torch.cat([states, added.vectors], 1), [*weights, added.table]
+        weight, bias = self.head.weight, self.head.bias
         with autocast(states.device):
-            return target_log_probs(states, weights, self.head.bias, targets, self.cap)
+            return target_log_probs(states * self.scale, weight, bias, targets, self.cap, added)
 
     def _run(self, inputs: Tensor, **options: Any) -> tuple[Tensor, Any]:
         taken = []

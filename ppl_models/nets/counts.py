@@ -8,8 +8,11 @@ from scipy.sparse import csr_array
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from ppl_models.data.batch import Counts
 from ppl_models.data.document import blocks
+from ppl_models.nets.decoding import Given, count_before
 from ppl_models.nets.lexicon import WordTable
+from ppl_models.nets.masks import places, take
 from ppl_models.nets.precision import autocast
 
 _BLOCK = 4096  # documents
@@ -47,24 +50,24 @@ class CountDecoder:
         by_row = self.unigram.new_zeros(int(words.rows.max()) + 1)
         self.log_row_share = by_row.index_add(0, words.rows, self.unigram).clamp(min=1e-30).log()
 
-    def token_log_probs(self, tokens: Tensor, plans: Tensor | None, *_prompt: Tensor) -> Tensor:
+    def token_log_probs(self, tokens: Tensor, plans: Tensor | None, given: Given) -> Tensor:
         """As `Decoder.token_log_probs`. It does not read titles."""
         assert plans is not None
         is_marker, is_end = tokens == self.marker, tokens == self.end
-        scored = is_end.cumsum(1) - is_end.long() == 0
-        sentence = (is_marker.cumsum(1) - is_marker.long()).clamp(max=plans.shape[1] - 1)
+        scored = count_before(is_end) == 0
+        sentence = count_before(is_marker).clamp(max=plans.shape[1] - 1)
         words = tokens.masked_fill(is_marker, self.end)[..., None]
         previous = nn.functional.pad(tokens[:, :-1], (1, 0), value=self.end)
         followers, shares = self.followers[previous], self.shares[previous]  # [.., followers]
 
         backoff = 1 - shares.sum(-1)
         base = backoff * self.unigram[words[..., 0]] + (shares * (followers == words)).sum(-1)
-        tilts = self._log_tilts(plans, sentence, torch.cat([words, followers], -1))
+        tilts = self._log_tilts(plans, sentence, torch.cat([words, followers], -1), given.counts)
         normaliser = backoff + (shares * tilts[..., 1:].exp()).sum(-1)
         word = (base / normaliser).log() + tilts[..., 0]
         if self.context:
             # Outside the tilt. Inside it, the plan would shun the words that a document repeats.
-            earlier = (~is_marker).cumsum(1) - (~is_marker).long()
+            earlier = count_before(~is_marker)
             repeats = (tokens[:, :, None] == tokens[:, None, :]).tril(-1).sum(-1)
             each = _CACHE_SHARE / (earlier + _CACHE_HALF)
             word = torch.logaddexp(torch.log1p(-each * earlier) + word, (each * repeats).log())
@@ -73,7 +76,7 @@ class CountDecoder:
         )
         return log_probs * scored
 
-    def _log_tilts(self, plans: Tensor, sentence: Tensor, tokens: Tensor) -> Tensor:
+    def _log_tilts(self, plans: Tensor, sentence: Tensor, tokens: Tensor, counts: Counts) -> Tensor:
         """W[token] . plan, shifted so that its exponential averages to 1 under the unigrams.
 
         tokens, result: [rows, positions, any], each under the plan of its position's sentence.
@@ -81,7 +84,7 @@ class CountDecoder:
         used = torch.arange(plans.shape[1], device=plans.device) <= sentence[:, -1:]
         size = len(self.log_row_share)
         with autocast(plans.device):
-            topics = linear(plans[used], self.words.weight[:size])
+            topics = linear(take(plans, places(used, counts.sentences)), self.words.weight[:size])
         log_shares = (topics + self.log_row_share).log_softmax(-1)  # [real sentences, rows of W]
         start = size * (used.flatten().cumsum(0).view_as(used) - 1)
         rows = self.words.rows[tokens]

@@ -1,119 +1,158 @@
 """Each target's log-probability under a linear softmax, without holding all the logits."""
 
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
-CHUNK_LOGITS = 2**25  # computed at a time: 667 positions of GPT-2's vocabulary
-KEPT_BYTES = 2**28  # chunks up to this are kept for the backward pass; the rest are recomputed
+CHUNK_LOGITS = 2**25  # the most that are computed at a time: 667 positions of GPT-2's vocabulary
+KEPT_BYTES = {"cpu": 2**27, "accelerator": 2**30}  # of logits, for the backward pass
 _MEAN_STRIDE = 16
+
+
+class Added(NamedTuple):
+    """A term for some of the tokens: logits[:, ids] += vectors @ table.T"""
+
+    vectors: Tensor  # [positions, width]
+    table: Tensor  # [some, width]
+    ids: Tensor  # [some]
 
 
 def target_log_probs(
     states: Tensor,
-    weights: Sequence[Tensor],
+    weight: Tensor,
     bias: Tensor | None,
     targets: Tensor,
     cap: float | None = None,
+    added: Added | None = None,
 ) -> Tensor:
     """log softmax(states @ weight.T + bias)[targets], in the precision of an enclosing autocast.
 
-    states: [positions, width]; targets and result: [positions]. The weight, [vocabulary, width],
-    is `weights` side by side. A block that does not train costs no gradient.
+    states: [positions, width]; weight: [vocabulary, width]; targets and result: [positions].
     """
     kind = states.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else states.dtype
-    budget = KEPT_BYTES if torch.is_grad_enabled() else 0
+    vectors, table, ids = added or (None, None, None)
+    leaves = [states, vectors, weight, table, bias]
+    if not torch.is_grad_enabled():  # a Function is not told that no gradient will be asked for
+        leaves = [None if each is None else each.detach() for each in leaves]
     with torch.autocast(kind, enabled=False):
-        return _TargetLogProbs.apply(states, bias, targets, cap, dtype, budget, *weights)
+        return _TargetLogProbs.apply(*leaves, ids, targets, cap, dtype)
 
 
 def capped(logits: Tensor, cap: float | None) -> Tensor:
     return logits if cap is None else cap * torch.tanh(logits / cap)
 
 
-def _chunk(
-    states: Tensor,
-    targets: Tensor,
-    head: tuple[Tensor, Tensor | None, float | None],
-    with_slope: bool,
-) -> tuple[Tensor, Any]:
-    """The log-probabilities and, if asked, d(-log p)/d(logits) = softmax - onehot."""
-    weight, bias, cap = head
-    logits = capped(functional.linear(states, weight, bias), cap)
-    log_probs = logits.log_softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))
-    chosen = log_probs.gather(-1, targets[:, None])
-    if not with_slope:
-        return chosen[:, 0], None
-    slope = log_probs.exp_().scatter_(-1, targets[:, None], chosen.expm1())
-    if cap is not None:
-        slope *= 1 - (logits / cap) ** 2
-    return chosen[:, 0], logits.copy_(slope)
+class _Head(NamedTuple):
+    """The weights, with the operands of every position. `at` is a chunk of the positions.
 
+    A slope is d(log p)/d(logits), with its sign turned: softmax - onehot, [chunk, vocabulary].
+    """
 
-def _side_by_side(weights: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-    if len(weights) == 1:
-        return weights[0].to(dtype)
-    widths = [block.shape[1] for block in weights]
-    joined = weights[0].new_empty(len(weights[0]), sum(widths), dtype=dtype)
-    for place, block in zip(joined.split(widths, 1), weights, strict=True):
-        place.copy_(block)
-    return joined
+    states: Tensor
+    vectors: Any
+    weight: Tensor
+    table: Any
+    bias: Tensor | None
+    ids: Any
+    targets: Tensor
+    cap: float | None
+
+    def score(self, at: slice, with_slope: bool) -> tuple[Tensor, Any]:
+        logits = functional.linear(self.states[at], self.weight, self.bias)
+        if self.table is not None:
+            term = self.vectors[at] @ self.table.T
+            logits.scatter_add_(1, self.ids.expand_as(term), term)
+        logits, wanted = capped(logits, self.cap), self.targets[at, None]
+        log_probs = logits.log_softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))
+        chosen = log_probs.gather(-1, wanted)
+        if not with_slope:
+            return chosen[:, 0], None
+        slope = log_probs.exp_().scatter_(-1, wanted, chosen.expm1())
+        if self.cap is not None:
+            slope *= 1 - (logits / self.cap) ** 2
+        return chosen[:, 0], slope if slope.dtype == logits.dtype else logits.copy_(slope)
+
+    def of_added(self, slope: Tensor) -> Any:
+        return None if self.table is None else slope.gather(1, self.ids.expand(len(slope), -1))
+
+    def add_gradients(self, sums: list[Any], at: slice, slopes: Any, scale: Tensor) -> None:
+        """To those of the weight, the table and the bias that are not None. scale: [chunk, 1]"""
+        (d_weight, d_table, d_bias), (slope, of_added) = sums, slopes
+        if d_weight is not None:
+            d_weight.addmm_(slope.T, (scale * self.states[at]).to(slope.dtype))
+        if d_table is not None:
+            d_table.addmm_(of_added.T, (scale * self.vectors[at]).to(slope.dtype))
+        if d_bias is not None:
+            d_bias += slope.T @ scale[:, 0].to(slope.dtype)
+
+    def zeros(self, wanted: tuple[bool, ...]) -> list[Any]:
+        weights: list[Any] = [self.weight, self.table, self.bias]
+        pairs = zip(weights, wanted, strict=True)
+        return [torch.zeros_like(weight) if is_wanted else None for weight, is_wanted in pairs]
 
 
 class _TargetLogProbs(torch.autograd.Function):
+    """Each chunk's slope is used while it is there.
+
+    A position's own gradient is a multiple of slope @ weight, whatever comes from above. The
+    weights' gradient is known as early only if all positions count the same, as in an ELBO. On a
+    CPU, where checking costs no wait, that is assumed. The slopes that were not kept are computed
+    again if it was wrong, and on other devices.
+    """
+
     @staticmethod
-    def forward(
-        ctx: Any,
-        states: Tensor,
-        bias: Tensor | None,
-        targets: Tensor,
-        cap: float | None,
-        dtype: torch.dtype,
-        budget: int,
-        *weights: Tensor,
-    ) -> Tensor:
-        ctx.weight_dtype, ctx.cap = weights[0].dtype, cap
-        ctx.widths = [block.shape[1] for block in weights]
-        ctx.rows = max(1, CHUNK_LOGITS // len(weights[0]))
-        states, weight = states.to(dtype), _side_by_side(weights, dtype)
-        if dtype != ctx.weight_dtype and cap is None:
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        *leaves, ids, targets, ctx.cap, dtype = arguments
+        cast: list[Any] = [None if each is None else each.to(dtype) for each in leaves]
+        head = _Head._make([*cast, ids, targets, ctx.cap])
+        if dtype != leaves[2].dtype and ctx.cap is None:
             # GPT-2's logits lie near -100, where bfloat16 steps by 0.5. Softmax ignores a shift of
             # all rows, and any near their mean brings the logits near 0.
-            weight -= weight[::_MEAN_STRIDE].mean(0)
-        bias = None if bias is None else bias.to(dtype)
-        log_probs, slopes = [], []
-        for part, wanted in zip(states.split(ctx.rows), targets.split(ctx.rows), strict=True):
-            budget -= len(part) * len(weight) * dtype.itemsize
-            chosen, slope = _chunk(part, wanted, (weight, bias, cap), with_slope=budget >= 0)
+            head.weight.sub_(head.weight[::_MEAN_STRIDE].mean(0))
+        needs, count, size = ctx.needs_input_grad, len(targets), len(head.weight)
+        on_cpu, trains = targets.device.type == "cpu", needs[2:5]
+        keeps = KEPT_BYTES["cpu" if on_cpu else "accelerator"] // (size * dtype.itemsize)
+        ctx.chunks = _chunks(count, max(1, CHUNK_LOGITS // size))
+        ctx.assumed = head.zeros(trains) if on_cpu and count > keeps else None
+        log_probs, d_states, d_vectors, kept = [], [], [], []
+        for at in ctx.chunks:
+            chosen, slope = head.score(at, with_slope=any(needs))
             log_probs.append(chosen)
-            slopes.append(slope)
-        ctx.save_for_backward(states, weight, bias, targets, *slopes)
+            of_added = head.of_added(slope) if any(needs) else None
+            d_states += [slope @ head.weight] if needs[0] else []
+            d_vectors += [of_added @ head.table] if needs[1] else []
+            is_kept = any(trains) and count - at.start <= keeps
+            kept.append(slope if is_kept else None)
+            if ctx.assumed is not None and not is_kept:
+                ones = chosen.new_ones(len(chosen), 1)
+                head.add_gradients(ctx.assumed, at, (slope, of_added), ones)
+            del slope, of_added  # before the next chunk's logits are made
+        own = [torch.cat(each) if each else None for each in (d_states, d_vectors)]
+        ctx.save_for_backward(*head[:-1], *own, *kept)
         return torch.cat(log_probs)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        states, weight, bias, targets, *slopes = ctx.saved_tensors
-        _, bias_trains, _, _, _, _, *blocks_train = ctx.needs_input_grad
-        d_states = []
-        d_weights = [
-            weight.new_zeros(len(weight), width) if trains else None
-            for width, trains in zip(ctx.widths, blocks_train, strict=True)
-        ]
-        d_bias = torch.zeros_like(bias, dtype=ctx.weight_dtype) if bias_trains else None
-        parts = (whole.split(ctx.rows) for whole in (states, targets, -upstream[:, None]))
-        for part, wanted, scale, slope in zip(*parts, slopes, strict=True):
-            if slope is None:
-                _, slope = _chunk(part, wanted, (weight, bias, ctx.cap), with_slope=True)
-            d_states.append(scale * (slope @ weight))
-            for d_weight, block in zip(d_weights, part.split(ctx.widths, 1), strict=True):
-                if d_weight is not None:
-                    d_weight.addmm_(slope.T, (scale * block).to(slope.dtype))
-            if d_bias is not None:
-                d_bias += slope.T @ scale[:, 0].to(slope.dtype)
-        return torch.cat(d_states), d_bias, None, None, None, None, *d_weights
+        saved, scale, trains = ctx.saved_tensors, -upstream[:, None], ctx.needs_input_grad[2:5]
+        head, own, kept = _Head._make([*saved[:7], ctx.cap]), saved[7:9], saved[9:]
+        sums, ctx.assumed = ctx.assumed, None  # it changes in place, so it serves once
+        if was_right := sums is not None and bool((scale == scale[0]).all()):
+            sums = [None if each is None else each.mul_(scale[0, 0]) for each in sums]
+        else:
+            sums = head.zeros(trains)
+        for at, slope in zip(ctx.chunks, kept, strict=True):
+            if any(trains) and not (slope is None and was_right):
+                slope = head.score(at, with_slope=True)[1] if slope is None else slope
+                head.add_gradients(sums, at, (slope, head.of_added(slope)), scale[at])
+        return *(None if each is None else scale * each for each in own), *sums, *[None] * 4
+
+
+def _chunks(count: int, most: int) -> list[slice]:
+    """Of about one size, since each reads all of the weight, however short it is."""
+    size = max(1, -(-count // max(1, -(-count // most))))
+    return [slice(start, start + size) for start in range(0, max(count, 1), size)]

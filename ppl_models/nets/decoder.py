@@ -8,7 +8,8 @@ from torch.nn.functional import logsigmoid, normalize
 
 from ppl_models.data.tokenizer import Tokenizer
 from ppl_models.nets.causal_lm import CausalLM
-from ppl_models.nets.decoding import Decoding, count_before, select
+from ppl_models.nets.decoding import Decoding, Given, count_before, select
+from ppl_models.nets.masks import places, put, take
 from ppl_models.nets.topics import TopicHead
 
 
@@ -45,25 +46,19 @@ class Decoder(Decoding):
         if topics and plan_dim is not None:
             self.topics = TopicHead(lm.vocabulary, plan_dim, lm.output_width)
 
-    def token_log_probs(
-        self, tokens: Tensor, plans: Tensor | None, prompt: Tensor, prompt_mask: Tensor
-    ) -> Tensor:
+    def token_log_probs(self, tokens: Tensor, plans: Tensor | None, given: Given) -> Tensor:
         """A prompt's last position predicts the first token, and so has the first plan.
 
         The others, a title's, have none.
         """
-        lead = prompt_mask.sum(1, keepdim=True) - 1
+        prompt, lead = given.prompt, given.prompt_mask.sum(1, keepdim=True) - 1
         previous = torch.cat([prompt.gather(1, lead), tokens[:, :-1]], 1)
-        scored = count_before(tokens == self.tokenizer.end) == 0
         plan = None
         if plans is not None:
             # Only earlier markers choose a position's plan, or the plan would give the token away.
             plan = select(plans, count_before(tokens == self.marker))
         states = self._states_after(prompt[:, :-1], lead, self._inputs(previous, plan))
-        log_probs = self._score(
-            states[scored], None if plan is None else plan[scored], tokens[scored]
-        )
-        return log_probs.new_zeros(tokens.shape).masked_scatter(scored, log_probs)
+        return self._score(states, plan, tokens, given.counts.tokens)
 
     def sentence_log_probs(
         self, tokens: Tensor, i: int, plan: Tensor, prompt: Tensor, cache: Any
@@ -82,9 +77,7 @@ class Decoder(Decoding):
         if cache is None:
             inputs = torch.cat([self.lm.embedding(prompt[:-1]).expand(rows, -1, -1), inputs], 1)
         states, cache = self.lm.step(inputs, cache)
-        states = states[:, -length:].flatten(0, 1)
-        log_probs = self._score(states, plans.flatten(0, 1), targets.repeat(rows))
-        return log_probs.view(rows, length).sum(1), cache
+        return self._score(states[:, -length:], plans, targets.expand(rows, -1), None).sum(1), cache
 
     def next_log_probs(self, new: Tensor, plan: Tensor | None, cache: Any) -> tuple[Tensor, Any]:
         inputs = torch.cat(
@@ -118,14 +111,19 @@ class Decoder(Decoding):
         states = self.lm.states(select(both, torch.where(at < lengths, at, at - lengths + longest)))
         return select(states, at[: inputs.shape[1]] + lengths)
 
-    def _score(self, states: Tensor, plan: Tensor | None, targets: Tensor) -> Tensor:
-        if self.planning is None:
-            return self.lm.log_probs(states, targets)
-        states, m = self._planned(self.planning, states, plan)
+    def _score(self, states: Tensor, plan: Any, targets: Tensor, count: int | None) -> Tensor:
+        """[rows, positions]. The vocabulary is scored at the `count` targets that are tokens."""
+        scored = count_before(targets == self.tokenizer.end) == 0
         is_marker = targets == self.marker
-        added = None if self.topics is None or plan is None else self.topics.term(states, plan)
-        words = self.lm.log_probs(states, targets.masked_fill(is_marker, 0), added)
-        return torch.where(is_marker, logsigmoid(m[:, 0]), logsigmoid(-m[:, 0]) + words)
+        ends: Tensor | float = 0.0  # log p of the sentence's ending here, or of its going on
+        if self.planning is not None:
+            states, m = self._planned(self.planning, states, plan)
+            ends = torch.where(scored, logsigmoid(torch.where(is_marker, m[..., 0], -m[..., 0])), 0)
+        at = places(scored & ~is_marker, count)
+        states, added = take(states, at), None
+        if self.topics is not None:
+            added = self.topics.term(states, take(plan, at), up_to_a_shift=self.lm.cap is None)
+        return ends + put(self.lm.log_probs(states, take(targets, at), added), at, targets)
 
     def _bounded(self, plan: Any) -> Tensor:
         """A GRU's output is bounded as it is. A topic plan is as large as its logits need."""

@@ -1,11 +1,20 @@
 """What scoring and writing ask of any decoder."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from ppl_models.data.batch import UNCOUNTED, Counts
 from ppl_models.data.tokenizer import Tokenizer
+
+
+class Given(NamedTuple):
+    """What comes before each row's tokens, and the counts of all rows together."""
+
+    prompt: Tensor  # [rows, prompt positions]
+    prompt_mask: Tensor
+    counts: Counts = UNCOUNTED
 
 
 class Decoding(nn.Module, ABC):
@@ -17,13 +26,10 @@ class Decoding(nn.Module, ABC):
         self.marker = vocabulary
 
     @abstractmethod
-    def token_log_probs(
-        self, tokens: Tensor, plans: Tensor | None, prompt: Tensor, prompt_mask: Tensor
-    ) -> Tensor:
+    def token_log_probs(self, tokens: Tensor, plans: Tensor | None, given: Given) -> Tensor:
         """log p of each token given those before it; 0 after the first end-of-text.
 
-        tokens, result: [rows, positions]; plans: [rows, sentences, plan_dim];
-        prompt, prompt_mask: [rows, prompt positions].
+        tokens, result: [rows, positions]; plans: [rows, sentences, plan_dim].
         """
 
     @abstractmethod

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from ppl_models.data.batch import Batch
+from ppl_models.nets.masks import spread
 from ppl_models.nets.summary import Summary, SummaryTransformer
 
 
@@ -40,10 +41,7 @@ class HierarchicalEncoder(Encoder):
 
     def forward(self, batch: Batch) -> Features:
         mask = batch.sentence_mask
-        vectors = self.project(self.words(batch))
-        sentences = vectors.new_zeros(*mask.shape, self.width).masked_scatter(
-            mask[..., None], vectors
-        )
+        sentences = spread(self.project(self.words(batch)), mask)
         if self.look_ahead:
             return Features(*self.sentences.in_context(sentences, mask))
         return Features(sentences, self.sentences(sentences, mask))

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from ppl_models.data.tokenizer import Tokenizer
 from ppl_models.nets.cross_entropy import target_log_probs
-from ppl_models.nets.decoding import Decoding, count_before, select
+from ppl_models.nets.decoding import Decoding, Given, count_before, select
+from ppl_models.nets.masks import spread
 from ppl_models.nets.precision import autocast
 from ppl_models.nets.pretrained import Described, context_length
 from ppl_models.nets.recurrent import LSTM
@@ -38,11 +39,9 @@ class LSTMDecoder(Decoding):
         self.norm = nn.LayerNorm(width)
         self.dropout = nn.Dropout(dropout)
 
-    def token_log_probs(
-        self, tokens: Tensor, plans: Any, prompt: Tensor, prompt_mask: Tensor
-    ) -> Tensor:
+    def token_log_probs(self, tokens: Tensor, plans: Any, given: Given) -> Tensor:
         scored = count_before(tokens == self.tokenizer.end) == 0
-        previous = torch.cat([prompt, tokens[:, :-1]], 1)
+        previous = torch.cat([given.prompt, tokens[:, :-1]], 1)
         plan = select(plans, count_before(tokens == self.marker))
         inputs = self._inputs(previous[scored], plan[scored])
         # Each sentence becomes a row of its own.
@@ -55,8 +54,8 @@ class LSTMDecoder(Decoding):
         states = self.lstm(rows.index_put((sentence, place), inputs))[0][sentence, place]
         states = self.dropout(self.norm(states))
         with autocast(states.device):
-            log_probs = target_log_probs(states, [self.embedding.weight], self.bias, tokens[scored])
-        return log_probs.new_zeros(tokens.shape).masked_scatter(scored, log_probs)
+            log_probs = target_log_probs(states, self.embedding.weight, self.bias, tokens[scored])
+        return spread(log_probs, scored)
 
     def next_log_probs(self, new: Tensor, plan: Any, cache: Any) -> tuple[Tensor, Any]:
         goes_on = (new != self.marker)[None]

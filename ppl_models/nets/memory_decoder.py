@@ -9,7 +9,8 @@ from transformers.cache_utils import DynamicCache, DynamicLayer
 from ppl_models.data.tokenizer import Tokenizer
 from ppl_models.errors import InputError
 from ppl_models.nets.causal_lm import CausalLM
-from ppl_models.nets.decoding import Decoding, count_before
+from ppl_models.nets.decoding import Decoding, Given, count_before
+from ppl_models.nets.masks import places, put, take
 from ppl_models.nets.precision import autocast
 
 
@@ -33,13 +34,10 @@ class MemoryDecoder(Decoding):
         nn.init.normal_(self.to_memory.weight, std=1e-2)
         self.to_memory.bias.data = torch.cat([each.flatten() for each in own])
 
-    def token_log_probs(
-        self, tokens: Tensor, plans: Any, prompt: Tensor, prompt_mask: Tensor
-    ) -> Tensor:
-        states, _ = self._read(torch.cat([prompt, tokens[:, :-1]], 1), plans[:, 0], None)
-        scored = count_before(tokens == self.tokenizer.end) == 0
-        log_probs = self.lm.log_probs(states[scored], tokens[scored])
-        return log_probs.new_zeros(tokens.shape).masked_scatter(scored, log_probs)
+    def token_log_probs(self, tokens: Tensor, plans: Any, given: Given) -> Tensor:
+        states, _ = self._read(torch.cat([given.prompt, tokens[:, :-1]], 1), plans[:, 0], None)
+        at = places(count_before(tokens == self.tokenizer.end) == 0, given.counts.tokens)
+        return put(self.lm.log_probs(take(states, at), take(tokens, at)), at, tokens)
 
     def next_log_probs(self, new: Tensor, plan: Any, cache: Any) -> tuple[Tensor, Any]:
         states, cache = self._read(new, plan, cache)

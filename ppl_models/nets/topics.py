@@ -1,17 +1,10 @@
 """The topic head: a plan's direct say in which words come."""
 
-from typing import NamedTuple
-
+import torch
 from torch import Tensor, nn
 
+from ppl_models.nets.cross_entropy import Added
 from ppl_models.nets.lexicon import WordTable
-
-
-class TopicTerm(NamedTuple):
-    """vectors @ table.T is added to the decoder's logits."""
-
-    vectors: Tensor  # [positions, plan_dim]
-    table: Tensor  # [vocabulary, plan_dim]
 
 
 class TopicHead(nn.Module):
@@ -28,10 +21,16 @@ class TopicHead(nn.Module):
         # A few dimensions of a decoder's state are a hundred times the others.
         return 2 * self.gate(states.tanh()).sigmoid() * plan
 
-    def term(self, states: Tensor, plan: Tensor) -> TopicTerm:
-        return TopicTerm(
-            self.gated(states, plan), self.words.weight.index_select(0, self.words.rows)
-        )
+    def term(self, states: Tensor, plan: Tensor, up_to_a_shift: bool) -> Added:
+        """Most tokens share row 0. Up to a shift of all logits, only the others have a term."""
+        weight, rows = self.words.weight, self.words.rows
+        ids = torch.arange(len(rows), device=rows.device)
+        if not up_to_a_shift:
+            return Added(self.gated(states, plan), weight.index_select(0, rows), ids)
+        ids = rows.new_zeros(len(weight)).scatter_(0, rows, ids)[1:]
+        # A small corpus leaves rows that no token has.
+        is_used = rows[ids] == torch.arange(1, len(weight), device=rows.device)
+        return Added(self.gated(states, plan), (weight[1:] - weight[0]) * is_used[:, None], ids)
 
     def logits(self, states: Tensor, plan: Tensor) -> Tensor:
         """The same term, multiplied out: [positions, vocabulary]."""

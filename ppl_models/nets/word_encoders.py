@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModel
 
-from ppl_models.data.batch import Batch, pad
+from ppl_models.data.batch import Batch, pad, sent
 from ppl_models.data.vector_documents import VectorBatch
 from ppl_models.errors import InputError
 from ppl_models.nets.precision import autocast
@@ -77,7 +77,7 @@ class PretrainedWords(Pretrained):
             split_special_tokens=True,
         )
         sums = _by_length(self._sum_and_count, [np.array(ids) for ids in windows.input_ids], device)
-        owner = torch.tensor(windows.overflow_to_sample_mapping, device=device)
+        owner = sent(np.array(windows.overflow_to_sample_mapping), device)
         totals = sums.new_zeros(len(texts), self.width + 1).index_add(0, owner, sums)
         return totals[:, :-1] / totals[:, -1:].clamp(min=1)
 
@@ -98,4 +98,4 @@ def _by_length(
             groups.append([])
         groups[-1].append(rows[index])
     vectors = torch.cat([network(*pad(group, device)) for group in groups])
-    return vectors[torch.from_numpy(np.argsort(order)).to(device)]
+    return vectors[sent(np.argsort(order), device)]

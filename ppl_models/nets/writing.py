@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from transformers import TopKLogitsWarper, TopPLogitsWarper
+from transformers import TopPLogitsWarper
 
 from ppl_models.errors import InputError
 from ppl_models.nets.decoding import Decoding
 from ppl_models.nets.options import Sampling
+from ppl_models.nets.roomy_cache import make_room
 from ppl_models.seeding import derive_seed, seeded
 
 # Given a number of sentences, [rows, at least that many, plan_dim]. Earlier plans never change.
@@ -55,6 +56,8 @@ def write(
     for at in range(-len(script.opening), min(sampling.max_length, room)):
         plan = None if plans is None else plans(int(sentence.max()) + 1)[active, sentence]
         log_probs, cache = decoder.next_log_probs(new, plan, cache)
+        if at == -len(script.opening):
+            make_room(cache)
         if at < 0:
             new = torch.full_like(new[:, :1], script.opening[at])
             sentence += script.opening[at] == decoder.marker
@@ -66,13 +69,20 @@ def write(
         ends_sentence = drawn == decoder.marker
         sentence += ends_sentence
         stops = (drawn == decoder.tokenizer.end) | (ends_sentence & script.one_sentence)
-        going = (~stops).nonzero()[:, 0]
+        going = _closed_up(stops)
         if not len(going):
             break
         if len(going) < len(active):
             cache.reorder_cache(going)
         active, sentence, new = active[going], sentence[going], drawn[going, None]
     return written
+
+
+def _closed_up(stops: Tensor) -> Tensor:
+    """The rows that go on. The last take the places of those that stop, so that few move."""
+    going = (~stops).nonzero()[:, 0]
+    rows = torch.arange(len(going), device=stops.device)
+    return rows.masked_scatter(stops[: len(going)], going[going >= len(going)])
 
 
 def draw(log_probs: Tensor, sampling: Sampling, noise: int | None = None) -> Tensor:
@@ -82,13 +92,15 @@ def draw(log_probs: Tensor, sampling: Sampling, noise: int | None = None) -> Ten
     """
     if sampling.temperature == 0:
         return log_probs.argmax(-1)
-    scores = (log_probs - log_probs.amax(-1, keepdim=True)) / max(sampling.temperature, 1e-30)
-    if sampling.top_k:
-        scores = TopKLogitsWarper(sampling.top_k)(None, scores)
+    scores, size = log_probs, log_probs.shape[-1]
+    choices = torch.arange(size, device=scores.device).expand_as(scores)
+    if 0 < sampling.top_k < size:  # the others then take no work, and no random numbers
+        scores, choices = scores.topk(sampling.top_k)
+    scores = (scores - scores.amax(-1, keepdim=True)) / max(sampling.temperature, 1e-30)
     if sampling.top_p < 1:
         scores = TopPLogitsWarper(sampling.top_p)(None, scores)
     if noise is None:
-        return torch.multinomial(scores.softmax(-1), 1)[:, 0]
+        return choices.gather(1, torch.multinomial(scores.softmax(-1), 1))[:, 0]
     with seeded(noise, scores.device):
-        gumbel = -torch.empty_like(scores[0]).exponential_().clamp(min=1e-30).log()
-    return (scores + gumbel).argmax(-1)
+        gumbel = -torch.empty_like(log_probs[0]).exponential_().clamp(min=1e-30).log()
+    return choices.gather(1, (scores + gumbel[choices]).argmax(-1, keepdim=True))[:, 0]

@@ -22,6 +22,7 @@ from ppl_models.models.gmvae import GMVAE
 from ppl_models.models.options import GMVAEOptions, ImputerOptions
 from ppl_models.models.parameters import register
 from ppl_models.nets.cross_entropy import target_log_probs
+from ppl_models.nets.masks import places, put, take
 from ppl_models.nets.precision import autocast
 from ppl_models.regularize.layer import StochasticLayer
 from ppl_models.regularize.record import each_output
@@ -48,14 +49,14 @@ class Imputer(nn.Module):
     def forward(self, batch: Holes) -> None:
         """prod_j p(x_j | the text with its holes), over the scored positions"""
         register(self.network)
-        states, head = self.states(batch)[batch.scored], self.network.head
+        at, head = places(batch.scored, batch.token_count), self.network.head
+        states, targets = take(self.states(batch), at), take(batch.targets, at)
         with autocast(self.device):
-            each = target_log_probs(states, [head.weight], head.bias, batch.targets[batch.scored])
+            each = target_log_probs(states, head.weight, head.bias, targets)
         if torch.is_grad_enabled():
             self.trained_on.update(document.digest for document in batch.documents)
         with pyro.plate("documents", len(batch)):
-            by_position = each.new_zeros(batch.scored.shape).masked_scatter(batch.scored, each)
-            pyro.factor("tokens", by_position.sum(1))
+            pyro.factor("tokens", put(each, at, batch.scored).sum(1))
 
     def states(self, batch: Holes) -> Tensor:
         return self.network(batch.inputs, batch.attention_mask, batch.targets)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from ppl_models.data.batch import pad
 from ppl_models.nets.counts import CountDecoder
+from ppl_models.nets.decoding import Given
 from ppl_models.nets.lexicon import WordTable
 
 END, MARKER = 0, 6
@@ -45,7 +46,8 @@ def test_matches_the_distribution_written_out(corpus, scored, context):
     words = WordTable(MARKER, 3, scale=2.0)
     words.rows.copy_(torch.tensor([1, 0, 2, 3, 0, 4]))  # two rare tokens share a row
     plans = torch.randn(len(scored), 13, 3)
-    got = CountDecoder(words, corpus, END, context).token_log_probs(pad(scored, "cpu")[0], plans)
+    decoder, given = CountDecoder(words, corpus, END, context), Given(None, None)
+    got = decoder.token_log_probs(pad(scored, "cpu")[0], plans, given)
     for row, text in enumerate(scored):
         wanted = list(written_out(corpus, words.weight[words.rows], text, plans[row], context))
         wanted += [0] * (got.shape[1] - len(text))

@@ -5,7 +5,8 @@ from transformers import AutoModelForCausalLM
 import ppl_models as ppl
 from helpers import SMALL, shake
 from ppl_models.data.batch import pad
-from ppl_models.nets import writing
+from ppl_models.nets import roomy_cache, writing
+from ppl_models.nets.decoding import Given
 from ppl_models.nets.options import Sampling
 
 PLAIN = Sampling(top_k=0, max_length=25)
@@ -36,9 +37,29 @@ def test_writing_and_scoring_give_the_same_logits(request, monkeypatch, network,
             tokens, _ = pad([[*texts[row][:at], token] for token in range(m + 1)], "cpu")
             prompts = prompt.expand(m + 1, -1)
             scored = decoder.token_log_probs(
-                tokens, plans[row].expand(m + 1, -1, -1), prompts, prompts >= 0
+                tokens, plans[row].expand(m + 1, -1, -1), Given(prompts, prompts >= 0)
             )
             torch.testing.assert_close(got, scored[:, -1], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("network", ["decoder", "llama"])
+@torch.no_grad()
+def test_a_text_does_not_depend_on_those_that_end_beside_it(request, monkeypatch, network):
+    monkeypatch.setattr(roomy_cache, "_LEAST_ROOM", 2)
+    model = ppl.HTHVAE(request.getfixturevalue(network), **SMALL)
+    shake(model)
+    model.decoder.planning.marker_logit.bias.fill_(-2)
+    plans, script = 3 * torch.randn(12, 2, 8), writing.Script(one_sentence=True, noise=1)
+
+    def write(some):
+        sampling = Sampling(max_length=25, top_k=200)
+        start = torch.tensor([0])
+        return writing.write(model.decoder, len(some), lambda _: some, start, sampling, script)
+
+    together = write(plans)
+    assert len({len(text) for text in together}) > 2
+    monkeypatch.setattr(writing, "make_room", lambda _: None)
+    assert together == [write(one)[0] for one in plans.split(1)]
 
 
 def test_greedy_lm_writes_what_transformers_does(decoder):
