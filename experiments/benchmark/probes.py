@@ -16,7 +16,7 @@ import torch
 import transformers
 from targets import GFLOPS, MEMORY, SECONDS
 
-from ppl_models.data.corpus import stream
+from ppl_models.data.corpus import Corpus, stream
 from ppl_models.data.document import Document
 from ppl_models.data.options import Reading
 from ppl_models.hardware import pick_device, pick_precision
@@ -35,6 +35,7 @@ def machine(args: Namespace) -> dict[str, Any]:
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         "transformers": transformers.__version__,
+        "data": Corpus(first_texts(args, 1000)).fingerprint[:16],
     }
 
 

@@ -8,6 +8,7 @@ are not made again. Run nothing else meanwhile. Needs Linux or macOS.
 
 import argparse
 import json
+import os
 import statistics
 from concurrent.futures import ProcessPoolExecutor
 from importlib import import_module
@@ -85,8 +86,10 @@ def main() -> None:
     parser.add_argument("--decoder", default="distilbert/distilgpt2")
     parser.add_argument("--encoder", default="google-bert/bert-base-uncased")
     parser.add_argument("--precision", default="auto", help="of training")
-    parser.add_argument("--device", default="auto")
+    parser.add_argument("--device", choices=["auto", "cpu", "cuda", "mps"], default="auto")
     args = parser.parse_args()
+    # One card, or Trainer would spread its batches over all.
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.getenv("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     vars(args).update(PRESETS[args.preset])
     machine = apart(Side("", "probes.machine"), args)
     vars(args).update(device=machine["device"], precision=machine["precision"])
@@ -95,7 +98,7 @@ def main() -> None:
     if args.out.exists():
         saved = json.loads(args.out.read_text())
         if (saved["settings"], saved["machine"]) != (settings, machine):
-            parser.error(f"{args.out} is from other settings or another machine.")
+            parser.error(f"{args.out} is from other data or settings, or another machine.")
     for name in args.only:
         for repeat in range(args.repeats):
             for key, side in BENCHMARKS[name].items():

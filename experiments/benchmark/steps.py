@@ -4,6 +4,7 @@ import tempfile
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
+from itertools import chain, count, islice
 from typing import Any
 
 import transformers
@@ -11,32 +12,35 @@ from probes import first_texts, now, peak
 from targets import MS, PADDING, SPEED
 
 import ppl_models as ppl
+from ppl_models.data.batch import shuffled_groups
+from ppl_models.seeding import derive_seed
 
 WARM_UP = 2
+MOST_TOKENS = 500
 POOL = 32  # batches of documents, as many as `fit` sorts together
 
 
 class Steps:
-    """The second step of warm-up is on `longest`, since such documents set the peak memory.
+    """Each step gets the next of `groups`, whatever its loop would have chosen.
 
-    collate: documents -> a batch;
+    collate: a group -> a batch;
     sizes: a batch -> its texts' tokens, its unpadded positions, and all of its positions.
     """
 
     def __init__(
         self,
         args: Namespace,
+        groups: list[Any],
         collate: Callable[[Any], Any],
         sizes: Callable[[Any], Sequence[int]],
-        longest: Any,
     ) -> None:
-        self.args, self._collate, self._sizes, self.longest = args, collate, sizes, longest
-        self.count = WARM_UP + args.steps
+        self.args, self.groups, self._collate, self._sizes = args, groups, collate, sizes
+        self.count = len(groups)
         self.ends: list[float] = []
         self.sizes: list[Sequence[int]] = []
 
-    def collate(self, group: Any) -> Any:
-        batch = self._collate(self.longest if len(self.sizes) == 1 else group)
+    def collate(self, _: object = None) -> Any:
+        batch = self._collate(self.groups[len(self.sizes) % self.count])  # a loader reads ahead
         self.sizes.append(self._sizes(batch))
         return batch
 
@@ -67,7 +71,7 @@ class Steps:
         ppl.fit(model, guide, texts, callbacks=[after], **settings)
         return self.figures()
 
-    def by_trainer(self, model: Any, rows: list[Any], **settings: Any) -> dict[str, float]:
+    def by_trainer(self, model: Any) -> dict[str, float]:
         args, clock = self.args, transformers.TrainerCallback()
         clock.on_step_end = lambda *_, **__: self.end()
         with tempfile.TemporaryDirectory() as folder, redirect_stdout(None):
@@ -80,15 +84,23 @@ class Steps:
                 seed=args.seed,
                 save_strategy="no",
                 disable_tqdm=True,
-                **settings,
             )
+            rows = [{"input_ids": [0]}] * (args.batch_size * self.count)
             transformers.Trainer(model, options, self.collate, rows, callbacks=[clock]).train()
         return self.figures()
 
 
-def training_texts(args: Namespace, tokenizer: Any, most: int) -> tuple[list[str], list[str]]:
-    """The first that have up to `most` tokens, and a batch of the longest of them."""
-    texts = first_texts(args, 2 * POOL * args.batch_size)
+def text_groups(args: Namespace, tokenizer: Any, by_length: bool) -> list[list[str]]:
+    """Each step's texts: at random, or of similar length as `fit` groups them.
+
+    The last step of warm-up has the longest of all, since those set the peak memory.
+    """
+    size, texts = args.batch_size, first_texts(args, 2 * POOL * args.batch_size)
     lengths = dict(zip(texts, map(len, tokenizer(texts, verbose=False).input_ids), strict=True))
-    texts = [text for text in texts if lengths[text] <= most][: POOL * args.batch_size]
-    return texts, sorted(texts, key=lengths.__getitem__)[-args.batch_size :]
+    texts = [text for text in lengths if lengths[text] <= MOST_TOKENS][: POOL * size]
+    keys = [lengths[text] * by_length for text in texts]
+    epochs = (shuffled_groups(keys, size, derive_seed(args.seed, epoch)) for epoch in count())
+    chosen = islice(chain.from_iterable(epochs), WARM_UP + args.steps)
+    groups = [[texts[at] for at in group] for group in chosen]
+    groups[WARM_UP - 1] = sorted(texts, key=lengths.__getitem__)[-size:]
+    return groups

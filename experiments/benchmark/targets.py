@@ -24,21 +24,16 @@ class Side(NamedTuple):
     keeps_memory: bool = False  # the allocator's setting, as the command has it
 
 
+TUNED = "the same, with our allocator setting"
+GROUPED = {"by_length": True}
 BENCHMARKS = {
     "training": {
         "trainer": Side("`Trainer`, as it comes", "training.trainer"),
+        "tuned": Side(f"{TUNED} and our batches", "training.trainer", GROUPED, True),
         "fit": Side("HT-HVAE by `ppl.fit`", "training.ours"),
-        "tuned": Side(
-            "`Trainer`, with our allocator setting and grouping by length",
-            "training.trainer",
-            {"train_sampling_strategy": "group_by_length"},
-            True,
-        ),
         "train": Side("HT-HVAE by the command", "training.ours", {}, True),
-        "plain": Side("the same loss in plain torch", "training.without_pyro", {}, True),
-        "frozen": Side(
-            "the command with `--freeze-embeddings`", "training.ours", {"frozen": True}, True
-        ),
+        "plain": Side("the same, with its loss in plain torch", "training.without_pyro", {}, True),
+        "frozen": Side("the command, embeddings frozen", "training.ours", {"frozen": True}, True),
         "matmul": Side("a large `torch.matmul`", "probes.matmul", {}, True),
     },
     "overhead": {
@@ -47,20 +42,21 @@ BENCHMARKS = {
     },
     "scoring": {
         "importance": Side("`pyro.infer.Importance`, 32 particles", "scoring.pyros"),
-        "Run.evaluate": Side("`Run.evaluate`, 32", "scoring.ours"),
+        "tuned importance": Side(TUNED, "scoring.pyros", {}, True),
+        "Run.evaluate": Side("`Run.evaluate`, 32 particles", "scoring.ours"),
+        "more particles": Side("`Run.evaluate`, 96", "scoring.ours", {"particles": 96}),
         "evaluate": Side("the command, 32", "scoring.ours", {}, True),
-        "evaluate more": Side("the command, 96", "scoring.ours", {"particles": 96}, True),
     },
     "writing": {
-        "hf generate": Side("transformers' `generate`", "generating.theirs"),
+        "theirs": Side("transformers' `generate`", "generating.theirs"),
+        "tuned theirs": Side(TUNED, "generating.theirs", {}, True),
         "Run.generate": Side("HT-HVAE by `Run.generate`", "generating.ours"),
         "generate": Side("HT-HVAE by the command", "generating.ours", {}, True),
     },
     "norbert": {
-        "bert": Side("`Trainer`, on all of BERT's weights", "filling.trainer"),
-        "bert frozen": Side(
-            "`Trainer`, on those that 1-Deep trains", "filling.trainer", {"frozen": True}
-        ),
+        "whole bert": Side("`Trainer`, on all weights", "filling.trainer", {"frozen": False}),
+        "bert": Side("`Trainer`, on those that 1-Deep trains", "filling.trainer"),
+        "tuned bert": Side(f"{TUNED} and our batches", "filling.trainer", GROUPED, True),
         "deep": Side("1-Deep by the command", "filling.ours", {}, True),
     },
     "corpus": {
@@ -94,32 +90,25 @@ TARGETS = [
     Target("training: memory over `Trainer`'s", ("train", "trainer"), ratio(MEMORY), 0.6, True),
     Target("training: speed over the tuned `Trainer`'s", ("train", "tuned"), ratio(SPEED), 1),
     Target("training: operations over `matmul`'s", ("train", "matmul"), ratio(GFLOPS), 0.7),
+    # Whole steps differ from one process to the next by more than this.
     Target(
-        "Pyro's share of a step, by whole steps",
-        ("train", "plain"),
-        lambda ours, plain: 1 - plain[MS] / ours[MS],
-        0.03,
-        True,
-        3,
-    ),
-    Target(
-        "Pyro's share of a step, by steps without the decoder",
+        "Pyro's share of a step",
         ("bare", "bare plain", "train"),
         lambda bare, plain, whole: (bare[MS] - plain[MS]) / whole[MS],
         0.03,
         True,
         3,
     ),
-    Target("scoring: speed over Pyro's", ("evaluate", "importance"), ratio(SPEED), 1.5),
+    Target("scoring: speed over Pyro's", ("Run.evaluate", "importance"), ratio(SPEED), 1.5),
     Target(
         "scoring: memory at 96 particles over 32",
-        ("evaluate more", "evaluate"),
+        ("more particles", "Run.evaluate"),
         ratio(MEMORY),
         1.05,
         True,
     ),
-    Target("writing: speed over `generate`'s", ("generate", "hf generate"), ratio(SPEED), 1.5),
-    Target("1-Deep: speed over `Trainer`'s", ("deep", "bert frozen"), ratio(SPEED), 1.2),
+    Target("writing: speed over `generate`'s", ("Run.generate", "theirs"), ratio(SPEED), 1.5),
+    Target("1-Deep: speed over `Trainer`'s", ("deep", "bert"), ratio(SPEED), 1.2),
     *(
         Target(
             f"{name}, ten times the documents: {what}",

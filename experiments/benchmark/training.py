@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 import transformers
-from steps import Steps, training_texts
+from steps import Steps, text_groups
 from targets import GFLOPS, SPEED
 from torch import Tensor, nn
 
@@ -19,15 +19,13 @@ from ppl_models.data.batch import Batch, pad
 from ppl_models.guides import MeanField
 from ppl_models.nets.decoding import Given
 from ppl_models.nets.precision import allow_precision
-from ppl_models.seeding import derive_seed
 
-MOST_TOKENS = 512
 BARE_STEPS = 40  # for each whole one, since they are short
 # In the decoder's place, it costs nothing.
 NOTHING: Any = SimpleNamespace(token_log_probs=lambda _, plans, __: -plans.square().mean(1))
 
 
-def trainer(args: Namespace, **settings: Any) -> dict[str, float]:
+def trainer(args: Namespace, by_length: bool = False) -> dict[str, float]:
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.decoder)
     tokenizer.pad_token = tokenizer.eos_token
     config = transformers.AutoConfig.from_pretrained(args.decoder)
@@ -50,33 +48,25 @@ def trainer(args: Namespace, **settings: Any) -> dict[str, float]:
         mask = batch["attention_mask"]
         return int(mask.sum()) - len(mask), int(mask.sum()), mask.numel()
 
-    texts, longest = training_texts(args, tokenizer, MOST_TOKENS)
-    figures = Steps(args, collate, sizes, rows(longest)).by_trainer(model, rows(texts), **settings)
-    return with_operations(figures, model)
+    groups = [*map(rows, text_groups(args, tokenizer, by_length))]
+    return with_operations(Steps(args, groups, collate, sizes).by_trainer(model), model)
 
 
 def ours(args: Namespace, frozen: bool = False, bare: bool = False) -> dict[str, float]:
-    model, guide, texts, steps = _set_up(args, bare, freeze_embeddings=frozen)
+    model, guide, steps = _set_up(args, bare, freeze_embeddings=frozen)
     with model.scored_by(NOTHING) if bare else nullcontext():
         # Without the cheap first stage, which would flatter it.
-        figures = steps.by_fit(model, guide, texts, topic_steps=0, skip_check=bare)
+        figures = steps.by_fit(model, guide, steps.groups[0], topic_steps=0, skip_check=bare)
     return figures if bare or frozen else with_operations(figures, model.decoder.lm.network)
 
 
 def without_pyro(args: Namespace, bare: bool = False) -> dict[str, float]:
-    model, guide, texts, steps = _set_up(args, bare)
+    model, guide, steps = _set_up(args, bare)
     weights = [*nn.ModuleList([model, guide]).to(args.device).parameters()]
     optimiser = torch.optim.AdamW(weights, 1e-4, fused=True)
-    groups = (
-        g
-        for seed in range(steps.count)
-        for g in model.epoch(texts, args.batch_size, _seed(args, seed))
-    )
-    for _, group in zip(range(steps.count), groups, strict=False):
+    for _ in range(steps.count):
         with allow_precision(getattr(torch, args.precision)):
-            loss = plain_loss(
-                model, guide, steps.collate(group), NOTHING if bare else model.decoder
-            )
+            loss = plain_loss(model, guide, steps.collate(), NOTHING if bare else model.decoder)
         loss.backward()
         nn.utils.clip_grad_norm_(weights, 1.0)
         optimiser.step()
@@ -111,16 +101,12 @@ def _kl(loc: Tensor, scale: Tensor, prior_loc: Any, prior_scale: Any) -> Tensor:
     return (ratio**2 + ((loc - prior_loc) / prior_scale) ** 2 - 1) / 2 - ratio.log()
 
 
-def _seed(args: Namespace, epoch: int) -> int:
-    return derive_seed(args.seed, "epoch", epoch)  # as in `fit`, so that the batches are the same
-
-
-def _set_up(args: Namespace, bare: bool, **options: Any) -> tuple[Any, Any, ppl.Corpus, Steps]:
+def _set_up(args: Namespace, bare: bool, **options: Any) -> tuple[Any, Any, Steps]:
     def sizes(batch: Batch) -> tuple[int, int, int]:
         markers = sum(len(encoding.token_breaks) for encoding in batch.encodings)
         return batch.token_count, batch.token_count + markers, batch.tokens.numel()
 
     args.steps *= BARE_STEPS if bare else 1
     model = ppl.HTHVAE(args.decoder, **options)
-    texts, longest = map(model.keep, training_texts(args, model.decoder.lm.tokenizer, MOST_TOKENS))
-    return model, MeanField(model), texts, Steps(args, model.collate, sizes, longest)
+    groups = [*map(model.keep, text_groups(args, model.decoder.lm.tokenizer, by_length=True))]
+    return model, MeanField(model), Steps(args, groups, model.collate, sizes)

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 from study import Study, cell, print_table
 
 import ppl_models as ppl
-from ppl_models.regularize.record import weights_below
 
 
 class Preset(NamedTuple):
@@ -19,12 +18,9 @@ class Preset(NamedTuple):
     top: Mapping[str, Any] = {}  # the settings in which Top differs
 
 
-FROZEN = "frozen as 1-Deep"  # with no GMVAE, to tell the layer's effect from that of freezing
-
-
 def deep(*layers: int) -> dict[str, dict[str, Any]]:
     each = {f"{layer}-Deep": {"layer": layer} for layer in layers}
-    return {"BERT": {"layer": "none"}, FROZEN: {"layer": "none"}, **each, "Top": {"layer": "top"}}
+    return {"BERT": {"layer": "none"}, **each, "Top": {"layer": "top"}}
 
 
 MASKINGS = ("low", "disrupted", "medium", "high")
@@ -70,19 +66,11 @@ def bert(study: Study, name: str) -> ppl.Run:
             first_steps=0,
             **preset.before,
         )
-        model = first.model.with_layer(**preset.gmvae | preset.layers[name])
-        return freeze_below_layer_1(model) if name == FROZEN else model
+        return first.model.with_layer(**preset.gmvae | preset.layers[name])
 
     # Another seed, or they would see the batches of step 1 again.
     own = preset.after | preset.gmvae_training | (preset.top if name == "Top" else {})
     return study.run(name, build, "snli", seed=1, first_steps=0, **own)
-
-
-def freeze_below_layer_1(model: Any) -> Any:
-    batch = model.collate((ppl.Corpus(["a"]), "low", 0))
-    for name in weights_below(model.network, model.network.submodule_for(1), batch, model.states):
-        model.network.get_parameter(name).requires_grad_(False)
-    return model
 
 
 def scores(study: Study, masking: str, names: tuple[str, ...] = ()) -> dict[str, Any]:

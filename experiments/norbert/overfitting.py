@@ -1,4 +1,7 @@
-"""Where BERT overfits, on few sentences for many epochs: 1-Deep against stronger dropout."""
+"""Where BERT overfits, on few sentences for many epochs: 1-Deep against stronger dropout.
+
+All start from the pretrained BERT and train the same weights, so only the regulariser differs.
+"""
 
 from typing import Any, NamedTuple
 
@@ -9,12 +12,13 @@ from matplotlib.figure import Figure
 from study import STYLES, Study, print_scores
 
 import ppl_models as ppl
+from ppl_models.regularize.record import weights_below
 
 
 class Preset(NamedTuple):
     sentences: int
-    first_steps: int
     steps: int
+    same_holes: bool  # in every epoch, so that it overfits after few
     tested: int | None
 
 
@@ -25,24 +29,32 @@ class Result(NamedTuple):
 
 
 PRESETS = {
-    "smoke": Preset(40, 1, 2, 20),
-    "cpu": Preset(2000, 63, 63 * 8, 1500),
-    "paper": Preset(2000, 63, 63 * 100, None),
+    "smoke": Preset(40, 2, True, 20),
+    "cpu": Preset(2000, 63 * 5, True, 1200),
+    "paper": Preset(2000, 63 * 100, False, None),
 }
 RIVALS = {
     "BERT": {"layer": "none"},
     "dropout 0.2": {"layer": "none", "dropout": 0.2},
-    berts.FROZEN: {"layer": "none"},
     "1-Deep": {"layer": 1},
 }
+
+
+def freeze_below_layer_1(model: Any) -> None:
+    batch = model.collate((ppl.Corpus(["a"]), "low", 0))
+    for name in weights_below(model.network, model.network.submodule_for(1), batch, model.states):
+        model.network.get_parameter(name).requires_grad_(False)
 
 
 def measure(study: Study, name: str) -> tuple[Any, ...]:
     preset, layer = PRESETS[study.preset], berts.PRESETS[study.preset]
     torch.manual_seed(0)
     model = ppl.NoRBERT(study.args.encoder, **RIVALS[name], **layer.gmvae)
-    if name == berts.FROZEN:
-        berts.freeze_below_layer_1(model)
+    if model.layer is None:
+        freeze_below_layer_1(model)
+    if preset.same_holes:
+        collate = model.collate
+        model.collate = lambda group: collate((*group[:2], 0))
     test = study.sentences("snli")[2][: preset.tested]
 
     def score(model: Any) -> Any:  # this masking has more holes than low, and of the same kind
@@ -60,10 +72,10 @@ def measure(study: Study, name: str) -> tuple[Any, ...]:
         lambda: model,
         "snli",
         most=preset.sentences,
-        first_steps=preset.first_steps,
+        first_steps=0,
         steps=preset.steps,
         learning_rate=1e-4,
-        valid_size=512,
+        valid_size=320,
         callbacks=[at_the_end],
         **layer.gmvae_training,
     )

@@ -7,13 +7,15 @@ from torch import Tensor
 from ppl_models.cli.opening import open_run, read_for
 from ppl_models.cli.printing import numbered
 from ppl_models.data.corpus import Corpus
-from ppl_models.errors import InputError
+from ppl_models.data.files import free_path, writing
+from ppl_models.data.table_writing import write_json_lines
+from ppl_models.errors import InputError, counted
 from ppl_models.nets.options import Sampling
 from ppl_models.runs.run import Run
 from ppl_models.train.options import Training
 
 _DIRECTION = ("groups", "by", "from", "to")
-_NEEDS = {"limit": "like", "keep": "like", "strength": "groups"}
+_NEEDS = {"limit": "like", "keep": "like", "strength": "groups", "overwrite": "out"}
 
 
 def run(given: dict[str, Any]) -> dict[str, Any]:
@@ -23,6 +25,9 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
             raise InputError(f"--{flag} goes with --{needed}.")
     if 0 < sum(flag in given for flag in _DIRECTION) < len(_DIRECTION):
         raise InputError("A direction takes all of --groups, --by, --from and --to.")
+    out = free_path(given["out"], "overwrite" in given) if "out" in given else None
+    if out is not None and out.suffix.lower() != ".jsonl":
+        raise InputError(f"{out} must end in .jsonl.")
     loaded = open_run(given, needs_guide=bool(given.keys() & {"like", "opening", "groups"}))
     like = read_for([loaded], given["like"], given) if "like" in given else None
     texts = loaded.generate(
@@ -36,7 +41,11 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
         **sampling,
     )
     rows = {} if like is None else {"rows": [document.row for document in like]}
-    return {"texts": texts, **rows, "seed": seed}
+    if out is not None:
+        extras = [{}] * len(texts) if like is None else [{"like_row": d.row} for d in like]
+        with writing(out) as partial:
+            write_json_lines(partial, ({"text": t} | e for t, e in zip(texts, extras, strict=True)))
+    return {"texts": texts, **rows, "seed": seed, "out": out and str(out)}
 
 
 def _shift(loaded: Run, given: dict[str, Any]) -> Tensor:
@@ -58,5 +67,7 @@ def _group(corpus: Corpus, field: str, value: str) -> Corpus:
 
 
 def show(result: dict[str, Any]) -> str:
+    if result["out"]:
+        return f"Wrote {counted(len(result['texts']), 'text')} to {result['out']}."
     labels = [f"like row {row}" for row in result["rows"]] if "rows" in result else None
     return numbered(result["texts"], labels)

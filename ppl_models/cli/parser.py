@@ -158,6 +158,8 @@ def _generate(command: ArgumentParser) -> None:
     command.add_argument("run", metavar="RUN", help="a run's folder")
     command.add_argument("-n", type=_count, help="how many (default: 3)")
     command.add_argument("--opening", metavar="TEXT", help="each text begins with this")
+    command.add_argument("--out", metavar="FILE.jsonl", help="write the texts, which are then DATA")
+    command.add_argument("--overwrite", action="store_true", help="replace that file")
     like = command.add_argument_group("from posteriors")
     like.add_argument("--like", metavar="DATA", help="write one text for each of these documents")
     like.add_argument("--keep", choices=["all", "global"], help="all latents (default), or z_t")

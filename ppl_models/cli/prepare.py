@@ -13,6 +13,7 @@ from ppl_models.cli.printing import table
 from ppl_models.data.corpus import Corpus, Fingerprint, split_places, stream
 from ppl_models.data.document import Document, Skip, blocks
 from ppl_models.data.options import Lengths, Reading
+from ppl_models.data.pieces import first_pieces
 from ppl_models.data.prepared import is_prepared, part_names, read_prepared, writing_prepared
 from ppl_models.data.tokenizer import Tokenizer, report_skips
 from ppl_models.errors import InputError
@@ -44,8 +45,7 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
     with nullcontext() if out is None else writing_prepared(out, tokenizer.fingerprint) as file:
         for block in blocks(kept):
             for document in block:
-                # The pieces of a document go to the same part as its first.
-                digests.append(digests[-1] if rows[-1:] == [document.row] else document.digest)
+                digests.append(document.digest)
                 rows.append(document.row)
                 tokens, _, breaks, _ = tokenizer.encoding(document)
                 sizes.update(documents=1, sentences=len(breaks) + 1, tokens=len(tokens) + 1)
@@ -53,7 +53,7 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
                 file.append(block)
         skipped.sort()
         report_skips(len(rows), skipped)
-        parts = _parts(data, rows, digests, given)
+        parts = _parts(data, rows, np.array(digests)[first_pieces(rows)], given)
         if file is not None:
             file.finish(parts, skipped)
     return {
@@ -74,7 +74,7 @@ def _documents(items: Iterable[Document | Skip], skipped: list[Skip]) -> Iterato
 
 
 def _parts(
-    data: Path, rows: list[int], digests: list[int], given: dict[str, Any]
+    data: Path, rows: list[int], digests: np.ndarray, given: dict[str, Any]
 ) -> dict[str, np.ndarray]:
     """The places of each one's documents: by --split, or else as DATA itself is split."""
     if shares := given.get("split"):

@@ -117,6 +117,12 @@ class Corpus(Sequence[Document]):
             return self.documents.digests
         return np.array([document.digest for document in self.documents], dtype=np.int64)
 
+    @property
+    def _rows(self) -> np.ndarray:
+        if isinstance(self.documents, StoredDocuments):
+            return self.documents.rows
+        return np.array([document.row for document in self.documents], dtype=np.int64)
+
     def __iter__(self) -> Iterator[Document]:
         return iter(self.documents)
 

@@ -3,9 +3,16 @@
 from collections.abc import Callable, Iterator
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ppl_models.data.document import Document
 from ppl_models.data.sentences import sentence_breaks
+
+
+def first_pieces(rows: ArrayLike) -> np.ndarray:
+    """For each document, the place of the first in its run of equal rows: its own, unless split."""
+    starts = np.diff(np.asarray(rows), prepend=-1) != 0
+    return np.flatnonzero(starts)[starts.cumsum() - 1]
 
 
 def pieces(whole: Document, too_long: Callable[[Document], bool]) -> Iterator[Document]:

@@ -2,7 +2,7 @@
 
 import csv
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,11 @@ from ppl_models.data.tables import find_column
 from ppl_models.errors import InputError, first_line
 
 _SUFFIXES = (".jsonl", ".csv", ".tsv", ".parquet", ".txt")
+
+
+def write_json_lines(file: Path, records: Iterable[object]) -> None:
+    lines = (json.dumps(each, ensure_ascii=False, default=str) + "\n" for each in records)
+    file.write_text("".join(lines), encoding="utf-8")
 
 
 class TableCopy:
@@ -65,10 +70,10 @@ class TableCopy:
     def _write(self, file: Path, records: list[dict[Any, Any]], texts: Sequence[str]) -> None:
         # As objects, so that a gap does not turn a column's integers into floats.
         table = pd.DataFrame(records, dtype=object)
-        if self.suffix in (".txt", ".jsonl"):
-            as_json = (json.dumps(each, ensure_ascii=False, default=str) for each in records)
-            lines = texts if self.suffix == ".txt" else as_json
-            file.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+        if self.suffix == ".txt":
+            file.write_text("".join(f"{text}\n" for text in texts), encoding="utf-8")
+        elif self.suffix == ".jsonl":
+            write_json_lines(file, records)
         elif self.suffix != ".parquet":
             quoting = csv.QUOTE_NONE if self.reading.no_quotes else csv.QUOTE_MINIMAL
             separator = "\t" if self.suffix == ".tsv" else ","

@@ -10,6 +10,7 @@ from ppl_models.errors import InputError
 from ppl_models.infer.bound import Bound
 from ppl_models.infer.terms import Terms
 from ppl_models.infer.traces import sample_sites
+from ppl_models.nets.cross_entropy import uneven_loss
 
 
 class IWAE(Bound):
@@ -23,6 +24,10 @@ class IWAE(Bound):
             raise InputError(f"num_particles must be 1 or more, not {num_particles}.")
         defaults = {"vectorize_particles": True, "max_plate_nesting": 1}
         super().__init__(num_particles=num_particles, **defaults | options)
+
+    @uneven_loss()
+    def differentiable_loss(self, model: Any, guide: Any, *args: Any, **kwargs: Any) -> Tensor:
+        return super().differentiable_loss(model, guide, *args, **kwargs)
 
     def _objective(self, terms: Terms, traces: list[tuple[Trace, Trace]]) -> Tensor:
         # A factor for subsampling multiplies each document's bound, and not its log-weights.

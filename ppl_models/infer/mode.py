@@ -1,9 +1,10 @@
-"""Switch dropout, or gradients, on or off for a while."""
+"""Switch dropout, gradients or an enclosing Pyro program off for a while."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import pyro
+from pyro.poutine.runtime import _DIM_ALLOCATOR
 from torch import nn
 
 
@@ -43,6 +44,17 @@ def in_mode(*callables: object, training: bool) -> Iterator[None]:
     finally:
         for part, was_training in before:
             part.training = was_training
+
+
+@contextmanager
+def outside_pyro() -> Iterator[None]:
+    """Sites in this block are no part of a program that calls it, nor inside its plates."""
+    plates, _DIM_ALLOCATOR._stack = _DIM_ALLOCATOR._stack, []  # `block` leaves their dims taken
+    try:
+        with pyro.poutine.block():
+            yield
+    finally:
+        _DIM_ALLOCATOR._stack = plates
 
 
 def frozen(*callables: object) -> AbstractContextManager[None]:

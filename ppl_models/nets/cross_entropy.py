@@ -1,5 +1,8 @@
 """Each target's log-probability under a linear softmax, without holding all the logits."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +13,8 @@ from torch.nn import functional
 CHUNK_LOGITS = 2**25  # the most that are computed at a time: 667 positions of GPT-2's vocabulary
 KEPT_BYTES = {"cpu": 2**27, "accelerator": 2**30}  # of logits, for the backward pass
 _MEAN_STRIDE = 16
+
+_may_be_even: ContextVar[bool] = ContextVar("an even loss", default=True)
 
 
 class Added(NamedTuple):
@@ -42,6 +47,16 @@ def target_log_probs(
         return _TargetLogProbs.apply(*leaves, ids, targets, cap, dtype)
 
 
+@contextmanager
+def uneven_loss() -> Iterator[None]:
+    """Say that the targets scored in this block will not all count the same. It only saves work."""
+    token = _may_be_even.set(False)
+    try:
+        yield
+    finally:
+        _may_be_even.reset(token)
+
+
 def capped(logits: Tensor, cap: float | None) -> Tensor:
     return logits if cap is None else cap * torch.tanh(logits / cap)
 
@@ -67,7 +82,7 @@ class _Head(NamedTuple):
             term = self.vectors[at] @ self.table.T
             logits.scatter_add_(1, self.ids.expand_as(term), term)
         logits, wanted = capped(logits, self.cap), self.targets[at, None]
-        log_probs = logits.log_softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))
+        log_probs = logits.log_softmax(-1, dtype=_precise(logits))
         chosen = log_probs.gather(-1, wanted)
         if not with_slope:
             return chosen[:, 0], None
@@ -90,7 +105,8 @@ class _Head(NamedTuple):
             d_bias += slope.T @ scale[:, 0].to(slope.dtype)
 
     def zeros(self, wanted: tuple[bool, ...]) -> list[Any]:
-        weights: list[Any] = [self.weight, self.table, self.bias]
+        bias = None if self.bias is None else self.bias.to(_precise(self.bias))
+        weights: list[Any] = [self.weight, self.table, bias]
         pairs = zip(weights, wanted, strict=True)
         return [torch.zeros_like(weight) if is_wanted else None for weight, is_wanted in pairs]
 
@@ -117,7 +133,9 @@ class _TargetLogProbs(torch.autograd.Function):
         on_cpu, trains = targets.device.type == "cpu", needs[2:5]
         keeps = KEPT_BYTES["cpu" if on_cpu else "accelerator"] // (size * dtype.itemsize)
         ctx.chunks = _chunks(count, max(1, CHUNK_LOGITS // size))
-        ctx.assumed = head.zeros(trains) if on_cpu and count > keeps else None
+        ctx.assumed = (
+            head.zeros(trains) if on_cpu and count > keeps and _may_be_even.get() else None
+        )
         log_probs, d_states, d_vectors, kept = [], [], [], []
         for at in ctx.chunks:
             chosen, slope = head.score(at, with_slope=any(needs))
@@ -150,6 +168,10 @@ class _TargetLogProbs(torch.autograd.Function):
                 slope = head.score(at, with_slope=True)[1] if slope is None else slope
                 head.add_gradients(sums, at, (slope, head.of_added(slope)), scale[at])
         return *(None if each is None else scale * each for each in own), *sums, *[None] * 4
+
+
+def _precise(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)
 
 
 def _chunks(count: int, most: int) -> list[slice]:

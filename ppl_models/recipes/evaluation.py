@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from ppl_models.data.corpus import Texts
+from ppl_models.data.pieces import first_pieces
 from ppl_models.errors import InputError, counted
 from ppl_models.infer.traces import Guide
 from ppl_models.metrics.intervals import Interval, perplexity_error, perplexity_ratio
@@ -52,7 +53,7 @@ class Evaluation(Scores):
 
 def _by_source(table: pd.DataFrame) -> pd.DataFrame:
     """The pieces of a split document are not independent, so for a spread they count as one."""
-    return table[["log_likelihood", "tokens"]].groupby((table.row.diff() != 0).cumsum()).sum()
+    return table[["log_likelihood", "tokens"]].groupby(first_pieces(table.row)).sum()
 
 
 def evaluate(

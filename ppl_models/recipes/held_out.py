@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ppl_models.data.corpus import Corpus, Texts
+from ppl_models.data.pieces import first_pieces
 from ppl_models.errors import counted
 from ppl_models.seeding import derive_seed
 
@@ -20,7 +21,8 @@ def training_and_validation(
     if valid is None:
         training, held_out = _hold_out(given, most)
     else:
-        training, held_out = given, _first_by_hash(model.keep(valid), most)
+        training, offered = given, model.keep(valid)
+        held_out = offered._take(np.flatnonzero(_first_by_hash(offered, most)))
     if shared := len(np.intersect1d(training._digests, held_out._digests)):
         warnings.warn(
             f"The training data holds {counted(shared, 'validation document')}, so validation "
@@ -46,15 +48,19 @@ def _identity(corpus: Corpus) -> str:
     return f"{counted(len(corpus), 'document')} with the fingerprint {corpus.fingerprint[:16]}"
 
 
-def _first_by_hash(corpus: Corpus, size: int) -> Corpus:
-    """All copies of `size` texts, chosen by another hash than that of `Corpus.split`."""
+def _first_by_hash(corpus: Corpus, size: int) -> np.ndarray:
+    """True at all copies of `size` texts, chosen by another hash than that of `Corpus.split`.
+
+    A split document's pieces follow one another, so at most one document is chosen in part.
+    """
     digests = corpus._digests
-    order = sorted(np.unique(digests).tolist(), key=lambda digest: derive_seed("valid", digest))
-    return corpus._take(np.flatnonzero(np.isin(digests, np.array(order[:size], dtype=np.int64))))
+    keys = [derive_seed("valid", each) for each in digests[first_pieces(corpus._rows)].tolist()]
+    ordered = dict.fromkeys(digests[np.argsort(keys, kind="stable")].tolist())
+    return np.isin(digests, np.array([*ordered][:size], dtype=np.int64))
 
 
 def _hold_out(corpus: Corpus, most: int) -> tuple[Corpus, Corpus]:
-    distinct = len(np.unique(digests := corpus._digests))
+    distinct = len(np.unique(corpus._digests))
     size = min(most, max(1, round(_HELD_OUT_SHARE * distinct)), distinct - 1)
-    held_out = _first_by_hash(corpus, size)
-    return corpus._take(np.flatnonzero(~np.isin(digests, held_out._digests))), held_out
+    is_held = _first_by_hash(corpus, size)
+    return corpus._take(np.flatnonzero(~is_held)), corpus._take(np.flatnonzero(is_held))

@@ -23,6 +23,7 @@ from ppl_models.seeding import derive_seed, seeded
 from ppl_models.train.feed import Feed
 from ppl_models.train.gmvae import KL_NAMES, gmvae_stage, start_pair, vector_feed
 from ppl_models.train.objective import choose_objective
+from ppl_models.train.optimiser import Pace
 from ppl_models.train.options import GMVAETraining, ImputerTraining
 from ppl_models.train.svi import SVIStage
 
@@ -45,9 +46,9 @@ def imputer_stages(
             size=lambda group: len(group[0]),
             cut=lambda group, at: (group[0][at], *group[1:]),
         )
-        rates = dict.fromkeys({*model.network.parameters()} - {*held}, options.learning_rate)
+        paces = dict.fromkeys({*model.network.parameters()} - {*held}, Pace(options.learning_rate))
         more["within"] = lambda: frozen_weights(held)
-        return SVIStage(name, model, None, ELBO(), feed, {}, None, rates, options, **more)
+        return SVIStage(name, model, None, ELBO(), feed, {}, None, paces, options, **more)
 
     def switch(active: bool) -> None:
         if layer is not None:

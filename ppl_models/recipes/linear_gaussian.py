@@ -19,6 +19,7 @@ from ppl_models.recipes.recipe import Course, Recipe
 from ppl_models.recipes.scores import Scores, score_groups, summed
 from ppl_models.train.feed import Feed
 from ppl_models.train.kl_weights import kl_weights_for
+from ppl_models.train.optimiser import Pace
 from ppl_models.train.options import LinearGaussianTraining, Training
 from ppl_models.train.svi import SVIStage
 
@@ -67,8 +68,8 @@ class LinearGaussianRecipe(Recipe):
             typical_tokens=size * sum(map(len, training)) / len(training),
         )
         weights = kl_weights_for(options, KL_NAMES, warming=KL_NAMES) if objective is None else None
-        rates = dict.fromkeys(guide.parameters(), options.new_learning_rate)
-        stage = SVIStage("guide", model, guide, elbo, feed, KL_NAMES, weights, rates, options)
+        paces = dict.fromkeys(guide.parameters(), Pace(options.new_learning_rate))
+        stage = SVIStage("guide", model, guide, elbo, feed, KL_NAMES, weights, paces, options)
         identity = {"training": _fingerprint(training), "validation": _fingerprint(held_out)}
         sizes = {"documents": len(training), "valid_documents": len(held_out), "skipped": 0}
         return Course([stage], {**sizes, "identity": identity})

@@ -19,12 +19,12 @@ from ppl_models.recipes.pair import objective_for
 from ppl_models.seeding import seeded
 from ppl_models.train.feed import Feed
 from ppl_models.train.kl_weights import kl_weights_for
+from ppl_models.train.optimiser import Pace
 from ppl_models.train.options import Training
 from ppl_models.train.svi import SVIStage
 
 _TOPIC_BATCH_SIZE = 32
-_TOPIC_LEARNING_RATE = 6e-3
-_TOPIC_WEIGHT_DECAY = 0.2  # over several epochs, the tables would learn documents by heart
+_TOPIC_PACE = Pace(6e-3, weight_decay=0.2)  # or the tables would learn documents by heart
 _TOPIC_EPOCHS = 10
 _MOST_TOPIC_STEPS = 5000
 _TOPIC_STEPS_A_STEP = 12  # so that a trial of a few steps stays quick
@@ -49,23 +49,23 @@ def text_stages(
     # One for both stages, so that the second goes on from the first.
     control = None if options.rate is None else kl_weights_for(options, kl_names, warming=())
 
-    def stage(name: str, size: int, warming: Collection[str], rates: Any, **more: Any) -> SVIStage:
+    def stage(name: str, size: int, warming: Collection[str], paces: Any, **more: Any) -> SVIStage:
         feed = text_feed(model, training, held_out, size)
         # Without the decoder a whole batch takes little memory, unless the encoder is pretrained.
         is_light = name == "topics" and not any(isinstance(m, Pretrained) for m in guide.modules())
         own = options.model_copy(update={"micro_batch_size": None}) if is_light else options
         weights = control or kl_weights_for(options, kl_names, warming)
         weights = weights if objective is None else None
-        return SVIStage(name, model, guide, elbo, feed, kl_names, weights, rates, own, **more)
+        return SVIStage(name, model, guide, elbo, feed, kl_names, weights, paces, own, **more)
 
     pretrained_rate, new_rate = options.peak_rates()
     pretrained = {
-        parameter: pretrained_rate
+        parameter: Pace(pretrained_rate)
         for part in networks.modules()
         if isinstance(part, Pretrained)
         for parameter in part.parameters()
     }
-    new = dict.fromkeys(networks.parameters(), new_rate)
+    new = dict.fromkeys(networks.parameters(), Pace(new_rate))
     is_new = not (resuming or model.trained_on or options.freeze_model)
     # Warming up keeps a decoder from giving up on its latents. A frozen one cannot.
     warming = [] if options.freeze_model else list(kl_names)
@@ -92,10 +92,10 @@ def text_stages(
         )
 
     latent = {*networks.parameters()} - {*model.decoder.parameters()} | {topics.words.weight}
-    first = dict.fromkeys(latent, _TOPIC_LEARNING_RATE) | pretrained
+    first = dict.fromkeys(latent, _TOPIC_PACE) | pretrained
     # With the model frozen, the guide has a fixed aim, and can move faster.
     settled = () if options.freeze_model else latent
-    second = new | dict.fromkeys(settled, _SETTLED * options.learning_rate) | pretrained
+    second = new | dict.fromkeys(settled, Pace(_SETTLED * options.learning_rate)) | pretrained
     return [
         stage(
             "topics",
@@ -104,7 +104,6 @@ def text_stages(
             first,
             steps=steps,
             within=lambda: model.scored_by(counts()),
-            weight_decay=_TOPIC_WEIGHT_DECAY,
         ),
         stage(last, options.batch_size, [], second),
     ]

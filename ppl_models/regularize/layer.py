@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ppl_models.errors import InputError
-from ppl_models.infer.mode import in_mode
+from ppl_models.infer.mode import in_mode, outside_pyro
 from ppl_models.infer.reconstruct import reconstruct
 from ppl_models.models.gmvae import GMVAE
 from ppl_models.models.options import LayerOptions
@@ -56,7 +56,7 @@ class StochasticLayer(nn.Module):
             with (
                 torch.autocast(x.device.type, enabled=False),
                 in_mode(self, training=False),
-                pyro.poutine.block(),  # its sites are no part of a Pyro program that calls it
+                outside_pyro(),
                 pyro.validation_enabled(False),
             ):
                 new[output.mask] = reconstruct(self.model, self.guide, rows, self.output).to(x)

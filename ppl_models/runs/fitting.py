@@ -18,7 +18,7 @@ from ppl_models.recipes import recipe_named
 from ppl_models.runs.run import Run
 from ppl_models.runs.store import StoredRun, describe, joined, write_run
 from ppl_models.train.kl_weights import check_rate
-from ppl_models.train.logs import MetricsFile, TrainingBar
+from ppl_models.train.logs import MetricsFile, TrainingBar, check_descent
 from ppl_models.train.loop import Callback, Loop
 from ppl_models.train.options import BUDGETS, MAY_CHANGE_ON_RESUME, Training
 from ppl_models.train.snapshots import INDEX, METRICS, NEW_METRICS, claim
@@ -166,6 +166,7 @@ def train_run(
         with frozen(*fixed):
             finished = loop.run([*logs, bar, *callbacks], save)
     networks.eval()
+    check_descent(loop.history)
     if not finished:
         where = f"step {loop.position.steps} of the stage {loop.stage.name}"
         warnings.warn(f"Training was stopped at {where}.", stacklevel=3)

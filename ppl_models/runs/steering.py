@@ -1,10 +1,9 @@
 """Writing from chosen latents: like a text, between two, after an opening, along a direction."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any, Literal
 
-import pyro
 import torch
 from torch import Tensor
 
@@ -12,25 +11,19 @@ from ppl_models.data.corpus import Corpus, Texts, as_corpus
 from ppl_models.data.document import Document, normalise
 from ppl_models.errors import InputError, counted
 from ppl_models.infer.mode import in_mode
-from ppl_models.infer.moments import site_moments
-from ppl_models.infer.traces import Guide, run_sites
-from ppl_models.models.arae import ARAE
-from ppl_models.models.code_model import CodeModel
+from ppl_models.infer.traces import Guide
 from ppl_models.models.text_model import Title
 from ppl_models.nets.options import Sampling
 from ppl_models.nets.writing import Script
-from ppl_models.recipes.options import Drawing
 from ppl_models.runs.abilities import (
     Generates,
     HasLatents,
     require,
-    require_guide,
     require_sentences,
 )
-from ppl_models.runs.posterior import FOR_MOMENTS, Latent, posterior
+from ppl_models.runs.codes import draw_latents, mean_codes
 from ppl_models.seeding import seeded
 
-_MEANS = Drawing(draws=1, seed=0)
 Keep = Literal["all", "global"]
 Text = str | Document
 
@@ -64,10 +57,10 @@ def generate(
         if like is not None:
             sources = model.keep(_titled(like, title))
             title = [each.title or "" for each in sources] if model.conditional else title
-            z_t, z = _draw_latents(model, guide, sources)
+            z_t, z = draw_latents(model, guide, sources)
         elif opening is not None:
             titles = model.blank_batch(n, title).titles
-            z_t, z = _draw_latents(model, guide, [Document(normalise(opening), t) for t in titles])
+            z_t, z = draw_latents(model, guide, [Document(normalise(opening), t) for t in titles])
         else:
             z_t, z = model.draw_z_t(n, title), None
         if shift is not None:
@@ -92,7 +85,7 @@ def interpolate(
         first, last = (
             model.draw_z_t(1, title)[0]
             if end is None
-            else _means(model, guide, _titled([end], title))[0].to(model.device)
+            else mean_codes(model, guide, _titled([end], title))[0].to(model.device)
             for end in ends
         )
         z_t = torch.lerp(first, last, torch.linspace(0, 1, n, device=model.device)[:, None])
@@ -125,7 +118,7 @@ def rewrite(
     # The sentences before it, each with its marker.
     opening = model.marked(document)[: [0, *encoding.token_breaks][i] + i].tolist()
     with in_mode(model, guide, training=False), seeded(seed, model.device):
-        z_t, z = _draw_latents(model, guide, [document] * n)
+        z_t, z = draw_latents(model, guide, [document] * n)
         script = Script(opening, one_sentence=True)
         new = model.decode(z_t, [one[:i] for one in z], title, Sampling.parse(options), script)
     before, old, after = "".join(parts[:i]), parts[i], "".join(parts[i + 1 :])
@@ -133,39 +126,8 @@ def rewrite(
 
 
 def direction(model: Any, guide: Guide | None, start: Texts, end: Texts) -> Tensor:
-    first, last = (_means(model, guide, group).mean(0) for group in (start, end))
+    first, last = (mean_codes(model, guide, group).mean(0) for group in (start, end))
     return last - first
-
-
-@torch.no_grad()
-def _means(model: Any, guide: Guide | None, texts: Texts) -> Tensor:
-    """[documents, dim]: of z_t, or of a baseline's code."""
-    if not isinstance(model, CodeModel):
-        return posterior(model, guide, texts, _MEANS).z_t.mean
-    with in_mode(model, guide, training=False), seeded(_MEANS.seed, model.device):
-        return torch.cat([_code(model, guide, each).mean for each in model.keep(texts)]).cpu()
-
-
-def _code(model: Any, guide: Guide | None, document: Document) -> Latent:
-    """Its mean and one draw, each [1, code_dim]."""
-    batch = model.collate([document])
-    if isinstance(model, ARAE):
-        code = model.encode(batch)
-        return Latent(code, torch.zeros_like(code), code)
-    site = run_sites(require_guide(guide), batch, FOR_MOMENTS)[[*model.latent_dims][-1]]
-    return Latent(*site_moments(site), site["value"][0])
-
-
-def _draw_latents(
-    model: Any, guide: Guide | None, documents: Sequence[Document]
-) -> tuple[Tensor, Any]:
-    """One draw from each document's posterior. Each is alone, so a guide need not know padding."""
-    if isinstance(model, CodeModel):
-        return torch.cat([_code(model, guide, each).draws for each in documents]), None
-    tracing = pyro.poutine.trace(require_guide(guide))
-    draws = [tracing.get_trace(model.collate([document])).nodes for document in documents]
-    z_t = torch.cat([nodes["z_t"]["value"] for nodes in draws])
-    return z_t, [nodes["z"]["value"][0] for nodes in draws]
 
 
 def _titled(texts: Any, title: Title) -> Corpus:

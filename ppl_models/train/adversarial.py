@@ -13,7 +13,7 @@ from ppl_models.infer.mode import in_mode
 from ppl_models.models.arae import ARAE
 from ppl_models.nets.precision import allow_precision
 from ppl_models.train.feed import Feed
-from ppl_models.train.optimiser import FusedAdamW, rate_factor
+from ppl_models.train.optimiser import FusedAdamW, Pace, rate_factor
 from ppl_models.train.options import Training
 from ppl_models.train.weights import prefixed, under
 
@@ -36,10 +36,10 @@ class AdversarialStage:
         self.steps_per_epoch, self.noise = len(feed.epoch(0)), _NOISE
         rate = options.learning_rate
         both = nn.ModuleDict({"encoder": model.encoder, "decoder": model.decoder})
-        self.optimisers = {"autoencoder": FusedAdamW([(dict(both.named_parameters()), rate)])}
+        self.optimisers = {"autoencoder": FusedAdamW([(dict(both.named_parameters()), Pace(rate))])}
         for name, share in _SHARES.items():
             named = dict(model.get_submodule(name).named_parameters())
-            self.optimisers[name] = FusedAdamW([(named, share * rate)], 0.0, _GAN_BETAS)
+            self.optimisers[name] = FusedAdamW([(named, Pace(share * rate, 0.0))], _GAN_BETAS)
 
     def begin(self, step: int) -> None:
         """There is nothing to set up."""

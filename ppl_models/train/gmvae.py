@@ -10,6 +10,7 @@ from ppl_models.data.vectors import Epoch, Vectors
 from ppl_models.models.gmvae import GMVAE
 from ppl_models.train.feed import Feed
 from ppl_models.train.kl_weights import kl_weights_for
+from ppl_models.train.optimiser import Pace
 from ppl_models.train.options import Training
 from ppl_models.train.svi import SVIStage
 
@@ -45,5 +46,5 @@ def gmvae_stage(
     **more: Any,
 ) -> SVIStage:
     weights = None if own_objective else kl_weights_for(options, KL_NAMES, warming=KL_NAMES)
-    rates = dict.fromkeys([*model.parameters(), *guide.parameters()], options.learning_rate)
-    return SVIStage("gmvae", model, guide, elbo, feed, KL_NAMES, weights, rates, options, **more)
+    paces = dict.fromkeys([*model.parameters(), *guide.parameters()], Pace(options.learning_rate))
+    return SVIStage("gmvae", model, guide, elbo, feed, KL_NAMES, weights, paces, options, **more)

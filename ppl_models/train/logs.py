@@ -2,8 +2,10 @@
 
 import json
 import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from tqdm.auto import tqdm
@@ -12,6 +14,7 @@ from ppl_models import processes
 from ppl_models.train.loop import Loop, Record
 
 _RECENT = 20  # steps that the bar and the summary average over
+_NOISE = 3  # nats a token, by which one batch may differ from another
 
 
 def summarise(history: Sequence[Record]) -> dict[str, Any]:
@@ -28,6 +31,19 @@ def summarise(history: Sequence[Record]) -> dict[str, Any]:
         "best_step": best.get("step"),
         "valid_loss": best.get("loss"),
     }
+
+
+def check_descent(history: Sequence[Record]) -> None:
+    """Warn of a loss that is finite, but ends far above where its stage began."""
+    for stage in dict.fromkeys(record["stage"] for record in history):
+        losses = [r["loss"] for r in history if (r["stage"], r["split"]) == (stage, "train")]
+        first, last = losses[0], median(losses[len(losses) // 2 :][-_RECENT:])
+        if last - first > max(abs(first) / 2, _NOISE):
+            warnings.warn(
+                f"In the stage {stage} the loss rose from {first:.3g} to {last:.3g}. Lower the "
+                "learning rates, or if it is the KL that grew, raise beta.",
+                stacklevel=4,
+            )
 
 
 def _recent(records: Sequence[Record]) -> dict[str, float]:

@@ -1,6 +1,7 @@
 """One fused AdamW with one global clip, in the shape that Pyro's SVI takes."""
 
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 import pyro
 import torch
@@ -10,9 +11,13 @@ from torch import Tensor, nn
 from ppl_models.errors import InputError
 from ppl_models.train.weights import prefixed, under
 
-WEIGHT_DECAY = 0.01
 _MAX_GRADIENT_NORM = 1.0
 _RATE_WARMUP = 0.05  # the share of a stage in which the learning rates rise
+
+
+class Pace(NamedTuple):
+    rate: float  # the peak learning rate
+    weight_decay: float = 0.01
 
 
 def rate_factor(progress: float) -> float:
@@ -21,26 +26,27 @@ def rate_factor(progress: float) -> float:
 
 
 class FusedAdamW(PyroOptim):
-    """`groups` are pairs of parameters, by name, and their peak learning rate.
+    """`groups` are pairs of parameters, by name, and their pace.
 
     `pyro.optim` would keep an optimiser for each tensor, and clip each one alone.
     """
 
     def __init__(
         self,
-        groups: Iterable[tuple[Mapping[str, nn.Parameter], float]],
-        weight_decay: float = WEIGHT_DECAY,
+        groups: Iterable[tuple[Mapping[str, nn.Parameter], Pace]],
         betas: tuple[float, float] = (0.9, 0.98),
     ) -> None:
         super().__init__(torch.optim.AdamW, {})
-        groups = [(named, rate) for named, rate in groups if named]
+        groups = [(named, pace) for named, pace in groups if named]
         self.named = {name: tensor for named, _ in groups for name, tensor in named.items()}
         if not groups:
             raise InputError("There is nothing to train: no parameter takes a gradient.")
         self.adamw = torch.optim.AdamW(
-            [{"params": list(named.values()), "lr": rate, "peak": rate} for named, rate in groups],
+            [
+                {"params": list(named.values()), "lr": rate, "peak": rate, "weight_decay": decay}
+                for named, (rate, decay) in groups
+            ],
             betas=betas,
-            weight_decay=weight_decay,
             fused=True,
         )
         self.adamw.zero_grad()

@@ -23,7 +23,7 @@ from ppl_models.seeding import derive_seed, seeded
 from ppl_models.train.feed import Feed
 from ppl_models.train.kl_weights import KLWeights
 from ppl_models.train.objective import Objective
-from ppl_models.train.optimiser import WEIGHT_DECAY, FusedAdamW, rate_factor
+from ppl_models.train.optimiser import FusedAdamW, Pace, rate_factor
 from ppl_models.train.options import Training
 from ppl_models.train.weights import prefixed, under
 
@@ -40,7 +40,7 @@ class SVIStage:
 
     kl_names: the metric's name for each site's KL.
     kl_weights: what sets the ELBO's beta, or None to leave it alone.
-    rates: the peak learning rate of each parameter that trains.
+    paces: that of each parameter that trains.
     within: a context in which the model is called.
     on_begin: what `begin` does.
     """
@@ -54,11 +54,10 @@ class SVIStage:
         feed: Feed,
         kl_names: dict[str, str],
         kl_weights: KLWeights | None,
-        rates: Mapping[nn.Parameter, float],
+        paces: Mapping[nn.Parameter, Pace],
         options: Training,
         steps: int | None = None,
         within: Callable[[], AbstractContextManager[object]] = nullcontext,
-        weight_decay: float = WEIGHT_DECAY,
         on_begin: Callable[[int], None] = lambda _: None,
     ) -> None:
         self.name, self.steps, self.within, self.on_begin = name, steps, within, on_begin
@@ -66,7 +65,7 @@ class SVIStage:
         self.kl_names, self.kl_weights = kl_names, kl_weights
         self.precision = pick_precision(options.precision, model.device)
         self.objective = Objective(model, guide, elbo)
-        self.optimiser = FusedAdamW(_rate_groups(self.objective, rates), weight_decay)
+        self.optimiser = FusedAdamW(_by_pace(self.objective, paces))
         self.svi = SVI(model, guide, self.optimiser, self._loss, self._loss)
         self._totals: dict[str, float] = {}  # of the last step
         self._betas: dict[str, float] = {}
@@ -225,11 +224,11 @@ def _averages(totals: Mapping[str, Any]) -> dict[str, float]:
     }
 
 
-def _rate_groups(
-    networks: nn.Module, rates: Mapping[nn.Parameter, float]
-) -> list[tuple[dict[str, nn.Parameter], float]]:
-    groups: dict[float, dict[str, nn.Parameter]] = defaultdict(dict)
+def _by_pace(
+    networks: nn.Module, paces: Mapping[nn.Parameter, Pace]
+) -> list[tuple[dict[str, nn.Parameter], Pace]]:
+    groups: dict[Pace, dict[str, nn.Parameter]] = defaultdict(dict)
     for name, parameter in networks.named_parameters():
-        if parameter.requires_grad and parameter in rates:
-            groups[rates[parameter]][name] = parameter
-    return [(named, rate) for rate, named in groups.items()]
+        if parameter.requires_grad and parameter in paces:
+            groups[paces[parameter]][name] = parameter
+    return [(named, pace) for pace, named in groups.items()]

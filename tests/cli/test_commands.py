@@ -109,6 +109,18 @@ def test_resume_needs_only_the_data_and_a_longer_budget(command, train):
     assert "local_dim was 4, and is now 6" in command(*again, "--local-dim", 6, fails=True)
 
 
+def test_generated_texts_are_data(command, train):
+    train()
+    words = ["generate", "run", "--like", "test.csv", "--max-length", 9, "--out", "new.jsonl"]
+    made = command(*words)
+    written = [json.loads(line) for line in Path("new.jsonl").read_bytes().splitlines()]
+    assert [(*each.values(),) for each in written] == [
+        *zip(made["texts"], made["rows"], strict=True)
+    ]
+    assert command("bleu", "new.jsonl", "test.csv")["candidates"] == len(written)
+    assert "--overwrite" in command(*words, fails=True)
+
+
 def test_too_little_memory_gets_one_line(capsys, decoder):
     words = ["train", "ht-hvae", "train.jsonl", "--decoder", decoder, "--out", "run"]
     assert main([*words, "--plan-dim", str(10**15)]) == 1

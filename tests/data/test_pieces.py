@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import ppl_models as ppl
 from helpers import stories
+from ppl_models.recipes.held_out import training_and_validation
 
 pytestmark = pytest.mark.filterwarnings("ignore:Skipped")
 
@@ -42,6 +43,14 @@ def test_prepare_keeps_a_documents_pieces_in_one_part(tmp_path, command, decoder
     train, test = ([d.row for d in ppl.Corpus.read(out, part=part)] for part in ("train", "test"))
     assert len(train) > 2 * len({*train}) and len(test) > 2 * len({*test})
     assert sorted([*{*train}, *{*test}]) == [*range(12)]
+
+
+@pytest.mark.parametrize("documents", [1, 60])
+def test_held_out_validation_divides_one_document_at_most(model, documents):
+    texts = [" ".join(stories(10, n)) for n in range(documents)]
+    _, train, valid = training_and_validation(model, model.keep(texts, split_long=True), None, 9)
+    assert len({*valid.texts}) == min(documents, 9)
+    assert len({d.row for d in valid} & {d.row for d in train}) <= 1
 
 
 def test_odd_texts_train_and_score_or_are_counted(tmp_path, command, decoder):

@@ -30,6 +30,7 @@ def test_every_side_is_measured_once_and_every_target_judged(
     words += ["--decoder", decoder, "--encoder", bert]
     monkeypatch.setattr(sys, "argv", ["", *map(str, words)])
     monkeypatch.setattr(import_module("training"), "BARE_STEPS", 1)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", os.getenv("CUDA_VISIBLE_DEVICES", "0"))
     monkeypatch.setattr(run, "apart", apart := mock.Mock(wraps=run.measure))
     for _ in range(2):
         run.main()
@@ -38,7 +39,13 @@ def test_every_side_is_measured_once_and_every_target_judged(
     results = json.loads((tmp_path / "out.json").read_text())["results"]
     assert [*results] == [key for sides in targets.BENCHMARKS.values() for key in sides]
     assert apart.call_count == len(results) + 2  # the machine is asked each time
-    assert results["train"][0][targets.PADDING] == results["plain"][0][targets.PADDING]
+    tokens = {
+        key: each[targets.SPEED] * each[targets.MS]
+        for key, (each,) in results.items()
+        if targets.MS in each
+    }
+    assert [tokens["tuned"], tokens["plain"]] == pytest.approx([tokens["train"]] * 2)
+    assert tokens["tuned bert"] == pytest.approx(tokens["deep"])
 
 
 def test_a_side_runs_in_another_process():
@@ -49,7 +56,7 @@ def test_a_side_runs_in_another_process():
 def test_a_target_is_judged_by_the_median_of_its_repeats(capsys):
     targets = import_module("targets")
     ours, peer = ([{targets.SPEED: v} for v in each] for each in ([10, 28, 90], [10, 20, 30]))
-    import_module("run").report({"generate": ours, "hf generate": peer})
+    import_module("run").report({"Run.generate": ours, "theirs": peer})
     assert "| 1.5 or more | 1.40 (1.00 to 3.00) | missed |" in capsys.readouterr().out
 
 

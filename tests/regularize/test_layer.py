@@ -2,9 +2,11 @@ import copy
 import subprocess
 import sys
 
+import pyro
 import pytest
 import torch
 import transformers
+from pyro.distributions import Delta
 from torch import nn
 
 import ppl_models as ppl
@@ -45,6 +47,20 @@ def test_states_are_recorded_in_order_without_padding_or_dropout(tmp_path):
     rows = ppl.record_states(network, "2", X.split(64), tmp_path / "b.h5").rows()
     torch.testing.assert_close(rows.x, network[:2](X))
     assert network.training
+
+
+@pytest.mark.parametrize("output", ["sample", "mean"])
+def test_a_layer_runs_inside_the_plates_of_a_users_program(output):
+    network = mlp().eval()
+    ppl.add_layer(network, "1", [X], output=output, **SMALL)
+
+    def program():
+        with pyro.plate("particles", 2, dim=-2), pyro.plate("vectors", 5):
+            return pyro.sample("y", Delta(network(X[:5]), event_dim=1))
+
+    trace = pyro.poutine.trace(pyro.poutine.seed(program, 0)).get_trace()
+    assert trace.stochastic_nodes == ["particles", "vectors", "y"]
+    assert torch.equal(trace.nodes["y"]["value"][1], pyro.poutine.seed(network, 0)(X[:5]))
 
 
 def test_a_failed_recording_loses_nothing(tmp_path):

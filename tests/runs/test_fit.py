@@ -9,6 +9,7 @@ from pyro.distributions import Normal
 
 import ppl_models as ppl
 from helpers import same_weights, snapshot, stories
+from ppl_models.guides import MeanField
 from ppl_models.runs import store
 
 TEXTS = stories(40)
@@ -226,6 +227,24 @@ def test_diverging_keeps_the_best_validated_weights(make_pair, tmp_path):
     with pytest.raises(FloatingPointError):
         ppl.fit(model, guide, TEXTS, valid_every=2, out=tmp_path, callbacks=[spoil], **QUICK)
     assert same_weights(snapshot(ppl.load(tmp_path, device="cpu").guide), snapshot(guide))  # no NaN
+
+
+def test_a_loss_that_rises_and_stays_finite_is_reported(make_pair, recwarn):
+    ppl.fit(*make_pair(ppl.LM), TEXTS, steps=6, **QUICK)
+    assert not [each for each in recwarn if "rose" in str(each.message)]
+    with pytest.warns(UserWarning, match="In the stage decoder the loss rose"):
+        ppl.fit(*make_pair(ppl.LM), TEXTS, steps=6, **QUICK | {"learning_rate": 5})
+
+
+def test_a_pretrained_encoder_does_not_decay_as_the_tables_do(make_pair, encoder):
+    model, _ = make_pair()
+    guide = MeanField(model, encoder=encoder, encoder_width=8)
+    unused = guide.encoder.words.network.embeddings.token_type_embeddings.weight[1]
+    before = unused.clone()
+    ppl.fit(model, guide, TEXTS, steps=0, topic_steps=1, **QUICK | {"learning_rate": 1})
+    torch.testing.assert_close(
+        unused, before * (1 - 0.1 * 0.01)
+    )  # the first step's rate is a tenth
 
 
 def test_frozen_embeddings_stay_while_the_marker_trains(make_pair):

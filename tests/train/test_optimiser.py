@@ -2,15 +2,20 @@ import copy
 
 import torch
 
-from ppl_models.train.optimiser import FusedAdamW
+from ppl_models.train.optimiser import FusedAdamW, Pace
 
 
 def test_matches_torchs_adamw_with_a_global_clip():
     ours = torch.nn.Linear(3, 2)
     theirs = copy.deepcopy(ours)
-    fused = FusedAdamW([({"weight": ours.weight}, 0.2), ({"bias": ours.bias}, 0.02)])
+    fused = FusedAdamW(
+        [({"weight": ours.weight}, Pace(0.2, 0.3)), ({"bias": ours.bias}, Pace(0.02))]
+    )
     fused.scale_rates(0.5)
-    groups = [{"params": [theirs.weight], "lr": 0.1}, {"params": [theirs.bias], "lr": 0.01}]
+    groups = [
+        {"params": [theirs.weight], "lr": 0.1, "weight_decay": 0.3},
+        {"params": [theirs.bias], "lr": 0.01},
+    ]
     plain = torch.optim.AdamW(groups, betas=(0.9, 0.98), weight_decay=0.01)
     for scale in (100, 0.01, 5):
         inputs = scale * torch.randn(4, 3)

@@ -1,0 +1,44 @@
+"""What any release has stored opens in this one. Never make these archives again."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from formats import stored
+
+import ppl_models as ppl
+from ppl_models.recipes import MODELS
+from ppl_models.runs.store import FORMAT
+
+EXPECTED = {
+    version: json.loads((stored.HERE / f"format-{version}.json").read_text())
+    for version in range(1, FORMAT + 1)
+}
+
+
+@pytest.fixture(scope="module")
+def unpacked(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("formats")
+    for version in EXPECTED:
+        archive = stored.HERE / f"format-{version}.tar.xz"
+        shutil.unpack_archive(archive, folder / str(version), filter="data")
+    return folder
+
+
+def test_every_kind_of_model_has_a_stored_run():
+    assert MODELS.keys() <= {name for figures in EXPECTED.values() for name in figures}
+
+
+@pytest.mark.parametrize(("version", "name"), [(v, name) for v in EXPECTED for name in EXPECTED[v]])
+def test_it_gives_its_numbers_and_a_run_resumes(unpacked, monkeypatch, command, version, name):
+    monkeypatch.chdir(unpacked / str(version))
+    found = stored.figures(name)
+    for figure, wanted in EXPECTED[version][name].items():
+        near = wanted if isinstance(wanted, str) else pytest.approx(wanted, rel=1e-4, abs=1e-5)
+        assert found[figure] == near, figure
+    if name in stored.RUNS:
+        copy, (kind, data, *_) = shutil.copytree(name, f"{name} again"), stored.RUNS[name].split()
+        assert command("train", kind, data, "--out", copy, "--resume", "--steps", 3)["steps"] == 3
+        before, after = (ppl.load(Path(each)).history for each in (name, copy))
+        assert after[: len(before)] == before
