@@ -72,6 +72,16 @@ def test_the_example_guide_is_shown_as_it_is():
     assert (ROOT / "examples/backward.py").read_text() in PAGES["own-guide.md"]
 
 
+def test_links_lead_to_headings():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", PAGES[page].lower(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings}
+
+    for page, text in PAGES.items():
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#([^)]+)", text):
+            assert anchor in anchors(Path(target).name or page), (page, target)
+
+
 def test_links_lead_to_files():
     links = [
         (ROOT if page == "README.md" else ROOT / "docs") / target

@@ -27,13 +27,14 @@ def papers(before: int, gmvae_steps: int, after: int, **more: Any) -> Budget:
 
 
 SMOKE = Budget({"steps": 2}, {"steps": 2, "gmvae_steps": 2, "gmvae_documents": 50})
-AFTER = {"steps": 450, "learning_rate": 1e-3, "gmvae_steps": 1000}
+BEFORE = {"batch_size": 32, "learning_rate": 4e-3}
+AFTER = {"batch_size": 32, "learning_rate": 1e-3, "steps": 300, "gmvae_steps": 500}
 PRESETS = {
     "smoke": Preset({"lstm_width": 8, "hidden": 8, "components": 2}, SMOKE, SMOKE, 20),
     "cpu": Preset(
         {"lstm_width": 128},
-        Budget({"steps": 2700}, AFTER | {"gmvae_documents": 29_000}),
-        Budget({"steps": 1350}, AFTER),
+        Budget(BEFORE | {"steps": 2700}, AFTER | {"gmvae_documents": 15_000}),
+        Budget(BEFORE | {"steps": 1350}, AFTER),
         2000,
     ),
     # The GMVAEs' steps are 100 and 150 epochs of Multi30k's sentences and tokens.

@@ -30,7 +30,7 @@ class Result(NamedTuple):
 
 PRESETS = {
     "smoke": Preset(40, 2, True, 20),
-    "cpu": Preset(2000, 63 * 5, True, 1200),
+    "cpu": Preset(2000, 63 * 5, True, 1000),
     "paper": Preset(2000, 63 * 100, False, None),
 }
 RIVALS = {
@@ -75,7 +75,7 @@ def measure(study: Study, name: str) -> tuple[Any, ...]:
         first_steps=0,
         steps=preset.steps,
         learning_rate=1e-4,
-        valid_size=320,
+        valid_size=192,
         callbacks=[at_the_end],
         **layer.gmvae_training,
     )

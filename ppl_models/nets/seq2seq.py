@@ -1,5 +1,6 @@
 """An LSTM encoder and decoder, with or without Luong's global attention (section 6)."""
 
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 _LONGER = 5  # tokens by which a rewriting may exceed its source
+_WORD_NORM = 3  # of an embedding at first, so that an early state can already name a word
 
 
 class Point(nn.Module):
@@ -27,15 +29,21 @@ class Memory(NamedTuple):
 
 
 class Encoder(nn.Module):
+    """The decoder reads and writes with its word vectors too, and so soon learns to copy."""
+
     def __init__(self, vocabulary: int, width: int, layers: int, dropout: float) -> None:
         super().__init__()
-        self.embedding = nn.Sequential(nn.Embedding(vocabulary, width), nn.Dropout(dropout))
+        self.words, self.dropout = nn.Embedding(vocabulary, width), nn.Dropout(dropout)
+        nn.init.normal_(self.words.weight, std=_WORD_NORM / width**0.5)
         between = dropout * (layers > 1)
         self.lstm = nn.LSTM(width, width // 2, layers, dropout=between, bidirectional=True)
 
+    def embed(self, tokens: Tensor) -> Tensor:
+        return self.dropout(self.words(tokens) * self.words.embedding_dim**0.5 / _WORD_NORM)
+
     def forward(self, tokens: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         """Each position's state, and the code: the last states of each layer and direction."""
-        packed = pack_padded_sequence(self.embedding(tokens), mask.sum(1).cpu(), True, False)
+        packed = pack_padded_sequence(self.embed(tokens), mask.sum(1).cpu(), True, False)
         states, (last, _) = self.lstm(packed)
         states = pad_packed_sequence(states, True, total_length=tokens.shape[1])[0]
         return states, last.transpose(0, 1).flatten(1)
@@ -54,12 +62,15 @@ class EncoderDecoder(nn.Module):
         self.end, self.width, self.stepwise = end, width, False
         self.encoder = Encoder(vocabulary, width, layers, dropout)
         self.to_cell = nn.Linear(layers * width, layers * width)
-        self.embedding = nn.Embedding(vocabulary, width)
         between = dropout * (layers > 1)
         self.lstm = nn.LSTM(width, width, layers, batch_first=True, dropout=between)
         self.query = nn.Linear(width, width, bias=False) if attention else None
         self.combine = nn.Linear(2 * width, width, bias=False) if attention else None
         self.dropout, self.head = nn.Dropout(dropout), nn.Linear(width, vocabulary)
+        self.head.weight = self.encoder.words.weight
+        for name, weight in self.named_parameters():  # these read states, which are small
+            if re.search("weight_ih_l[1-9]|combine|query", name):
+                nn.init.normal_(weight, std=2 / weight.shape[1] ** 0.5)
         self.code, self.states, self.contexts = Point(), Point(), Point()
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor, targets: Tensor) -> Tensor:
@@ -91,7 +102,7 @@ class EncoderDecoder(nn.Module):
         return Memory(source, mask, h, c)
 
     def _decode(self, previous: Tensor, mask: Tensor, memory: Memory) -> tuple[Tensor, Memory]:
-        inputs, h, c = self.dropout(self.embedding(previous)), memory.h, memory.c
+        inputs, h, c = self.encoder.embed(previous), memory.h, memory.c
         if self.stepwise:
             tops = []
             for at in range(inputs.shape[1]):
