@@ -34,7 +34,7 @@ PRESETS = {
         dict.fromkeys(MASKINGS, 20),
     ),
     "cpu": Preset(
-        deep(1, 3, 12) | {"1-Deep, z of 512": {"layer": 1, "z_dim": 512}},
+        deep(1, 3, 12),
         {},
         {"steps": 300},
         {"steps": 200},

@@ -2,6 +2,7 @@
 
 import copy
 import gzip
+import warnings
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -121,7 +122,8 @@ def continued(study: Study, name: str) -> Result:
                 network, "1", data[0][0].split(500), device=study.args.device, **settings
             )
             states = network[0](data[1][0][:2000]).relu().cpu()
-            about = health(layer.run.evaluate(states, particles=1), SIZES["components"])
+            with warnings.catch_warnings(action="ignore", category=ppl.LooseWarning):  # unused
+                about = health(layer.run.evaluate(states, particles=1), SIZES["components"])
             layer.save(study.out / name, overwrite=True)
         curve = train(network, data, preset.after)[0]
         curve.index += before.curve.validation.idxmin()
@@ -137,7 +139,7 @@ def plot(results: dict[str, Result]) -> Figure:
         for split, style in zip(result.curve, STYLES, strict=False):
             panel.plot(result.curve[split], label=split, **style | {"marker": ""})
         panel.set(title=name, xlabel="epoch")
-    panels[0].set(ylabel="cross-entropy, nats an image", ylim=0)
+    panels[0].set(ylabel="cross-entropy, nats an image", ylim=(0, 2.5))  # chance is 2.3
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
     return figure
 

@@ -17,6 +17,7 @@ from ppl_models.regularize.record import weights_below
 
 class Preset(NamedTuple):
     sentences: int
+    words: int  # the most in a sentence
     steps: int
     same_holes: bool  # in every epoch, so that it overfits after few
     tested: int | None
@@ -29,9 +30,9 @@ class Result(NamedTuple):
 
 
 PRESETS = {
-    "smoke": Preset(40, 2, True, 20),
-    "cpu": Preset(2000, 63 * 5, True, 1000),
-    "paper": Preset(2000, 63 * 100, False, None),
+    "smoke": Preset(40, 100, 2, True, 20),
+    "cpu": Preset(2000, 10, 63 * 5, True, 800),
+    "paper": Preset(2000, 100, 63 * 100, False, None),
 }
 RIVALS = {
     "BERT": {"layer": "none"},
@@ -55,7 +56,11 @@ def measure(study: Study, name: str) -> tuple[Any, ...]:
     if preset.same_holes:
         collate = model.collate
         model.collate = lambda group: collate((*group[:2], 0))
-    test = study.sentences("snli")[2][: preset.tested]
+    train, valid, test = (
+        ppl.Corpus(each for each in part if len(each.text.split()) <= preset.words)
+        for part in study.sentences("snli")
+    )
+    train, test = ppl.Corpus(sorted(train, key=lambda each: each.digest)), test[: preset.tested]
 
     def score(model: Any) -> Any:  # this masking has more holes than low, and of the same kind
         return ppl.Run(model).evaluate(test, masking="b1")
@@ -71,7 +76,7 @@ def measure(study: Study, name: str) -> tuple[Any, ...]:
         f"few sentences, {name}",
         lambda: model,
         "snli",
-        most=preset.sentences,
+        parts=(train[: preset.sentences], valid, test),
         first_steps=0,
         steps=preset.steps,
         learning_rate=1e-4,

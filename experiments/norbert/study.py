@@ -67,14 +67,14 @@ class Study:
         return train, valid, ppl.Corpus(new)
 
     def run(self, name: str, build: Callable[[], Any], corpus: str, **settings: Any) -> ppl.Run:
-        """The trained run. `most` limits the training sentences; the other settings are `fit`'s."""
-        folder, device, most = self.out / name, self.args.device, settings.pop("most", None)
+        """The trained run. `parts` replaces the corpus's own; the other settings are `fit`'s."""
+        folder, device, parts = self.out / name, self.args.device, settings.pop("parts", None)
 
         def train() -> list[dict[str, Any]]:
-            texts, valid, _ = self.sentences(corpus)
+            texts, valid, _ = parts or self.sentences(corpus)
             where = {"out": folder, "resume": folder.exists(), "device": device}
             torch.manual_seed(0)
-            return ppl.fit(build(), None, texts[:most], valid=valid, **where, **settings).history
+            return ppl.fit(build(), None, texts, valid=valid, **where, **settings).history
 
         # Ctrl-C would return an unfinished run, with this warning.
         with warnings.catch_warnings():
