@@ -2,8 +2,9 @@
 
     python experiments/benchmark/run.py DATA --out benchmark.json
 
-Each measurement is a process of its own, and the sides take turns. Those that --out holds already
-are not made again. Run nothing else meanwhile. Needs Linux or macOS.
+Each measurement is a process of its own, and the sides take turns. A side that no target needs is
+measured once. Those that --out holds already are not made again. Run nothing else meanwhile. Needs
+Linux or macOS.
 """
 
 import argparse
@@ -99,10 +100,11 @@ def main() -> None:
         saved = json.loads(args.out.read_text())
         if (saved["settings"], saved["machine"]) != (settings, machine):
             parser.error(f"{args.out} is from other data or settings, or another machine.")
+    judged = {side for target in TARGETS for side in target.sides}
     for name in args.only:
         for repeat in range(args.repeats):
             for key, side in BENCHMARKS[name].items():
-                if len(saved["results"].get(key, ())) == repeat:
+                if len(saved["results"].get(key, ())) == repeat and (key in judged or not repeat):
                     figures = apart(side, argparse.Namespace(**vars(args), seed=repeat))
                     saved["results"].setdefault(key, []).append(figures)
                     args.out.write_text(json.dumps(saved, indent=1))

@@ -1,5 +1,6 @@
 """Importance sampling, in float32. Pyro's class is given the same model and guide."""
 
+import warnings
 from argparse import Namespace
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +16,8 @@ from ppl_models.guides import MeanField
 
 def ours(args: Namespace, particles: int = 32) -> dict[str, float]:
     def score(run: ppl.Run, texts: ppl.Corpus, particles: int) -> None:
-        run.evaluate(texts, particles=particles, progress=False)
+        with warnings.catch_warnings(action="ignore", category=ppl.LooseWarning):
+            run.evaluate(texts, particles=particles, progress=False)
 
     return _measure(args, score, particles)
 

@@ -82,7 +82,10 @@ class _Head(NamedTuple):
             term = self.vectors[at] @ self.table.T
             logits.scatter_add_(1, self.ids.expand_as(term), term)
         logits, wanted = capped(logits, self.cap), self.targets[at, None]
-        log_probs = logits.log_softmax(-1, dtype=_precise(logits))
+        if self.cap is None and logits.dtype == _precise(logits):
+            log_probs = torch.log_softmax(logits, -1, out=logits)
+        else:
+            log_probs = logits.log_softmax(-1, dtype=_precise(logits))
         chosen = log_probs.gather(-1, wanted)
         if not with_slope:
             return chosen[:, 0], None
@@ -100,7 +103,7 @@ class _Head(NamedTuple):
         if d_weight is not None:
             d_weight.addmm_(slope.T, (scale * self.states[at]).to(slope.dtype))
         if d_table is not None:
-            d_table.addmm_(of_added.T, (scale * self.vectors[at]).to(slope.dtype))
+            d_table.addmm_(of_added.T, (scale * self.vectors[at]).to(of_added.dtype))
         if d_bias is not None:
             d_bias += slope.T @ scale[:, 0].to(slope.dtype)
 
@@ -131,7 +134,10 @@ class _TargetLogProbs(torch.autograd.Function):
             head.weight.sub_(head.weight[::_MEAN_STRIDE].mean(0))
         needs, count, size = ctx.needs_input_grad, len(targets), len(head.weight)
         on_cpu, trains = targets.device.type == "cpu", needs[2:5]
-        keeps = KEPT_BYTES["cpu" if on_cpu else "accelerator"] // (size * dtype.itemsize)
+        # With the output layer frozen, the table's gradient needs its own columns alone.
+        ctx.whole = needs[2] or needs[4] or head.table is None
+        width = size if ctx.whole else max(1, len(head.table))
+        keeps = KEPT_BYTES["cpu" if on_cpu else "accelerator"] // (width * dtype.itemsize)
         ctx.chunks = _chunks(count, max(1, CHUNK_LOGITS // size))
         ctx.assumed = (
             head.zeros(trains) if on_cpu and count > keeps and _may_be_even.get() else None
@@ -144,7 +150,7 @@ class _TargetLogProbs(torch.autograd.Function):
             d_states += [slope @ head.weight] if needs[0] else []
             d_vectors += [of_added @ head.table] if needs[1] else []
             is_kept = any(trains) and count - at.start <= keeps
-            kept.append(slope if is_kept else None)
+            kept.append((slope if ctx.whole else of_added) if is_kept else None)
             if ctx.assumed is not None and not is_kept:
                 ones = chosen.new_ones(len(chosen), 1)
                 head.add_gradients(ctx.assumed, at, (slope, of_added), ones)
@@ -164,7 +170,9 @@ class _TargetLogProbs(torch.autograd.Function):
         else:
             sums = head.zeros(trains)
         for at, slope in zip(ctx.chunks, kept, strict=True):
-            if any(trains) and not (slope is None and was_right):
+            if slope is not None and not ctx.whole:
+                head.add_gradients(sums, at, (None, slope), scale[at])
+            elif any(trains) and not (slope is None and was_right):
                 slope = head.score(at, with_slope=True)[1] if slope is None else slope
                 head.add_gradients(sums, at, (slope, head.of_added(slope)), scale[at])
         return *(None if each is None else scale * each for each in own), *sums, *[None] * 4

@@ -97,3 +97,16 @@ def test_logits_are_computed_again_only_for_weights_under_an_uneven_loss(even, t
         upstream = torch.ones(100) if even else torch.rand(100)
         chunked.target_log_probs(states, weight, None, targets).backward(upstream)
     assert linear.call_count == passes
+
+
+def test_under_a_frozen_output_layer_only_the_added_columns_are_kept():
+    states, weight, targets = torch.randn(100, 2), torch.randn(50, 2), torch.arange(100) // 2
+    table = torch.randn(10, 3, requires_grad=True)
+    added = chunked.Added(torch.randn(100, 3), table, torch.arange(10))
+    with (
+        patch.multiple(chunked, CHUNK_LOGITS=500, KEPT_BYTES={"cpu": 4000}),
+        patch.object(chunked.functional, "linear", wraps=chunked.functional.linear) as linear,
+    ):
+        scores = chunked.target_log_probs(states, weight, None, targets, added=added)
+        scores.backward(torch.rand(100))
+    assert linear.call_count == 10
