@@ -8,7 +8,9 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
+import ppl_models as ppl
 from helpers import stories
+from ppl_models import analysis, guides
 from ppl_models.cli.main import main
 from ppl_models.cli.parser import build_parser
 
@@ -66,6 +68,16 @@ def test_the_reference_has_every_flag():
     (commands,) = (action for action in build_parser()._actions if action.dest == "command")
     flags = {flag for each in commands.choices.values() for flag in each._option_string_actions}
     assert set(re.findall(r"`(--?[a-z-]+)", PAGES["reference.md"])) == flags - {"-h", "--help"}
+
+
+def test_the_manual_has_every_public_name():
+    for package, pages in (
+        (ppl, ["reference"]),
+        (guides, ["guides", "gmvae"]),
+        (analysis, ["analysis"]),
+    ):
+        named = set(re.findall(r"\w+", "".join(PAGES[f"{page}.md"] for page in pages)))
+        assert set(package.__all__) <= named
 
 
 def test_the_example_guide_is_shown_as_it_is():

@@ -19,6 +19,7 @@ from ppl_models.data.tokenizer import Tokenizer, report_skips
 from ppl_models.errors import InputError
 from ppl_models.models.options import DecoderOptions
 from ppl_models.nets.pretrained import context_length, load_description
+from ppl_models.train.logs import progress_bar
 
 
 def run(given: dict[str, Any]) -> dict[str, Any]:
@@ -42,8 +43,12 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
     digests: list[int] = []
     sizes = Counter[str]()
     kept = _documents(tokenizer.sift(map(fingerprint.add, records), titles, lengths), skipped)
-    with nullcontext() if out is None else writing_prepared(out, tokenizer.fingerprint) as file:
+    with (
+        nullcontext() if out is None else writing_prepared(out, tokenizer.fingerprint) as file,
+        progress_bar(desc="preparing", unit=" documents", delay=5, leave=False) as bar,
+    ):
         for block in blocks(kept):
+            bar.update(len(block))
             for document in block:
                 digests.append(document.digest)
                 rows.append(document.row)

@@ -10,7 +10,7 @@ import openpyxl
 from openpyxl.utils.escape import unescape
 
 from ppl_models.data.options import Reading
-from ppl_models.data.sources import Record, opened
+from ppl_models.data.sources import MOST_CHARACTERS, Record, opened, too_large
 from ppl_models.data.tables import HEAD, Row, filled, find_column, table_records
 from ppl_models.errors import InputError
 
@@ -61,8 +61,11 @@ def _sheet_rows(path: Path, results: Any, typed: Any) -> Iterator[Row]:
     for sheet in (results, typed):
         sheet.reset_dimensions()  # some programs state too few, and the rest would be dropped
     for number, cells in enumerate(zip(results.rows, typed.rows, strict=True), start=1):
-        if filled(row := [*map(_cell_text, *cells)]):
-            yield f"{path}, sheet {results.title}, row {number}", row
+        place, row = f"{path}, sheet {results.title}, row {number}", [*map(_cell_text, *cells)]
+        if sum(map(len, row)) > MOST_CHARACTERS:
+            raise too_large(place)
+        if filled(row):
+            yield place, row
 
 
 class _Fault(str):

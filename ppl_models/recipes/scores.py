@@ -94,15 +94,13 @@ def summed(
     """The fields of `Scores`, and each KL. It warns if any estimate is loose."""
     ess, k, loose = table.ess.median(), table.pareto_k.dropna().median(), table.loose.sum()
     if loose:
-        others = ["smc"] * (scoring.estimator != "smc" and has_chain) + ["refine"] * (
-            not scoring.refine
-        )
+        untried = {"smc": has_chain and scoring.estimator != "smc", "refine": not scoring.refine}
         warnings.warn(
             f"The estimate of log p(x) is loose for {loose:,} of {counted(len(table), noun)}"
             f": the median effective sample size is {ess:.1f} of {scoring.particles}"
             + ("" if math.isnan(k) else f", and the median Pareto k {k:.1f}")
             + ". It is still a lower bound. To tighten it, try "
-            + " or ".join(["more particles", *others])
+            + " or ".join(["more particles", *filter(untried.get, untried)])
             + ".",
             LooseWarning,
             stacklevel=5,

@@ -15,9 +15,7 @@ from ppl_models.infer.traces import Guide, run_sites
 from ppl_models.models.arae import ARAE
 from ppl_models.models.code_model import CodeModel
 from ppl_models.recipes.options import Drawing
-from ppl_models.runs.abilities import (
-    require_guide,
-)
+from ppl_models.runs.abilities import require_guide
 from ppl_models.runs.posterior import FOR_MOMENTS, Latent, posterior
 from ppl_models.seeding import seeded
 

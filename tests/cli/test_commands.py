@@ -258,6 +258,14 @@ def test_a_mistake_gets_one_line_and_leaves_nothing_behind(command, decoder, wor
     assert sorted(Path().iterdir()) == before
 
 
+def test_a_model_that_cannot_be_downloaded_gets_one_line(command, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    words = "train lm test.csv --out x --decoder no-such/model"
+    (line,) = command(*words.split(), fails=True).splitlines()
+    assert 'Cannot load the model "no-such/model"' in line
+    assert not Path("x").exists()
+
+
 def test_results_read_as_text_without_json(capsys, decoder):
     for words, expected in [
         (f"prepare test.csv --decoder {decoder}", "documents    10"),

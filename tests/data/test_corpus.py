@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import json
+import tracemalloc
 from unittest import mock
 
 import openpyxl
@@ -133,6 +134,7 @@ LARGE = {
     "numbers.json": lambda: '[{"x": [' + "1234567," * 3_000_000,
     "a.csv": lambda: 'text\n"' + ("a" * 999 + "\n") * 10_001,
     "a.parquet": lambda: pd.DataFrame({"text": [HUGE]}).to_parquet(),
+    "a.xlsx": lambda: workbook(Data=[["text", *range(400)], [HUGE[:30_000]] * 401]),
 }
 
 
@@ -140,6 +142,26 @@ LARGE = {
 def test_a_record_past_the_limit_is_refused(tmp_path, name):
     with pytest.raises(InputError, match="over the limit of 10,000,000 characters"):
         read(tmp_path, name, LARGE[name]())
+
+
+@pytest.mark.parametrize("name", ["a.txt.gz", "a.jsonl.gz", "a.json.gz", "a.csv.gz"])
+def test_refusing_a_record_of_five_gigabytes_takes_little_memory(tmp_path, name):
+    content = gzip.compress(b'["') + 500 * gzip.compress(HUGE.encode())
+    tracemalloc.start()
+    try:
+        with pytest.raises(InputError, match="over the limit"):
+            read(tmp_path, name, content)
+        assert tracemalloc.get_traced_memory()[1] < 100e6
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_workbook_is_refused_by_its_unpacked_size(tmp_path):
+    with (
+        mock.patch("ppl_models.data.workbooks.MOST_WORKBOOK_BYTES", 20_000),
+        pytest.raises(InputError, match="unpacks to over the limit of 20,000 bytes"),
+    ):
+        read(tmp_path, "a.xlsx", workbook(Data=[["text"], [HUGE[:30_000]]]))
 
 
 @given(st.lists(st.text('a ",]\n', min_size=1, max_size=3), max_size=12), st.integers(0, 30))

@@ -93,3 +93,11 @@ def test_damage_is_reported_when_it_is_met(files, tmp_path):
         file["documents"][900] = '["cut'
     with pytest.raises(ppl.InputError, match=r"b\.h5 is damaged"):
         list(ppl.Corpus.read(out))
+
+
+def test_a_newer_format_is_refused(files, tmp_path):
+    (out := tmp_path / "b.h5").write_bytes(files[1].read_bytes())
+    with h5py.File(out, "r+") as file:
+        file.attrs["format"] += 1
+    with pytest.raises(ppl.InputError, match="newer ppl-models"):
+        ppl.Corpus.read(out)
