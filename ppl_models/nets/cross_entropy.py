@@ -11,7 +11,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 CHUNK_LOGITS = 2**25  # the most that are computed at a time: 667 positions of GPT-2's vocabulary
-KEPT_BYTES = {"cpu": 2**27, "accelerator": 2**30}  # of logits, for the backward pass
+KEPT_BYTES = {"cpu": 2**26, "accelerator": 2**30}  # of logits, for the backward pass
 _MEAN_STRIDE = 16
 
 _may_be_even: ContextVar[bool] = ContextVar("an even loss", default=True)
@@ -138,7 +138,9 @@ class _TargetLogProbs(torch.autograd.Function):
         ctx.whole = needs[2] or needs[4] or head.table is None
         width = size if ctx.whole else max(1, len(head.table))
         keeps = KEPT_BYTES["cpu" if on_cpu else "accelerator"] // (width * dtype.itemsize)
-        ctx.chunks = _chunks(count, max(1, CHUNK_LOGITS // size))
+        # In training, a chunk comes on top of all the layers' activations, and so sets the peak.
+        most = min(CHUNK_LOGITS // size, keeps if any(trains) else count)
+        ctx.chunks = _chunks(count, max(1, most))
         ctx.assumed = (
             head.zeros(trains) if on_cpu and count > keeps and _may_be_even.get() else None
         )
