@@ -14,6 +14,7 @@ from ppl_models.guides import MeanField
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # the networks are tiny
+gc.set_threshold(20_000)  # traces make many small objects, and few cycles
 
 
 def pytest_collection_finish():

@@ -39,13 +39,11 @@ def test_lm_equals_transformers_own_loss(name):
     assert ppl.Run(ppl.LM(name)).evaluate([TEXT]).perplexity == pytest.approx(wanted, rel=1e-4)
 
 
+@pytest.mark.extra
 @pytest.mark.filterwarnings("ignore:The run trained on")
 @pytest.mark.parametrize(
     ("name", "words"),
-    [
-        ("distilbert/distilgpt2", MINILM),
-        pytest.param("HuggingFaceTB/SmolLM2-135M", "scratch", marks=pytest.mark.extra),
-    ],
+    [("distilbert/distilgpt2", MINILM), ("HuggingFaceTB/SmolLM2-135M", "scratch")],
 )
 def test_hthvae_trains_and_reloads(tmp_path, name, words):
     model = ppl.HTHVAE(reachable(name))
@@ -62,12 +60,13 @@ def test_hthvae_trains_and_reloads(tmp_path, name, words):
     assert all(loaded.generate(2, seed=0, max_length=5))
 
 
+@pytest.mark.extra
 @pytest.mark.parametrize(
     "name",
     [
         "google-bert/bert-base-uncased",
-        pytest.param("FacebookAI/roberta-base", marks=pytest.mark.extra),
-        pytest.param("distilbert/distilbert-base-uncased", marks=pytest.mark.extra),
+        "FacebookAI/roberta-base",
+        "distilbert/distilbert-base-uncased",
     ],
 )
 def test_norbert_fills_as_transformers_does_and_takes_a_layer(name):

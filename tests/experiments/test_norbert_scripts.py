@@ -26,6 +26,7 @@ EXPECTED = {
     "overfitting": ("| dropout 0.2 | ", True),
     "diversity": ("| Top, noisy | 0 | ", True),
 }
+NOT_THE_PAPERS = ("overfitting", "diversity")
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +49,9 @@ def importable(monkeypatch):
     monkeypatch.syspath_prepend(SCRIPTS)
 
 
-@pytest.mark.parametrize("name", EXPECTED)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.extra] * (n in NOT_THE_PAPERS)) for n in EXPECTED]
+)
 def test_the_smoke_preset_runs_and_keeps_its_results(
     name, data, bert, decoder, monkeypatch, capsys
 ):
