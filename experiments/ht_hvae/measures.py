@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyro
 import torch
 from ngrams import KneserNey, components, mixing_weights
@@ -13,6 +14,7 @@ import ppl_models as ppl
 
 _STOPS = 5  # texts along an interpolation
 _SHOWN = 2
+_GROUPS = 8  # of the jackknife
 
 
 def likelihood(run: ppl.Run, test: ppl.Corpus, preset: Preset) -> dict[str, list[float]]:
@@ -49,8 +51,19 @@ def writing(run: ppl.Run, test: ppl.Corpus, preset: Preset) -> list[dict[str, An
     for temperature in preset.temperatures:
         options = {"temperature": temperature, "top_k": 0, "max_length": preset.max_length}
         texts = run.generate(preset.written, seed=0, **options)
-        found.append({"temperature": temperature, **ppl.bleu(texts, references), "first": texts[0]})
+        found.append({"temperature": temperature, **bleu(texts, references), "first": texts[0]})
     return found
+
+
+def bleu(texts: list[str], references: ppl.Corpus) -> dict[str, Any]:
+    """With standard errors by a jackknife, since the texts' self-BLEUs depend on each other."""
+    groups = min(_GROUPS, len(texts))
+    without = pd.DataFrame(
+        ppl.bleu([text for i, text in enumerate(texts) if i % groups != left_out], references)
+        for left_out in range(groups)
+    )
+    errors = without.std(ddof=0) * (groups - 1) ** 0.5
+    return {**ppl.bleu(texts, references), "errors": errors.round(4).to_dict()}
 
 
 def interpolation(run: ppl.Run, test: ppl.Corpus, preset: Preset) -> dict[str, Any]:

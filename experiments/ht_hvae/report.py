@@ -13,6 +13,7 @@ from ppl_models.metrics.intervals import Interval, bootstrap, perplexity_ratio
 
 Results = dict[str, dict[str, Any]]
 _COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#555555")
+_AXES = ("self_bleu_4", "bleu_4")
 _CONTRASTS = {
     "the target": (OURS, MIXED),
     "the second seed": (f"{OURS}, seed 1", f"{LM}, seed 1"),
@@ -48,14 +49,19 @@ def markdown(data: dict[str, Any], searches: dict[str, Any], results: Results) -
 def plot(data: dict[str, Any], results: Results) -> Figure:
     figure = Figure(figsize=(7.5, 4.2), layout="constrained")
     panel, styles = figure.subplots(), zip(cycle(_COLOURS), cycle("os^Dv<>"))
+
+    def draw(points: list[dict[str, Any]], **style: Any) -> None:
+        x, y = ([each[axis] for each in points] for axis in _AXES)
+        xerr, yerr = ([each["errors"][axis] for each in points] for axis in _AXES)
+        panel.errorbar(x, y, yerr, xerr, elinewidth=0.6, **style)
+
     for (name, points), (colour, marker) in zip(_with(results, "writing"), styles, strict=False):
-        x, y = ([each[axis] for each in points] for axis in ("self_bleu_4", "bleu_4"))
-        panel.plot(x, y, color=colour, marker=marker, label=name, markersize=5)
-        for each, *at in zip(points, x, y, strict=True):
+        draw(points, color=colour, marker=marker, label=name, markersize=5)
+        for each in points:
+            at = [each[axis] for axis in _AXES]
             label = {"xytext": (4, -9), "textcoords": "offset points", "fontsize": 7}
             panel.annotate(f"{each['temperature']:g}", at, color=colour, **label)
-    real = data["real"]
-    panel.plot(real["self_bleu_4"], real["bleu_4"], "k*", markersize=12, label="held-out text")
+    draw([data["real"]], fmt="k*", markersize=12, label="held-out text")
     panel.set(
         xlabel="self-BLEU-4: lower is more varied", ylabel="BLEU-4: higher is more like real text"
     )
@@ -105,7 +111,10 @@ def _bleu(data: dict[str, Any], results: Results) -> str:
     header = [name.replace("bleu", "BLEU").replace("_", "-") for name in names]
     return _table(
         ["", *header],
-        ([row, *(f"{own[name]:.3f}" for name in names)] for row, own in points.items()),
+        (
+            [row, *(f"{own[name]:.3f} ± {own['errors'][name]:.3f}" for name in names)]
+            for row, own in points.items()
+        ),
     )
 
 

@@ -157,7 +157,7 @@ class Rows:
             "documents": [len(part) for part in parts],
             "tokens": sum(len(each.tokens) for each in encodings) / len(train),
             "sentences": sum(len(each.token_breaks) + 1 for each in encodings) / len(train),
-            "real": ppl.bleu(test[: self.preset.written], test[self.preset.written :]),
+            "real": measures.bleu(test[: self.preset.written].texts, test[self.preset.written :]),
         }
 
     def _machine(self) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import ppl_models as ppl
 from helpers import stories
 
 FOLDER = Path(__file__).parents[2] / "experiments/ht_hvae"
@@ -34,6 +35,15 @@ def test_kneser_ney_matches_a_case_worked_out_on_paper():
 def test_the_weights_are_the_likeliest():
     probabilities = np.array([[1.0] * 3 + [0], [0.0] * 3 + [1]])
     assert NGRAMS["mixing_weights"](probabilities) == pytest.approx([0.75, 0.25])
+
+
+def test_with_one_text_a_group_bleus_error_is_that_of_a_mean(monkeypatch):
+    monkeypatch.syspath_prepend(FOLDER)
+    texts, references = stories(6), stories(9, seed=1)
+    each = [ppl.bleu([text], references)["bleu_4"] for text in texts]
+    found = runpy.run_path(FOLDER / "measures.py")["bleu"](texts, references)
+    assert found["errors"]["bleu_4"] == pytest.approx(np.std(each, ddof=1) / 6**0.5, abs=1e-4)
+    assert found["errors"]["bleu_4"] > 0.01
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
