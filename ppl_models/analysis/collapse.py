@@ -159,7 +159,7 @@ def collapse(
     rates = torch.stack(each["z_t kl"]) + torch.stack(each["z kl"])
     gain = None if plain is None else Mean.of(scores.own - plain)
     spent = float(rates[:decoded].mean())
-    by_position = pd.DataFrame([kl.tolist() for kl in each["kl by position"]])
+    by_position = pd.DataFrame([dict(enumerate(kl.tolist())) for kl in each["kl by position"]])
     return Collapse(
         documents=len(documents),
         decoded=len(some),

@@ -137,7 +137,7 @@ def test_the_floor_is_under_each_dimension(decoder, closed):
     [
         (ppl.Optimus, {"learning_rate": 5e-3, "new_learning_rate": 5e-3, "rate": 2}),
         (ppl.HVAE, {"learning_rate": 1e-2}),
-        (ppl.HVAE, {"learning_rate": 1e-2, "beta": 0}),
+        (ppl.HVAE, {"learning_rate": 5e-3, "beta": 0}),  # at 1e-2, some seeds lose a topic
         (ppl.ARAE, {"learning_rate": 1e-2}),
     ],
 )
