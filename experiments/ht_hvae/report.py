@@ -55,16 +55,15 @@ def plot(data: dict[str, Any], results: Results) -> Figure:
         xerr, yerr = ([each["errors"][axis] for each in points] for axis in _AXES)
         panel.errorbar(x, y, yerr, xerr, elinewidth=0.6, **style)
 
-    temperatures = ""
     for (name, points), (colour, marker) in zip(_with(results, "writing"), styles, strict=False):
         draw(points, color=colour, marker=marker, label=name, markersize=5)
         # A number beside each point would be unreadable, as the curves lie on each other.
         draw(points[-1:], color=colour, marker=marker, markersize=9, markerfacecolor="white")
-        temperatures = ", ".join(f"{each['temperature']:g}" for each in points)
     draw([data["real"]], fmt="k*", markersize=12, label="held-out text")
     panel.set(
         xlabel="self-BLEU-4: lower is more varied", ylabel="BLEU-4: higher is more like real text"
     )
+    temperatures = ", ".join(f"{each:g}" for each in data["settings"]["preset"]["temperatures"])
     title = f"temperatures {temperatures};\nthe last is hollow"
     figure.legend(loc="outside right center", title=title, fontsize=8, title_fontsize=8)
     return figure
