@@ -58,14 +58,8 @@ def text_stages(
         weights = weights if objective is None else None
         return SVIStage(name, model, guide, elbo, feed, kl_names, weights, paces, own, **more)
 
-    pretrained_rate, new_rate = options.peak_rates()
-    pretrained = {
-        parameter: Pace(pretrained_rate)
-        for part in networks.modules()
-        if isinstance(part, Pretrained)
-        for parameter in part.parameters()
-    }
-    new = dict.fromkeys(networks.parameters(), Pace(new_rate))
+    pretrained = _pretrained_paces(networks, model.decoder, options)
+    new = dict.fromkeys(networks.parameters(), Pace(options.rate_of_new_weights()))
     is_new = not (resuming or model.trained_on or options.freeze_model)
     # Warming up keeps a decoder from giving up on its latents. A frozen one cannot.
     warming = [] if options.freeze_model else list(kl_names)
@@ -107,6 +101,23 @@ def text_stages(
         ),
         stage(last, options.batch_size, [], second),
     ]
+
+
+def _pretrained_paces(
+    networks: nn.Module, decoder: nn.Module, options: Training
+) -> dict[nn.Parameter, Pace]:
+    """At a decoder's rate, BERT ends with one output for every text."""
+    parts = [part for part in networks.modules() if isinstance(part, Pretrained)]
+    encoders = {*parts} - {*decoder.modules()}
+    if options.changed("encoder_learning_rate") and not encoders:
+        raise InputError("There is no pretrained encoder, so nothing takes encoder_learning_rate.")
+    return {
+        parameter: Pace(
+            options.encoder_learning_rate if part in encoders else options.learning_rate
+        )
+        for part in parts
+        for parameter in part.parameters()
+    }
 
 
 def _words(model: TextModel, document: Document) -> np.ndarray:

@@ -23,7 +23,10 @@ class Training(Settings):
     gradient_checkpointing: bool = Field(
         False, description="to save memory, compute pretrained layers again for their gradient"
     )
-    learning_rate: float = Field(2e-4, gt=0, description="the peak, for pretrained weights")
+    learning_rate: float = Field(2e-4, gt=0, description="the peak, for the pretrained decoder")
+    encoder_learning_rate: float = Field(
+        2e-5, gt=0, description="the peak, for a guide's pretrained encoder"
+    )
     new_learning_rate: float = Field(1e-3, gt=0, description="the peak, for all other weights")
     topic_steps: int | None = Field(
         None, ge=0, description="of the stage without the decoder; if not set, by the corpus's size"
@@ -91,13 +94,12 @@ class Training(Settings):
 
     @model_validator(mode="after")
     def _nothing_ignored(self) -> Self:
-        for name in self._changed(self.unused):
+        for name in self.changed(*self.unused):
             raise ValueError(f"{name} is not a setting of this kind of model.")
         return self
 
-    def peak_rates(self) -> tuple[float, float]:
-        """For pretrained weights, and for new ones."""
-        return self.learning_rate, self.new_learning_rate
+    def rate_of_new_weights(self) -> float:
+        return self.new_learning_rate
 
     def cycles_and_floor(self) -> tuple[int, float]:
         """Beta's cycles, and the nats below which each dimension's KL is not pushed."""
@@ -105,9 +107,9 @@ class Training(Settings):
 
     def changed_objective(self) -> list[str]:
         """The settings of the objective that are not at their defaults."""
-        return self._changed(("objective", "particles", *_KL_WEIGHTS))
+        return self.changed("objective", "particles", *_KL_WEIGHTS)
 
-    def _changed(self, names: tuple[str, ...]) -> list[str]:
+    def changed(self, *names: str) -> list[str]:
         fields = type(self).model_fields
         present = (name for name in names if name in fields)
         return [name for name in present if getattr(self, name) != fields[name].default]
@@ -139,25 +141,24 @@ class OptimusTraining(Training):
 class HVAETraining(Training):
     unused = ("new_learning_rate", "topic_steps")
     batch_size: int = _default("batch_size", 16)
-    learning_rate: float = Field(3e-3, gt=0, description="the peak")
+    learning_rate: float = Field(3e-3, gt=0, description="the peak, for new weights")
 
-    def peak_rates(self) -> tuple[float, float]:
-        """A guide may bring a pretrained encoder, which the LSTMs' rate would wreck."""
-        return min(self.learning_rate, Training.parse({}).learning_rate), self.learning_rate
+    def rate_of_new_weights(self) -> float:
+        return self.learning_rate
 
 
 class ARAETraining(Training):
     unused = (
         *("new_learning_rate", "topic_steps", "rate", "objective", "particles", "beta"),
         *("kl_warmup", "kl_cycles", "free_bits_global", "free_bits_local", "freeze_model"),
-        *("skip_check", "micro_batch_size", "gradient_checkpointing"),
+        *("skip_check", "micro_batch_size", "gradient_checkpointing", "encoder_learning_rate"),
     )
     batch_size: int = _default("batch_size", 16)
     learning_rate: float = Field(3e-3, gt=0, description="the peak")
 
 
 class LinearGaussianTraining(Training):
-    unused = ("learning_rate", "topic_steps")
+    unused = ("learning_rate", "encoder_learning_rate", "topic_steps")
     batch_size: int = _default("batch_size", 64)
     new_learning_rate: float = _default("new_learning_rate", 1e-2)
     kl_warmup: float = _default("kl_warmup", 0.0)
@@ -165,7 +166,10 @@ class LinearGaussianTraining(Training):
 
 
 class GMVAETraining(Training):
-    unused = ("new_learning_rate", "topic_steps", "rate", "free_bits_global", "free_bits_local")
+    unused = (
+        *("new_learning_rate", "encoder_learning_rate", "topic_steps", "rate"),
+        *("free_bits_global", "free_bits_local"),
+    )
     batch_size: int = _default("batch_size", 256)
     learning_rate: float = _default("learning_rate", 3e-4)
     kl_warmup: float = _default("kl_warmup", 0.0)
@@ -176,6 +180,7 @@ class ImputerTraining(Training):
     unused = (
         *("new_learning_rate", "topic_steps", "rate", "particles", "beta", "kl_warmup"),
         *("kl_cycles", "free_bits_global", "free_bits_local", "freeze_model", "skip_check"),
+        "encoder_learning_rate",
     )
     batch_size: int = _default("batch_size", 32)
     learning_rate: float = _default("learning_rate", 5e-5)

@@ -10,6 +10,7 @@ import pytest
 import torch
 from pyro.distributions import Normal, TransformedDistribution
 from pyro.distributions.transforms import AffineTransform
+from torch.nn.utils import parameters_to_vector
 
 import ppl_models as ppl
 from helpers import (
@@ -156,6 +157,18 @@ def test_each_learns_planted_topics(tmp_path, model_class, settings):
     assert sum(text.split()[2:4] == ["meets", "the"] for text in drawn) >= 34
     if model_class in VAES:  # the source itself has 1.67, and a model with no topics 2.3
         assert 1.6 < run.evaluate(new, particles=8).perplexity < 2.1
+
+
+@pytest.mark.parametrize(("model_class", "rate"), [(ppl.Optimus, 2e-4), (ppl.HVAE, 3e-3)])
+def test_a_pretrained_encoder_moves_at_its_own_rate(decoder, encoder, model_class, rate):
+    model, guide = pair(model_class, decoder, encoder)
+    parts = guide.encoder, getattr(model.decoder, "lm", model.decoder)
+    before = [parameters_to_vector(part.parameters()) for part in parts]
+    ppl.fit(model, guide, stories(8), steps=1, valid_size=0, device="cpu")
+    after = [parameters_to_vector(part.parameters()) for part in parts]
+    moves = [(new - old).abs().max().item() for old, new in zip(before, after, strict=True)]
+    # Adam's first step is as long as its learning rate, which starts at a tenth of the peak.
+    assert moves == pytest.approx([2e-5 / 10, rate / 10], rel=0.1)
 
 
 @pytest.mark.parametrize("kind", ["optimus", "hvae", "arae"])

@@ -241,10 +241,15 @@ def test_a_pretrained_encoder_does_not_decay_as_the_tables_do(make_pair, encoder
     guide = MeanField(model, encoder=encoder, encoder_width=8)
     unused = guide.encoder.words.network.embeddings.token_type_embeddings.weight[1]
     before = unused.clone()
-    ppl.fit(model, guide, TEXTS, steps=0, topic_steps=1, **QUICK | {"learning_rate": 1})
+    ppl.fit(model, guide, TEXTS, steps=0, topic_steps=1, encoder_learning_rate=1, **QUICK)
     torch.testing.assert_close(
         unused, before * (1 - 0.1 * 0.01)
     )  # the first step's rate is a tenth
+
+
+def test_an_encoders_rate_is_refused_where_there_is_no_pretrained_one(make_pair):
+    with pytest.raises(ppl.InputError, match="no pretrained encoder"):
+        ppl.fit(*make_pair(), TEXTS, steps=1, encoder_learning_rate=1e-4, **QUICK)
 
 
 def test_frozen_embeddings_stay_while_the_marker_trains(make_pair):
