@@ -2,11 +2,9 @@
 
 from typing import Any
 
-import numpy as np
 import pandas as pd
-import pyro
 import torch
-from ngrams import KneserNey, components, mixing_weights
+from mixing import Mixture
 from plan import Preset
 from sklearn.feature_extraction.text import TfidfVectorizer
 
@@ -17,32 +15,20 @@ _SHOWN = 2
 _GROUPS = 8  # of the jackknife
 
 
-def likelihood(run: ppl.Run, test: ppl.Corpus, preset: Preset) -> dict[str, list[float]]:
-    table = run.evaluate(test[: preset.tested], particles=preset.particles).per_document
+def likelihood(run: ppl.Run, test: ppl.Corpus, preset: Preset, refine: int = 0) -> dict[str, Any]:
+    scores = run.evaluate(test[: preset.tested], particles=preset.particles, refine=refine)
     columns = ["tokens", "log_likelihood", "elbo", "kl_global", "kl_local", "ess"]
-    return table[columns].round(3).to_dict("list")
+    return scores.per_document[columns].round(3).to_dict("list")
 
 
-@torch.no_grad()
-def mixture(run: ppl.Run, parts: list[ppl.Corpus], preset: Preset) -> dict[str, Any]:
-    """The counts are those of all training documents, and the weights are fitted on validation."""
-    model, (train, valid, test) = run.model, parts
-    decoder = model.decoder
-    ngrams = KneserNey([*map(model.marked, train)], decoder.vocabulary, decoder.tokenizer.end)
-
-    def probabilities(document: Any) -> np.ndarray:
-        batch = model.collate([document])
-        site = pyro.poutine.trace(model).get_trace(batch).nodes["tokens"]
-        own = site["fn"].token_log_probs(batch.tokens)[0].cpu().double().exp().numpy()
-        return components(ngrams, model.marked(document), own)
-
-    weights = mixing_weights(np.hstack([*map(probabilities, valid[: preset.validated])]))
-    scored = [np.log(weights @ probabilities(each)) for each in test[: preset.tested]]
-    return {
-        "weights": weights.round(4).tolist(),
-        "tokens": [len(each) for each in scored],
-        "log_likelihood": [round(each.sum(), 3) for each in scored],
-    }
+def mixed(run: ppl.Run, parts: list[ppl.Corpus], preset: Preset, refine: int) -> dict[str, Any]:
+    train, valid, test = parts
+    mixture = Mixture(run.model, train)
+    torch.manual_seed(0)
+    mixture.fit(run.guide, valid[: preset.validated])
+    with run.model.scored_by(mixture):
+        scores = likelihood(run, test, preset, refine)
+    return {"weights": mixture.weights.round(4).tolist(), **scores}
 
 
 def writing(run: ppl.Run, test: ppl.Corpus, preset: Preset) -> list[dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""`lm` mixed with what a corpus's counts and a document's own earlier tokens predict."""
+"""What a corpus's counts and a document's own earlier tokens predict."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence

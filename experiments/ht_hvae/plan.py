@@ -71,3 +71,19 @@ ROWS = {
     f"{LM} with titles": Row(ppl.LM, LM, writes=False, titled=True),
     f"{OURS} with titles": Row(ppl.HTHVAE, OURS, writes=False, titled=True),
 }
+
+
+class Rescoring(NamedTuple):
+    """A row that scores the run of another in a new way."""
+
+    of: str
+    mixed: bool = False
+    refine: int = 0
+
+
+REFINED, OURS_MIXED = f"{OURS}, refined", f"{OURS} with n-grams and a cache, refined"
+RESCORED = {
+    MIXED: Rescoring(LM, mixed=True),
+    REFINED: Rescoring(OURS, refine=15),
+    OURS_MIXED: Rescoring(OURS, mixed=True, refine=15),
+}

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
-from plan import LM, MIXED, OURS
+from plan import LM, MIXED, OURS, OURS_MIXED, REFINED
 
 from ppl_models.metrics.intervals import Interval, bootstrap, perplexity_ratio
 
@@ -16,6 +16,8 @@ _COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#
 _AXES = ("self_bleu_4", "bleu_4")
 _CONTRASTS = {
     "the target": (OURS, MIXED),
+    "with a tighter bound": (REFINED, MIXED),
+    "with both mixed": (OURS_MIXED, MIXED),
     "the second seed": (f"{OURS}, seed 1", f"{LM}, seed 1"),
     "the Markov link": (OURS, "HT-VAE"),
     "against Optimus": (OURS, "Optimus"),

@@ -17,7 +17,7 @@ from typing import Any
 
 import measures
 import torch
-from plan import LM, MIXED, PRESETS, ROWS, SEARCHED, Row
+from plan import PRESETS, RESCORED, ROWS, SEARCHED, Rescoring, Row
 
 import ppl_models as ppl
 from ppl_models.data.files import writing
@@ -42,14 +42,17 @@ class Rows:
     def result(self, name: str) -> dict[str, Any]:
         if name == DATASET:
             return self._once(name, {}, self._describe_data)
-        row = ROWS[LM if name == MIXED else name]
+        trained, mixed, refine = RESCORED.get(name, Rescoring(name))
+        row = ROWS[trained]
         settings = self._settings(row, None if row.rate_of is None else self.best_rate(row.rate_of))
 
         def measure() -> dict[str, Any]:
             parts, preset = self.parts(row.titled), self.preset
-            run = self._trained(LM if name == MIXED else name, settings)
-            if name == MIXED:
-                return {"likelihood": measures.mixture(run, parts, preset)}
+            run = self._trained(trained, settings)
+            if mixed:
+                return {"likelihood": measures.mixed(run, parts, preset, refine)}
+            if refine:
+                return {"likelihood": measures.likelihood(run, parts[2], preset, refine)}
             wanted = {
                 "likelihood": row.model is not ppl.ARAE,
                 "writing": row.writes,
@@ -59,7 +62,7 @@ class Rows:
             chosen = (name for name, is_wanted in wanted.items() if is_wanted)
             return {name: getattr(measures, name)(run, parts[2], preset) for name in chosen}
 
-        return self._once(name, settings, measure)
+        return self._once(name, settings | ({"refine": refine} if refine else {}), measure)
 
     def search(self, name: str) -> dict[float, float]:
         """The validation loss, in nats a token, at each learning rate."""

@@ -4,12 +4,15 @@ import argparse
 from pathlib import Path
 
 import report
-from plan import LM, MIXED, PRESETS, ROWS, SEARCHED
+from plan import PRESETS, RESCORED, ROWS, SEARCHED
 from rows import DATASET, Rows
 
 from ppl_models.cli.allocator import keep_freed_memory
 
-NAMES = [LM, MIXED, *(name for name in ROWS if name != LM)]
+# Each trained row, and then those that score it again.
+NAMES = [
+    name for row in ROWS for name in (row, *(n for n, own in RESCORED.items() if own.of == row))
+]
 
 
 def main() -> None:
@@ -28,7 +31,7 @@ def main() -> None:
     args = parser.parse_args()
     if len(args.data) not in (1, 3):
         parser.error("Give one file, or three.")
-    possible = [n for n in NAMES if args.title_field or n == MIXED or not ROWS[n].titled]
+    possible = [n for n in NAMES if args.title_field or n in RESCORED or not ROWS[n].titled]
     if {*(args.rows or ())} - {*possible}:
         parser.error("The rows with titles need --title-field.")
     keep_freed_memory()

@@ -1,16 +1,20 @@
+import itertools
 import json
 import runpy
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import ppl_models as ppl
-from helpers import stories
+from helpers import batch_of, save_network, shake, stories, two_word_tokenizer
+from ppl_models.data.batch import pad
 
 FOLDER = Path(__file__).parents[2] / "experiments/ht_hvae"
 NGRAMS = runpy.run_path(FOLDER / "ngrams.py")
@@ -35,6 +39,29 @@ def test_kneser_ney_matches_a_case_worked_out_on_paper():
 def test_the_weights_are_the_likeliest():
     probabilities = np.array([[1.0] * 3 + [0], [0.0] * 3 + [1]])
     assert NGRAMS["mixing_weights"](probabilities) == pytest.approx([0.75, 0.25])
+
+
+@pytest.mark.parametrize("model_class", [ppl.LM, ppl.HTHVAE])
+def test_a_mixed_decoder_sums_to_one_over_all_sequences(tmp_path, monkeypatch, model_class):
+    monkeypatch.syspath_prepend(FOLDER)
+    model = model_class(save_network(tmp_path, "gpt2", two_word_tokenizer()))
+    shake(model)
+    mixture = runpy.run_path(FOLDER / "mixing.py")["Mixture"](model, ppl.Corpus(["a b a", "b b"]))
+    symbols = [1, 2, model.decoder.marker] if model.decoder.has_markers else [1, 2]
+    ended = [[*body, 0] for n in range(4) for body in itertools.product(symbols, repeat=n)]
+    tokens, _ = pad(ended + [list(body) for body in itertools.product(symbols, repeat=4)], "cpu")
+    batch = replace(batch_of(model, ["a"] * len(tokens)), tokens=tokens)
+    plans = torch.randn(5, 128).expand(len(tokens), -1, -1) if model.decoder.has_markers else None
+
+    def probabilities():
+        return model.likelihood(batch, plans).log_prob(tokens.clone()).exp()
+
+    alone = probabilities()
+    with model.scored_by(mixture):
+        assert probabilities().sum().item() == pytest.approx(1, abs=1e-5)
+        assert (probabilities() - alone).abs().sum() > 0.1
+        mixture.weights = np.array([1.0, 0, 0, 0])
+        torch.testing.assert_close(probabilities(), alone)
 
 
 def test_with_one_text_a_group_bleus_error_is_that_of_a_mean(monkeypatch):
@@ -62,7 +89,8 @@ def test_every_table_is_written_and_no_row_runs_twice(
         return capsys.readouterr()
 
     first = run().out
-    for row in ("lm with n-grams and a cache", "ARAE", "flat encoder", "HT-HVAE with titles"):
+    rescored = "lm with n-grams and a cache", "HT-HVAE, refined"
+    for row in (*rescored, "ARAE", "flat encoder", "HT-HVAE with titles"):
         assert f"| {row} |" in first
     assert (tmp_path / "smoke/bleu.png").exists()
     result = json.loads((tmp_path / "smoke/results/ht-hvae-seed-1.json").read_text())
