@@ -52,6 +52,7 @@ class Row(NamedTuple):
     seed: int = 0
     writes: bool = True
     titled: bool = False
+    kl: float | None = None  # nats a document to hold it at
 
 
 LM, MIXED, OURS = "lm", "lm with n-grams and a cache", "HT-HVAE"
@@ -68,6 +69,9 @@ ROWS = {
     "ARAE": Row(ppl.ARAE, None),
     "hierarchical encoder": Row(ppl.HTHVAE, OURS, encoder="scratch", writes=False),
     "flat encoder": Row(ppl.HTHVAE, OURS, encoder="flat", writes=False),
+    # Left to the ELBO, both carry almost nothing, and so have little in which to differ.
+    "hierarchical encoder, KL held": Row(ppl.HTHVAE, OURS, encoder="scratch", writes=False, kl=34),
+    "flat encoder, KL held": Row(ppl.HTHVAE, OURS, encoder="flat", writes=False, kl=34),
     f"{LM} with titles": Row(ppl.LM, LM, writes=False, titled=True),
     f"{OURS} with titles": Row(ppl.HTHVAE, OURS, writes=False, titled=True),
 }

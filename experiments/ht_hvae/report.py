@@ -22,6 +22,7 @@ _CONTRASTS = {
     "the Markov link": (OURS, "HT-VAE"),
     "against Optimus": (OURS, "Optimus"),
     "the hierarchical encoder": ("hierarchical encoder", "flat encoder"),
+    "the same, at one KL": ("hierarchical encoder, KL held", "flat encoder, KL held"),
     "with titles": (f"{OURS} with titles", f"{LM} with titles"),
 }
 

@@ -104,6 +104,7 @@ class Rows:
     def _settings(self, row: Row, rate: float | None) -> dict[str, Any]:
         settings = {**self.preset.budget, "seed": row.seed, "valid_size": self.preset.validated}
         settings |= {} if rate is None else {"learning_rate": rate}
+        settings |= {} if row.kl is None else {"rate": row.kl}
         return settings | ({"topic_steps": self.preset.encoder_steps} if row.encoder else {})
 
     def _trained(self, name: str, settings: dict[str, Any]) -> ppl.Run:
