@@ -1,6 +1,8 @@
 """Tiny texts, tokenizers and networks, all made here."""
 
+import itertools
 import random
+from dataclasses import replace
 from unittest import mock
 
 import pyro
@@ -24,6 +26,7 @@ from transformers import (
 
 import ppl_models as ppl
 from ppl_models import Corpus
+from ppl_models.data.batch import pad
 from ppl_models.runs.store import joined
 from ppl_models.train.optimiser import FusedAdamW
 
@@ -66,6 +69,20 @@ def two_word_tokenizer():
     tokenizer = Tokenizer(models.WordLevel({END: 0, "a": 1, "b": 2}, unk_token="b"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token=END, eos_token=END)
+
+
+def all_sequences(model, limit, title=None):
+    """Over two words: every text that ends within the limit, and then every opening that passes it.
+
+    It gives their batch, and those that end.
+    """
+    symbols = [1, 2, model.decoder.marker] if model.decoder.has_markers else [1, 2]
+    ended = [[*body, 0] for n in range(limit) for body in itertools.product(symbols, repeat=n)]
+    unended = [list(body) for body in itertools.product(symbols, repeat=limit)]
+    tokens, _ = pad(ended + unended, "cpu")
+    sentences = 1 + (tokens == model.decoder.marker).sum(1, keepdim=True)
+    batch = batch_of(model, ["a"] * len(tokens), title and [title] * len(tokens))
+    return replace(batch, tokens=tokens, sentence_mask=torch.arange(limit + 1) < sentences), ended
 
 
 def save_network(folder, kind, tokenizer, auto_class=AutoModelForCausalLM, **settings):

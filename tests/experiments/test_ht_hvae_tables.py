@@ -1,9 +1,7 @@
-import itertools
 import json
 import runpy
 import shutil
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ppl_models as ppl
-from helpers import batch_of, save_network, shake, stories, two_word_tokenizer
-from ppl_models.data.batch import pad
+from helpers import all_sequences, save_network, shake, stories, two_word_tokenizer
 
 FOLDER = Path(__file__).parents[2] / "experiments/ht_hvae"
 NGRAMS = runpy.run_path(FOLDER / "ngrams.py")
@@ -47,10 +44,8 @@ def test_a_mixed_decoder_sums_to_one_over_all_sequences(tmp_path, monkeypatch, m
     model = model_class(save_network(tmp_path, "gpt2", two_word_tokenizer()))
     shake(model)
     mixture = runpy.run_path(FOLDER / "mixing.py")["Mixture"](model, ppl.Corpus(["a b a", "b b"]))
-    symbols = [1, 2, model.decoder.marker] if model.decoder.has_markers else [1, 2]
-    ended = [[*body, 0] for n in range(4) for body in itertools.product(symbols, repeat=n)]
-    tokens, _ = pad(ended + [list(body) for body in itertools.product(symbols, repeat=4)], "cpu")
-    batch = replace(batch_of(model, ["a"] * len(tokens)), tokens=tokens)
+    batch, _ = all_sequences(model, 4)
+    tokens = batch.tokens
     plans = torch.randn(5, 128).expand(len(tokens), -1, -1) if model.decoder.has_markers else None
 
     def probabilities():

@@ -3,7 +3,6 @@
 import itertools
 import math
 import operator
-from dataclasses import replace
 
 import pyro
 import pytest
@@ -15,6 +14,7 @@ from torch.nn.utils import parameters_to_vector
 import ppl_models as ppl
 from helpers import (
     SMALL_GUIDE,
+    all_sequences,
     batch_of,
     planted,
     planted_tokenizer,
@@ -26,7 +26,6 @@ from helpers import (
     topic_of,
     two_word_tokenizer,
 )
-from ppl_models.data.batch import pad
 from ppl_models.guides import DocumentGuide, EncoderGuide, MeanField
 from ppl_models.infer.floors import FlooredELBO
 from ppl_models.infer.traces import run_sites
@@ -56,12 +55,8 @@ def likelihood(model, batch, code):
 def test_all_sequences_sum_to_one(tmp_path, model_class):
     model, _ = pair(model_class, save_network(tmp_path, "gpt2", two_word_tokenizer()))
     shake(model)
-    symbols = [1, 2, model.decoder.marker] if model_class is ppl.HVAE else [1, 2]
-    ended = [[*body, 0] for n in range(5) for body in itertools.product(symbols, repeat=n)]
-    tokens, _ = pad(ended + [list(body) for body in itertools.product(symbols, repeat=5)], "cpu")
-    sentences = 1 + (tokens == model.decoder.marker).sum(1, keepdim=True)
-    batch = batch_of(model, ["a"] * len(tokens))
-    batch = replace(batch, tokens=tokens, sentence_mask=torch.arange(6) < sentences)
+    batch, ended = all_sequences(model, 5)
+    tokens = batch.tokens
     one, other = (
         likelihood(model, batch, torch.randn(model.code_dim)).log_prob(tokens).double().exp()
         for _ in range(2)

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 import ppl_models as ppl
 from helpers import (
     SMALL,
+    all_sequences,
     batch_of,
     save_network,
     shake,
@@ -21,7 +22,6 @@ from helpers import (
     token_log_probs,
     two_word_tokenizer,
 )
-from ppl_models.data.batch import pad
 from ppl_models.nets.counts import CountDecoder
 
 LIMIT = 5
@@ -54,14 +54,8 @@ def test_all_sequences_sum_to_one(micro, model_class, variant, conditional):
     is_counts = variant not in PRESETS
     model = model_class(micro, conditional=conditional, preset="topics" if is_counts else variant)
     shake(model)
-    symbols = [1, 2] if model_class is ppl.LM else [1, 2, model.decoder.marker]
-    # Every text that ends within the limit, and every opening that passes it.
-    ended = [[*body, 0] for n in range(LIMIT) for body in itertools.product(symbols, repeat=n)]
-    unended = [list(body) for body in itertools.product(symbols, repeat=LIMIT)]
-    tokens, _ = pad(ended + unended, "cpu")
-    sentences = 1 + (tokens == model.decoder.marker).sum(1, keepdim=True)
-    batch = batch_of(model, ["a"] * len(tokens), ["b a"] * len(tokens))
-    batch = replace(batch, tokens=tokens, sentence_mask=torch.arange(LIMIT + 1) < sentences)
+    batch, ended = all_sequences(model, LIMIT, title="b a")
+    tokens = batch.tokens
     z = {"z_t": torch.randn(model.options.get("global_dim", 1)).expand(len(tokens), -1)}
     z["z"] = (3 * torch.randn(LIMIT + 1, 32)).expand(len(tokens), -1, -1)
     likelihood = nullcontext()
