@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 from torch import nn
 
 from ppl_models.errors import InputError
-from ppl_models.models.parameters import register
+from ppl_models.models.parameters import follow, register
 from ppl_models.nets.gaussian import GaussianHead
 
 
@@ -46,5 +46,6 @@ class EncoderGuide(nn.Module):
         return GaussianHead(self.encoder.width + extra, dim, shortcut=shortcut)
 
 
-def _show_to_pyro(guide: nn.Module, _: object) -> None:
+def _show_to_pyro(guide: EncoderGuide, _: object) -> None:
+    follow(guide.model, guide)
     register(guide)

@@ -46,7 +46,7 @@ class Exact(nn.Module):
     def _regressions(self, x: Tensor, width: int) -> Tensor:
         """For z_t and each z_i: [offset, slopes on z_t and z_{i-1}, noise], flattened."""
         posterior, dim, n = self.model.posterior(x), self.model.local_dim, len(x) + 1
-        root, at = posterior.scale_tril, torch.arange(n)
+        root, at = posterior.scale_tril, torch.arange(n, device="cpu")
 
         def blocks(matrix: Tensor) -> Tensor:
             return matrix.view(n, dim, n, dim).transpose(1, 2)
@@ -62,4 +62,6 @@ class Exact(nn.Module):
             slopes[at, at - 1] * (at > 1)[:, None, None],
             noise,
         ]
-        return torch.cat(parts, -1).flatten(1)[torch.arange(width + 1).clamp(max=n - 1)]
+        return torch.cat(parts, -1).flatten(1)[
+            torch.arange(width + 1, device="cpu").clamp(max=n - 1)
+        ]

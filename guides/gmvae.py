@@ -8,7 +8,7 @@ from torch import nn
 from ppl_models.data.rows import Rows
 from ppl_models.errors import InputError
 from ppl_models.models.gmvae import GMVAE
-from ppl_models.models.parameters import register
+from ppl_models.models.parameters import follow, register
 from ppl_models.nets.mlp import loc_and_scale
 from ppl_models.nets.pca import pca_posterior
 
@@ -30,6 +30,7 @@ class GMVAEGuide(nn.Module):
 
     def forward(self, batch: Rows) -> None:
         """q(w | x) q(z | x)"""
+        follow(self.model, self)
         register(self)
         x, (h_w, h_z) = self.model.standard(batch.x), self.model.conditions(batch)
         loc, scale = loc_and_scale(self.z_encoder(x, h_z))
@@ -45,4 +46,5 @@ class GMVAEGuide(nn.Module):
         if self.linear is not None and self.model.linear is not None:
             to_z, scale = pca_posterior(self.model.linear.weight, self.model.log_variance.exp())
             self.linear.weight.copy_(to_z)
+            self.z_encoder.clear()
             self.z_encoder.last.bias[self.model.z_dim :] = scale.log()

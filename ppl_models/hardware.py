@@ -20,10 +20,17 @@ def pick_device(name: str | torch.device = "auto") -> torch.device:
     return torch.device(name)
 
 
+def float_type() -> torch.dtype:
+    """That of weights and densities: float32, unless the user has made float64 torch's default."""
+    return torch.promote_types(torch.get_default_dtype(), torch.float32)
+
+
 def pick_precision(name: str, device: torch.device) -> torch.dtype:
     """`auto` is bfloat16 only where it is native: emulated, it is slower than float32."""
     if name != "auto":
         return getattr(torch, name)
+    if float_type() == torch.float64:
+        return torch.float32  # which means no mixed precision
     native = False
     if device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)

@@ -150,5 +150,8 @@ def _join() -> None:
     if has_gpu:
         torch.cuda.set_device(own_gpu())
     # NCCL starts with the first tensor on a GPU, so this also serves for training on the CPU.
-    dist.init_process_group("cpu:gloo,cuda:nccl" if has_gpu else "gloo")
+    # Windows has none, and there gloo takes the GPU's tensors too.
+    dist.init_process_group(
+        "cpu:gloo,cuda:nccl" if has_gpu and dist.is_nccl_available() else "gloo"
+    )
     atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())

@@ -4,12 +4,19 @@ import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 
 
 def derive_seed(*parts: int | str) -> int:
     """A seed of its own for each (seed, step), (seed, document) and so on."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())
+
+
+def sample_places(size: int, most: int, seed: int) -> np.ndarray:
+    """Up to `most` of range(size), at random and in order. A file's first rows are often alike."""
+    random = np.random.default_rng(seed % 2**63)
+    return np.sort(random.choice(size, min(most, size), replace=False))
 
 
 @contextmanager

@@ -52,7 +52,10 @@ def _prepared(args: Namespace, times: int) -> Path:
 
 def _write(args: Namespace, file: Path, count: int) -> None:
     documents = [
-        [text[start:end].strip() for start, end in pairwise([0, *sentence_breaks(text), None])]
+        [
+            text[start:end].strip()
+            for start, end in pairwise([0, *sentence_breaks(text, "sentencex"), None])
+        ]
         for text in first_texts(args, SOURCES)
     ]
     sentences, chance = [each for document in documents for each in document], random.Random(0)

@@ -20,12 +20,14 @@ import torch
 from plan import PRESETS, RESCORED, ROWS, SEARCHED, Rescoring, Row
 
 import ppl_models as ppl
-from ppl_models.data.files import writing
+from ppl_models.data.files import OutputFile
+from ppl_models.data.lengths import report_skipped
 from ppl_models.data.options import Lengths
-from ppl_models.data.tokenizer import Tokenizer, report_skipped
+from ppl_models.data.tokenizer import Tokenizer
 from ppl_models.guides import DocumentGuide, MeanField
 from ppl_models.hardware import pick_device, pick_precision
-from ppl_models.nets.pretrained import context_length, load_description
+from ppl_models.nets.checkpoints import context_length
+from ppl_models.nets.pretrained import load_description
 
 DATASET = "dataset"
 
@@ -95,8 +97,7 @@ class Rows:
             began = time.monotonic()
             found = {"settings": settings, **measure(), **self._machine()}
             found["minutes"] = round((time.monotonic() - began) / 60, 1)
-            with writing(file) as partial:
-                partial.write_text(json.dumps(found) + "\n")
+            OutputFile(file, overwrite=False).write_text(json.dumps(found) + "\n")
         if (found := json.loads(file.read_text()))["settings"] != settings:
             sys.exit(f"{file} is of other data or settings. Delete it, or choose another --out.")
         return found

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 import ppl_models as ppl
 from ppl_models.cli.allocator import keep_freed_memory
-from ppl_models.data.files import writing
+from ppl_models.data.files import OutputFile
 from ppl_models.metrics.intervals import Interval
 
 T = TypeVar("T")
@@ -49,7 +49,7 @@ class Study:
         file = self.out / f"{name}.pickle"
         if not file.exists():
             print(f"Computing {name}", file=sys.stderr)
-            with writing(file) as partial:
+            with OutputFile(file, overwrite=True).writing() as partial:
                 partial.write_bytes(pickle.dumps(compute()))
         return pickle.loads(file.read_bytes())
 

@@ -15,6 +15,7 @@ from ppl_models.analysis.sampling import (
     kept_documents,
     q_and_p,
     sentence_log_probs,
+    some_of,
     studying,
 )
 from ppl_models.distributions.chain import MarkovChain
@@ -22,6 +23,7 @@ from ppl_models.errors import InputError, counted
 from ppl_models.infer.moments import site_moments
 from ppl_models.infer.terms import closed_forms
 from ppl_models.infer.traces import Site, Sites, exactly, log_density, run_sites
+from ppl_models.recipes.comparable import about_the_other_run
 from ppl_models.runs.run import Run
 from ppl_models.runs.views import Shown
 from ppl_models.train.logs import progress_bar
@@ -47,7 +49,7 @@ class Level:
 
 @dataclass(frozen=True, repr=False)
 class Collapse(Shown):
-    """`distortion`, `gain` and the levels' `shuffle_cost` are from the first `decoded` documents.
+    """`distortion`, `gain` and the levels' `shuffle_cost` are from a sample of `decoded` documents.
 
     gain: the reconstruction gained over `lm`, in nats a document. It is None without one.
     by_position: for each place in a document, from 0, the `kl` of its z_i, its `se` and `count`.
@@ -145,20 +147,20 @@ def collapse(
     documents = kept_documents(run, texts, least=2)
     if decoded < 2:
         raise InputError(f"decoded is 2 or more, not {decoded}.")
-    some = documents[:decoded]
+    places, some = some_of(documents, decoded, seed)
     plain = None if lm is None else _plain_scores(run, lm, some, progress)
-    found: dict[int, dict[str, Any]] = {}
     with studying(run, seed):
-        for indices, q, p in q_and_p(run, documents, _DRAWS):
-            columns = _columns(q, {name: p[name] for name in LEVELS})
-            for at, index in enumerate(indices):
-                found[index] = {name: values[at].clone() for name, values in columns.items()}
-        each = {name: [found[i][name] for i in range(len(documents))] for name in found[0]}
-        scores = _reconstructions(run, some, each["z_t draw"], each["z draw"], progress)
+        found = [
+            _columns(q, {name: p[name] for name in LEVELS})
+            for q, p in q_and_p(run, documents, _DRAWS, seed)
+        ]
+        each = {name: [columns[name][0] for columns in found] for name in found[0]}
+        z_t, z = ([each[f"{name} draw"][at] for at in places] for name in LEVELS)
+        scores = _reconstructions(run, some, z_t, z, progress)
         levels = {name: _level(name, each, scores.own - scores[name]) for name in LEVELS}
     rates = torch.stack(each["z_t kl"]) + torch.stack(each["z kl"])
     gain = None if plain is None else Mean.of(scores.own - plain)
-    spent = float(rates[:decoded].mean())
+    spent = float(rates[places].mean())
     by_position = pd.DataFrame([dict(enumerate(kl.tolist())) for kl in each["kl by position"]])
     return Collapse(
         documents=len(documents),
@@ -184,7 +186,7 @@ def _columns(q: Sites, p: Sites) -> dict[str, Tensor]:
         columns[f"{name} kl"] = by_element.flatten(1).sum(1) if name in closed else sampled
         columns[f"{name} by dimension"] = by_element.sum(1) if name == "z" else by_element
         columns[f"{name} mean"], columns[f"{name} scale"] = map(exactly, site_moments(q[name]))
-        columns[f"{name} draw"] = q[name]["value"][0]
+        columns[f"{name} draw"] = q[name]["value"][0].clone()
     return columns
 
 
@@ -203,7 +205,7 @@ def _normal(site: Site) -> Normal:
 
 def _level(name: str, each: dict[str, list[Tensor]], costs: pd.Series) -> Level:
     mean, scale = (torch.vstack(each[f"{name} {moment}"]) for moment in ("mean", "scale"))
-    chosen = torch.randperm(len(mean))[:_MOST_COMPARED]
+    chosen = torch.randperm(len(mean), device="cpu")[:_MOST_COMPARED]
     return Level(
         kl=Mean.of(torch.stack(each[f"{name} kl"])),
         kl_by_dimension=torch.stack(each[f"{name} by dimension"]).mean(0),
@@ -250,4 +252,5 @@ def _plain_scores(run: Run, lm: Run, documents: Any, progress: bool) -> pd.Serie
         raise InputError("The two runs have different tokenizers, so their nats do not compare.")
     if lm.model.conditional != run.model.conditional:
         raise InputError("One of the two runs is given titles and the other is not.")
-    return lm.evaluate(documents, progress=progress).per_document.log_likelihood
+    with about_the_other_run(lm.folder or "lm"):
+        return lm.evaluate(documents, progress=progress).per_document.log_likelihood

@@ -12,6 +12,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler, normalize
 
 from ppl_models.analysis.sampling import Mean
+from ppl_models.data.pieces import first_pieces
 from ppl_models.errors import InputError
 from ppl_models.runs.posterior import Posterior, mended
 from ppl_models.runs.views import Shown
@@ -71,9 +72,9 @@ def place_of(posterior: Posterior, row: int | None) -> int:
     if row is None:
         return 0
     rows = posterior.labels("z_t").row.tolist()
-    if rows.count(row) != 1:
-        raise InputError(f"{rows.count(row)} documents of this posterior have the row {row}.")
-    return rows.index(row)
+    if (count := len({*first_pieces(rows)[np.equal(rows, row)]})) != 1:
+        raise InputError(f"{count} documents of this posterior have the row {row}.")
+    return rows.index(row)  # of a split document, its first piece
 
 
 def field_values(posterior: Posterior, field: str) -> pd.Series:

@@ -17,8 +17,9 @@ from ppl_models.analysis.components import components
 from ppl_models.analysis.contents import as_labels, field_values, nearest, probe
 from ppl_models.analysis.dependence import dependence
 from ppl_models.analysis.guide_quality import guide_quality
+from ppl_models.analysis.sampling import some_of
 from ppl_models.analysis.surprise import surprise
-from ppl_models.data.files import free_path, writing
+from ppl_models.data.files import OutputFile
 from ppl_models.errors import InputError, counted
 from ppl_models.recipes.options import Reporting
 from ppl_models.runs.abilities import Imputes, ModelsVectors, require_sentences
@@ -60,7 +61,8 @@ def report(
     lm: a run of the plain decoder, for `collapse`.
     options: `by`, `guide_documents`, `seed` and `progress`.
     """
-    path, parsed = free_path(out, overwrite), Reporting.parse(options)
+    inputs = [*getattr(data, "files", ()), *run.files, *getattr(lm, "files", ())]
+    file, parsed = OutputFile(out, overwrite, inputs), Reporting.parse(options)
     is_gmvae = isinstance(run.model, ModelsVectors | Imputes)
     if is_gmvae and (lm is not None or parsed.by is not None):
         raise InputError(f"lm and by are for a model of text with latents, not {run.model.kind}.")
@@ -74,8 +76,7 @@ def report(
         sections = _of_a_text_model(run, kept[:], lm, parsed)
     sections = [*_training(run), *sections]
     page = render("report.html", title=f"A run of {run.model.kind}", about=about, sections=sections)
-    with writing(path) as partial_path:
-        partial_path.write_text(page, encoding="utf-8", errors="replace")
+    file.write_text(page)
     results = [each.result for each in sections if each.result is not None]
     return {each.title: each.verdict for each in results if each.verdict}
 
@@ -135,8 +136,9 @@ def _guide(run: Run, data: Any, options: Reporting) -> Section:
     title = "Is the guide good?"
     if not options.guide_documents:
         return Section(title, note="Not measured, since it is slow. Pass --guide-documents 8.")
+    some = data.sample(options.guide_documents, options.seed)
     found = guide_quality(
-        run, data[: options.guide_documents], seed=options.seed, progress=options.progress
+        run, some[: options.guide_documents], seed=options.seed, progress=options.progress
     )
     section = Section(
         title,
@@ -168,7 +170,7 @@ def _a_category(posterior: Posterior) -> str | None:
 
 
 def _samples(run: Run, corpus: Any, seed: int) -> Section:
-    sources = corpus[:_SAMPLES]
+    _, sources = some_of(corpus, _SAMPLES, seed)
     titles = [each.title or "" for each in sources] if run.model.conditional else None
     how: dict[str, Any] = {"seed": seed, "max_length": _SAMPLE_TOKENS}
     with warnings.catch_warnings():
@@ -193,7 +195,8 @@ def _of_a_gmvae(run: Run, data: Any, options: Reporting) -> list[Section]:
     if isinstance(run.model, Imputes):
         if options.guide_documents:
             raise InputError("guide_documents is not for a layer. Judge a GMVAE's own run.")
-        filled = run.impute(data[: 2 * _SAMPLES], masking="b1", seed=options.seed, progress=False)
+        _, some = some_of(data, 2 * _SAMPLES, options.seed)
+        filled = run.impute(some, masking="b1", seed=options.seed, progress=False)
         texts = [pair for e in filled for pair in (("Given.", e.template), ("Filled.", e.text))]
         return [first, Section("Samples", note="With the likeliest words.", texts=texts)]
     samples, x = Section("Samples"), data.rows(data.spread(1000))

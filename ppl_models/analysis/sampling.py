@@ -8,15 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ppl_models.data.corpus import Corpus
 from ppl_models.distributions.by_sentence import by_sentence
 from ppl_models.errors import InputError, counted
 from ppl_models.infer.check import require_valid
-from ppl_models.infer.mode import in_mode
+from ppl_models.infer.mode import evaluating, in_mode
 from ppl_models.infer.traces import Site, Sites, exactly, run_sites
 from ppl_models.runs.abilities import HasChain, require, require_guide
-from ppl_models.runs.posterior import unpadded
+from ppl_models.runs.posterior import seeded_by
 from ppl_models.runs.run import Run
-from ppl_models.seeding import seeded
+from ppl_models.seeding import sample_places
 
 LEVELS = ("z_t", "z")
 
@@ -46,26 +47,33 @@ def kept_documents(run: Run, texts: Any, least: int) -> Any:
     if len(documents) < least:
         raise InputError(f"This takes {counted(least, 'document')} or more, not {len(documents)}.")
     with in_mode(run.model, require_guide(run.guide), training=False):
-        require_valid(run.model, run.guide, next(unpadded(run.model, documents[:2]))[1])
+        require_valid(run.model, run.guide, run.model.collate(documents[:1]))
     return documents
 
 
 @contextmanager
 def studying(run: Run, seed: int) -> Iterator[None]:
-    with (
-        torch.no_grad(),
-        in_mode(run.model, run.guide, training=False),
-        seeded(seed, run.model.device),
-    ):
+    with torch.no_grad(), evaluating(run.model, run.guide, seed):
         yield
 
 
-def q_and_p(run: Run, documents: Any, draws: int) -> Iterator[tuple[list[int], Sites, Sites]]:
-    """For each batch, its documents' places, the guide's sites, and the model's at those values."""
-    for indices, batch in unpadded(run.model, documents):
-        q = run_sites(run.guide, batch, draws)
-        given = {name: q[name]["value"] for name in LEVELS}
-        yield indices, q, run_sites(run.model, batch, draws, given)
+def q_and_p(run: Run, documents: Any, draws: int, seed: int) -> Iterator[tuple[Sites, Sites]]:
+    """For each document, the guide's sites and the model's at those values.
+
+    Until the next is asked for, random numbers come from the document's own stream.
+    """
+    for document in documents:
+        with seeded_by(document, seed, run.model.device):
+            q = run_sites(run.guide, batch := run.model.collate([document]), draws)
+            given = {name: q[name]["value"] for name in LEVELS}
+            yield q, run_sites(run.model, batch, draws, given)
+
+
+def some_of(documents: Any, most: int, seed: int) -> tuple[list[int], Any]:
+    """A seeded sample, with its places."""
+    places = sample_places(len(documents), most, seed).tolist()
+    chosen = [documents[at] for at in places]
+    return places, Corpus(chosen) if isinstance(documents, Corpus) else chosen
 
 
 def sentence_log_probs(site: Site) -> Tensor:

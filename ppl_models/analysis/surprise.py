@@ -55,13 +55,13 @@ class Surprise(Shown):
 def surprise(run: Run, texts: Any, *, seed: int = 0) -> Surprise:
     """No decoder runs."""
     documents = kept_documents(run, texts, least=1)
-    found: dict[int, torch.Tensor] = {}
+    found = []
     with studying(run, seed):
-        for indices, q, p in q_and_p(run, documents, _DRAWS):
+        for q, p in q_and_p(run, documents, _DRAWS, seed):
             log_q, log_p = sentence_log_probs(q["z"]), sentence_log_probs(p["z"])
             if log_q.isnan().any():
                 raise InputError("This takes a guide whose z is a MarkovChain, or Padded.")
-            found.update(zip(indices, torch.stack([log_q - log_p, -log_p], -1), strict=True))
-    kl, cross_entropy = torch.cat([found[at] for at in range(len(documents))]).T.numpy()
+            found.append(torch.stack([log_q - log_p, -log_p], -1)[0])
+    kl, cross_entropy = torch.cat(found).T.numpy()
     labels = run.posterior(documents, draws=1).labels("z")
     return Surprise(labels.assign(surprise=kl, cross_entropy=cross_entropy))

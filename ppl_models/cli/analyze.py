@@ -3,9 +3,8 @@
 from typing import Any
 
 from ppl_models.analysis import report
-from ppl_models.cli.opening import open_run, read_for
+from ppl_models.cli.opening import open_run, output_of, read_for
 from ppl_models.cli.printing import verdicts
-from ppl_models.data.files import free_path
 from ppl_models.recipes.options import Reporting
 from ppl_models.runs.abilities import ModelsVectors
 
@@ -13,16 +12,17 @@ _DOCUMENTS, _VECTORS = 200, 20_000
 
 
 def run(given: dict[str, Any]) -> dict[str, Any]:
-    options, overwrite = Reporting.pick(given), given.get("overwrite", False)
-    out, loaded = free_path(given["out"], overwrite), open_run(given)
+    options, out, loaded = Reporting.pick(given), output_of(given), open_run(given)
     lm = open_run(given, "lm", "no guide", needs_guide=False) if "lm" in given else None
     of_vectors = isinstance(loaded.model, ModelsVectors)
-    most = _VECTORS if of_vectors else _DOCUMENTS
-    data = read_for([loaded], given["data"], {"limit": most, **given})
-    if "limit" not in given and len(data) == most:
-        print(f"Using the first {most:,} {'vectors' if of_vectors else 'documents'}. See --limit.")
-    found = report(loaded, data, out, lm=lm, overwrite=overwrite, **options.model_dump())
-    return {"verdicts": found, "documents": len(data), "out": str(out)}
+    most = given.pop("limit", _VECTORS if of_vectors else _DOCUMENTS)
+    data = read_for([each for each in (loaded, lm) if each is not None], given["data"], given)
+    if (size := data.source_count) > most:
+        noun = "vectors" if of_vectors else "documents"
+        print(f"Using a random sample of {most:,} of the {size:,} {noun}. See --limit and --seed.")
+    data = data.sample(most, options.seed)
+    found = report(loaded, data, out.path, lm=lm, overwrite=out.overwrite, **options.model_dump())
+    return {"verdicts": found, "documents": len(data), "out": str(out.path)}
 
 
 def show(result: dict[str, Any]) -> str:

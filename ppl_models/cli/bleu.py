@@ -5,9 +5,9 @@ from typing import Any
 
 from ppl_models.cli.printing import table
 from ppl_models.data.corpus import Corpus
+from ppl_models.data.lengths import report_skipped
 from ppl_models.data.options import Reading
 from ppl_models.data.prepared import part_names
-from ppl_models.data.tokenizer import report_skipped
 from ppl_models.metrics.texygen import bleu
 
 

@@ -8,7 +8,7 @@ import torch
 
 from ppl_models.analysis import report
 from ppl_models.cli.printing import kl_levels, numbered, table, verdicts
-from ppl_models.data.files import free_path
+from ppl_models.data.files import OutputFile
 from ppl_models.data.python_docs import python_docs
 from ppl_models.hardware import pick_device
 from ppl_models.recipes import recipe_named
@@ -30,7 +30,7 @@ _SOURCES = (
 def run(given: dict[str, Any]) -> dict[str, Any]:
     options = Training.pick(_SETTINGS | given)
     device, seed = pick_device(options.device), options.seed
-    page = free_path(given["report"], overwrite=False) if "report" in given else None
+    page = OutputFile(given["report"], overwrite=False).path if "report" in given else None
     corpus = python_docs()
     train, test = corpus.split(0.97, 0.03)
     print(f"{len(corpus):,} paragraphs of Python's documentation; {len(test)} are held out.")
@@ -46,7 +46,7 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
     writing: dict[str, Any] = {"seed": seed, "max_length": 160}
     steered = trained.generate(like=_SOURCES, **writing)
     print("Studying the latents.")
-    page = page or Path(given.get("out") or tempfile.mkdtemp(prefix="ppl-models-")) / "report.html"
+    page = page or (trained.folder or Path(tempfile.mkdtemp(prefix="ppl-models-"))) / "report.html"
     return {
         "verdicts": report(trained, studied, page, seed=seed),
         "report": str(page),

@@ -2,24 +2,22 @@
 
 from typing import Any
 
-from ppl_models.cli.opening import open_run, read_for
-from ppl_models.data.files import free_path
+from ppl_models.cli.opening import open_run, output_of, read_for
 from ppl_models.errors import counted
 from ppl_models.recipes.options import Drawing
 from ppl_models.runs.abilities import require_sentences
 
 
 def run(given: dict[str, Any]) -> dict[str, Any]:
-    options, overwrite = Drawing.pick(given), given.get("overwrite", False)
-    out, loaded = free_path(given["out"], overwrite), open_run(given)
+    options, out, loaded = Drawing.pick(given), output_of(given), open_run(given)
     model = require_sentences(loaded.model)
     corpus = read_for([loaded], given["data"], given)
-    loaded.encode(corpus, out, overwrite=overwrite, **options.model_dump())
+    loaded.encode(corpus, out.path, overwrite=out.overwrite, **options.model_dump())
     return {
         "documents": len(corpus),
         "sentences": sum(map(model.sentence_count, corpus)),
         "skipped": len(corpus.skipped),
-        "out": str(out),
+        "out": str(out.path),
     }
 
 

@@ -4,11 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
-from ppl_models.cli.opening import open_run, read_for
+from ppl_models.cli.opening import open_run, output_of, read_for
 from ppl_models.cli.printing import numbered
 from ppl_models.data.corpus import Corpus
-from ppl_models.data.files import free_path, writing
-from ppl_models.data.table_writing import write_json_lines
+from ppl_models.data.table_writing import json_lines
 from ppl_models.errors import InputError, counted
 from ppl_models.nets.options import Sampling
 from ppl_models.runs.run import Run
@@ -25,9 +24,9 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
             raise InputError(f"--{flag} goes with --{needed}.")
     if 0 < sum(flag in given for flag in _DIRECTION) < len(_DIRECTION):
         raise InputError("A direction takes all of --groups, --by, --from and --to.")
-    out = free_path(given["out"], "overwrite" in given) if "out" in given else None
-    if out is not None and out.suffix.lower() != ".jsonl":
-        raise InputError(f"{out} must end in .jsonl.")
+    out = output_of(given) if "out" in given else None
+    if out is not None and out.path.suffix.lower() != ".jsonl":
+        raise InputError(f"{out.path} must end in .jsonl.")
     loaded = open_run(given, needs_guide=bool(given.keys() & {"like", "opening", "groups"}))
     like = read_for([loaded], given["like"], given) if "like" in given else None
     texts = loaded.generate(
@@ -43,9 +42,8 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
     rows = {} if like is None else {"rows": [document.row for document in like]}
     if out is not None:
         extras = [{}] * len(texts) if like is None else [{"like_row": d.row} for d in like]
-        with writing(out) as partial:
-            write_json_lines(partial, ({"text": t} | e for t, e in zip(texts, extras, strict=True)))
-    return {"texts": texts, **rows, "seed": seed, "out": out and str(out)}
+        out.write_text(json_lines({"text": t} | e for t, e in zip(texts, extras, strict=True)))
+    return {"texts": texts, **rows, "seed": seed, "out": out and str(out.path)}
 
 
 def _shift(loaded: Run, given: dict[str, Any]) -> Tensor:

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from ppl_models.cli.opening import open_run, read_for
+from ppl_models.cli.opening import open_run, read_whole
 from ppl_models.cli.printing import numbered
+from ppl_models.data.options import Lengths
 from ppl_models.errors import InputError
 from ppl_models.nets.options import Sampling
 from ppl_models.train.options import Training
@@ -16,9 +17,13 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
         raise InputError("Give the ends by --between, or by --from and --to.")
     loaded = open_run(given, needs_guide="between" in given or ends != [None, None])
     if "between" in given:
-        ends = list(loaded.model.keep(read_for([loaded], given["between"], given)))
+        whole, _ = read_whole([loaded], given["between"], given)
+        kept = loaded.model.keep(loaded.model.fitting(whole, Lengths.pick(given)))
+        if (count := kept.source_count) != 2:
+            raise InputError(f"--between takes two documents, and this has {count:,}.")
+        ends = [each for each in whole if each.row in (kept[0].row, kept[-1].row)]
         if len(ends) != 2:
-            raise InputError(f"--between takes two documents, and this has {len(ends):,}.")
+            raise InputError("--between takes whole documents, and this corpus has them in pieces.")
     n = given["n"]
     texts = loaded.interpolate(*ends, n=n, title=given.get("title"), seed=seed, **sampling)
     return {"texts": texts, "positions": [step / (n - 1) for step in range(n)], "seed": seed}

@@ -25,6 +25,9 @@ _LESS_MEMORY = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # whose encoding, such as cp1252, may lack letters
+            stream.reconfigure(errors="backslashreplace")
     given = vars(build_parser().parse_args(argv))
     name, as_json = given.pop("command"), given.pop("json", False)
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if sys.stderr.isatty() else "1")
@@ -43,6 +46,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}")
             command = import_module(f"ppl_models.cli.{name}")
             result = command.run(given)
+        if speaks:
+            print(json.dumps(result) if as_json else command.show(result), flush=True)
     except (InputError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
@@ -59,6 +64,4 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
-    if speaks:
-        print(json.dumps(result) if as_json else command.show(result))
     return 0 if result.get("finished", True) else 130

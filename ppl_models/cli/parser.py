@@ -41,7 +41,7 @@ from ppl_models.train.options import (
 )
 
 _DATA = (
-    "a .jsonl, .json, .csv, .tsv, .xlsx, .parquet or .txt file (or .gz), a folder of .txt, or a "
+    "a .jsonl, .json, .csv, .tsv, .xlsx, .parquet or .txt file (or .gz), a folder of texts, or a "
     "prepared corpus"
 )
 _BASELINES: dict[str, tuple[type[Settings], ...]] = {
@@ -97,7 +97,7 @@ def _prepare(command: ArgumentParser) -> None:
     command.add_argument(
         "--split", type=_shares, metavar="90,5,5", help="shares of train,valid,test or train,test"
     )
-    _add(command, LatentOptions, only=["decoder"])
+    _add(command, LatentOptions, only=["decoder", "splitter"])
     _add_reading(command)
 
 
@@ -139,6 +139,7 @@ def _evaluate(command: ArgumentParser) -> None:
     _add_scoring(command)
     _add(command.add_argument_group("norbert and seq2seq"), HoleScoring, only=["masking", "output"])
     command.add_argument("--out", metavar="FILE.csv", help="write a row for each document")
+    command.add_argument("--overwrite", action="store_true", help="replace that file")
     command.add_argument("--against", metavar="RUN", help="compare, with a paired interval")
     command.add_argument("--guide", metavar="FILE.py:Class", help="the run's custom guide")
     command.add_argument("--against-guide", metavar="FILE.py:Class", help="the other run's")
@@ -204,7 +205,9 @@ def _encode(command: ArgumentParser) -> None:
 
 def _analyze(command: ArgumentParser) -> None:
     """write a report on a run's latents, as one HTML file"""
-    _add_studying(command, "FILE.html", "the first N (default: 200 documents, or 20,000 vectors)")
+    _add_studying(
+        command, "FILE.html", "a random sample of N (default: 200 documents, or 20,000 vectors)"
+    )
     command.add_argument("--lm", metavar="RUN", help="the plain decoder, trained for as long")
     _add(command, Reporting, only=Reporting.model_fields.keys() - {"progress"})
     _add(command.add_argument_group("reading a matrix, for gmvae"), MatrixReading)

@@ -4,29 +4,34 @@ import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ppl_models.cli.opening import output_of
 from ppl_models.cli.printing import table
 from ppl_models.data.corpus import Corpus, Fingerprint, split_places, stream
 from ppl_models.data.document import Document, Skip, blocks
+from ppl_models.data.lengths import report_skips
 from ppl_models.data.options import Lengths, Reading
 from ppl_models.data.pieces import first_pieces
-from ppl_models.data.prepared import is_prepared, part_names, read_prepared, writing_prepared
-from ppl_models.data.tokenizer import Tokenizer, report_skips
+from ppl_models.data.prepared import PreparedWriter, is_prepared, part_names, read_prepared
+from ppl_models.data.tokenizer import Tokenizer
 from ppl_models.errors import InputError
 from ppl_models.models.options import DecoderOptions
-from ppl_models.nets.pretrained import context_length, load_description
+from ppl_models.nets.checkpoints import context_length
+from ppl_models.nets.pretrained import load_description
 from ppl_models.train.logs import progress_bar
 
 
 def run(given: dict[str, Any]) -> dict[str, Any]:
-    out = Path(given["out"]).expanduser() if "out" in given else None
-    if out is not None and out.exists() and not (given.get("overwrite") and is_prepared(out)):
-        advice = "Pass --overwrite to replace it." if is_prepared(out) else "Choose another --out."
-        raise InputError(f"{out} exists already. {advice}")
+    out = output_of(given) if "out" in given else None
+    if out is not None and out.path.exists() and not is_prepared(out.path):
+        raise InputError(
+            f"{out.path} exists already, and is no prepared corpus. Choose another --out."
+        )
     lengths, reading, data = (
         Lengths.pick(given),
         Reading.pick(given),
@@ -35,18 +40,22 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
     if "split" in given:
         split_places([], given["split"])  # a mistake in it is found before the work
     records = stream(data, reading)
-    titles = bool(reading.title_field) or (is_prepared(data) and Corpus.read(data).has_titles)
-    config, backend = load_description(DecoderOptions.pick(given).decoder)
+    stored = Corpus.read(data) if is_prepared(data) else Corpus([])
+    titles, options = bool(reading.title_field) or stored.has_titles, DecoderOptions.pick(given)
+    config, backend = load_description(options.decoder)
     tokenizer, fingerprint = Tokenizer(backend, context_length(config)), Fingerprint()
+    tokenizer.chosen_splitter = options.splitter or stored.origin.splitter
     skipped: list[Skip] = []
     rows: list[int] = []
     digests: list[int] = []
     sizes = Counter[str]()
-    kept = _documents(tokenizer.sift(map(fingerprint.add, records), titles, lengths), skipped)
+    sifted = tokenizer.sift(map(fingerprint.add, records), titles, lengths)
+    kept = _documents(chain.from_iterable(sifted), skipped)
     with (
-        nullcontext() if out is None else writing_prepared(out, tokenizer.fingerprint) as file,
+        nullcontext() if out is None else out.writing_hdf5() as hdf5,
         progress_bar(desc="preparing", unit=" documents", delay=5, leave=False) as bar,
     ):
+        file = None if hdf5 is None else PreparedWriter(hdf5, tokenizer.key)
         for block in blocks(kept):
             bar.update(len(block))
             for document in block:
@@ -66,6 +75,7 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
         "skipped": len(skipped),
         "skipped_reasons": dict(Counter(skip.reason for skip in skipped)),
         "parts": {name: len(part) for name, part in parts.items()},
+        "splitter": tokenizer.splitter,
         "fingerprint": str(fingerprint),
     }
 

@@ -1,6 +1,7 @@
 """`ppl-models train`"""
 
 import tomllib
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +9,10 @@ import torch
 from pydantic import create_model
 
 from ppl_models import processes
-from ppl_models.cli.opening import trained_columns
+from ppl_models.cli.opening import inputs_of, read_by_default, trained_columns
 from ppl_models.cli.origins import reopen, start_from
 from ppl_models.cli.printing import kl_levels, table
+from ppl_models.data.lengths import report_skips
 from ppl_models.data.options import Lengths
 from ppl_models.data.prepared import part_names
 from ppl_models.errors import InputError, counted
@@ -26,27 +28,31 @@ from ppl_models.train.options import BUDGETS
 
 
 def run(given: dict[str, Any]) -> dict[str, Any]:
+    inputs = inputs_of(given)
     kind, data, valid_data = given.pop("model"), given.pop("data"), given.pop("valid", None)
-    folder = Path(given.pop("out"))
+    folder = Path(given.pop("out")).expanduser()
     resume, overwrite = given.pop("resume", False), given.pop("overwrite", False)
     origin = StoredRun(given.pop("from")) if "from" in given else None
     recipe = recipe_named(kind)
     settings = _settings(kind, recipe, given)
-    if origin is not None and origin.folder.resolve() == folder.expanduser().resolve():
+    if origin is not None and origin.folder.resolve() == folder.resolve():
         raise InputError("--from and --out name one folder. To go on with a run, use --resume.")
-    with claimed(folder, resume or overwrite):
+    with claimed(folder, resume or overwrite, inputs):
         stored = run_to_resume(folder, resume, overwrite)
         names = recipe.training.model_fields
         training = {name: value for name, value in settings.items() if name in names}
         options = training_options(training, stored, recipe.training)
         device = pick_device(options.device)
+        defaults = {}
         if stored is not None:
             settings = stored.settings["reading"] | settings
         elif origin is not None:
-            settings = trained_columns(origin.settings) | settings
+            defaults = trained_columns(origin.settings, origin.index["model"]["options"], settings)
         elif options.freeze_model:
             raise InputError("--freeze-model needs a trained model: pass --from RUN.")
-        train, valid = _read(recipe, data, valid_data, settings)
+        read = partial(_read, recipe, data, valid_data)
+        (train, valid), settings = read_by_default(read, defaults, settings)
+        report_skips(len(train), () if train else train.skipped)  # before any network is loaded
         with seeded(options.seed, torch.device("cpu")):
             if stored is not None:
                 model, guide = reopen(stored, kind, settings)
@@ -63,14 +69,14 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
         print(f"Training {kind} on {device}{others} in {precision}.")
         reading = recipe.reading.pick(settings).model_dump() | lengths.model_dump()
         trained = Run(model, guide, settings=training)
-        finished = train_run(trained, train, valid, folder, stored, reading=reading)
+        outcome = train_run(trained, train, valid, folder, stored, reading=reading)
     sizes = {
         name: trained.settings["data"][name] for name in ("documents", "valid_documents", "skipped")
     }
     return {
         **summarise(trained.history),
         **sizes,
-        "finished": finished,
+        **outcome._asdict(),
         "run": str(folder),
         "model": kind,
     }
@@ -81,7 +87,7 @@ def _settings(kind: str, recipe: Recipe, flags: dict[str, Any]) -> dict[str, Any
     from_file = {}
     if path := flags.pop("config", None):
         try:
-            written = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+            written = tomllib.loads(Path(path).expanduser().read_text(encoding="utf-8-sig"))
         except (tomllib.TOMLDecodeError, UnicodeError) as error:
             raise InputError(f"{path} is not TOML: {error}") from error
         from_file = {name.replace("-", "_"): value for name, value in written.items()}
@@ -128,8 +134,12 @@ def show(result: dict[str, Any]) -> str:
         rows["loss"] = f"{result['loss']:.3f} nats a {token}, over the last steps"
     if levels := kl_levels(result, 1, document):
         rows["KL"] = levels
-    if result["best_step"] is not None:
+    if result["best_step"] is not None and (result["best_step"] or result["finished"]):
         best = f"{result['valid_loss']:.3f} at step {result['best_step']:,}"
         rows["validation"] = f"{best}, whose weights are the ones that load"
+    if not result["saved"]:
+        return table(
+            {**rows, "not saved": f"stopped early, so {result['run']} keeps its earlier run"}
+        )
     unfinished = "" if result["finished"] else " (stopped early: go on with --resume)"
     return table({**rows, "saved in": result["run"] + unfinished})

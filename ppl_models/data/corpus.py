@@ -6,25 +6,27 @@ import math
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import accumulate, chain
+from itertools import accumulate, chain, islice
 from pathlib import Path
 from typing import Any, Self, overload
 
 import numpy as np
-import pandas as pd
 
-from ppl_models.data.document import Document, Skip
+from ppl_models.data.document import Document, Origin, Skip
 from ppl_models.data.formats import read_records
 from ppl_models.data.options import Reading
+from ppl_models.data.pieces import first_pieces
 from ppl_models.data.prepared import StoredDocuments, is_prepared, read_prepared
 from ppl_models.data.records import to_documents
 from ppl_models.data.sources import Record
 from ppl_models.errors import InputError, counted
+from ppl_models.seeding import sample_places
 
 
 class Corpus(Sequence[Document]):
     """Documents from any iterable of strings, or from a file with `Corpus.read`.
 
+    A text may also be a list of its sentences.
     An empty or missing text is left out and listed in `skipped`. Documents of other corpora are
     taken as they are, with their titles, fields and rows. A prepared corpus stays on disk.
     """
@@ -39,6 +41,9 @@ class Corpus(Sequence[Document]):
         if titles is None and items and all(isinstance(item, Document) for item in items):
             self.documents, self.skipped = items, []
             return
+        # A pandas column knows its name, which the command then reads a run's data by.
+        names = {"text_field": getattr(texts, "name", 0), "title_field": getattr(titles, "name", 0)}
+        origin = Origin(columns={key: name for key, name in names.items() if isinstance(name, str)})
         cells = [{"text": text} for text in items]
         if titles is not None:
             titles = listed(titles, "titles")
@@ -48,15 +53,14 @@ class Corpus(Sequence[Document]):
                 record["title"] = title
         records = (Record(f"Item {row}", record) for row, record in enumerate(cells))
         title_field = None if titles is None else "title"
-        self.documents, self.skipped = _apart(
-            to_documents(records, "text", title_field, "The input")
-        )
+        self.documents, self.skipped = _apart(to_documents(records, "text", title_field, origin))
 
     @classmethod
     def read(cls, path: str | os.PathLike[str], text_field: str = "text", **options: Any) -> Self:
-        """Read a file, a folder of .txt files or a prepared corpus.
+        """Read a file, a folder of text files or a prepared corpus.
 
-        The options are `title_field`, `encoding`, `separator`, `no_quotes`, `sheet` and `part`.
+        The options are `title_field`, `no_header`, `whole_lines`, `encoding`, `separator`,
+        `no_quotes`, `sheet` and `part`.
         """
         reading = Reading.parse({"text_field": text_field, **options})
         path = Path(path).expanduser()
@@ -80,14 +84,38 @@ class Corpus(Sequence[Document]):
         """Parts of about these relative sizes.
 
         A hash of its text places each document, so duplicates stay together, and a document
-        stays in its part when others are added.
+        stays in its part when others are added. So do the pieces of a split document.
         """
-        return tuple(map(self._take, split_places(self._digests, shares)))
+        digests = self._digests[first_pieces(self._rows)]
+        return tuple(map(self._take, split_places(digests, shares)))
 
     def head(self, n: int) -> Self:
-        """The first `n` documents, with what was skipped on the way to them."""
-        end = self.documents[n - 1].row if 0 < n < len(self) else math.inf
-        return self._of(self.documents[:n], (skip for skip in self.skipped if skip.row < end))
+        """The first `n` documents, each with all its pieces, and what was skipped on the way."""
+        size = int((self._source_numbers < n).sum())
+        end = self.documents[size - 1].row if 0 < size < len(self) else math.inf
+        return self._of(self.documents[:size], (skip for skip in self.skipped if skip.row < end))
+
+    def sample(self, n: int, seed: int) -> Self:
+        """Up to `n` documents at random, each with all its pieces, in their order."""
+        numbers = self._source_numbers
+        chosen = sample_places(self.source_count, n, seed)
+        return self._take(np.flatnonzero(np.isin(numbers, chosen)), self.skipped)
+
+    @property
+    def source_count(self) -> int:
+        """The number of documents, where all the pieces of a split one count as one."""
+        return int(self._source_numbers.max(initial=-1)) + 1
+
+    @property
+    def origin(self) -> Origin:
+        """That of the first document."""
+        return self.documents[0].origin if self.documents else Origin()
+
+    @property
+    def files(self) -> set[Path]:
+        """All that the documents were read from."""
+        some = self.documents[:1] if isinstance(self.documents, StoredDocuments) else self.documents
+        return {each.origin.path for each in some if each.origin.path is not None}
 
     @property
     def texts(self) -> list[str]:
@@ -123,6 +151,10 @@ class Corpus(Sequence[Document]):
             return self.documents.rows
         return np.array([document.row for document in self.documents], dtype=np.int64)
 
+    @property
+    def _source_numbers(self) -> np.ndarray:
+        return np.unique(first_pieces(self._rows), return_inverse=True)[1]
+
     def __iter__(self) -> Iterator[Document]:
         return iter(self.documents)
 
@@ -148,7 +180,8 @@ class Fingerprint:
 
     def add(self, item: Document | Skip) -> Document | Skip:
         if isinstance(item, Document):
-            self._hash.update(json.dumps([item.text, item.title]).encode())
+            breaks = [] if item.breaks is None else [item.breaks]
+            self._hash.update(json.dumps([item.text, item.title, *breaks]).encode())
         return item
 
     def __str__(self) -> str:
@@ -163,8 +196,10 @@ def stream(path: Path, reading: Reading) -> Iterator[Document | Skip]:
         return chain(*read_prepared(path, reading))
     if reading.part not in (None, "all"):
         raise InputError(f"{path} has no parts. `prepare --split` makes a corpus that has.")
+    columns = reading.model_dump(include={"text_field", "title_field", "no_header"})
+    origin = Origin(path.absolute(), columns)
     records = read_records(path, reading)
-    return to_documents(records, reading.text_field, reading.title_field, str(path))
+    return to_documents(records, reading.text_field, reading.title_field, origin)
 
 
 def split_places(digests: Any, shares: Sequence[float]) -> list[np.ndarray]:
@@ -188,10 +223,25 @@ def as_corpus(texts: Texts) -> Corpus:
 
 
 def listed(values: Iterable[Any], name: str) -> list[Any]:
-    # Each of these is iterable, but over characters or column names.
-    if isinstance(values, str | bytes | os.PathLike | Mapping | pd.DataFrame):
+    kind = type(values).__name__
+    refusal = f"The {name} must be a list or column of strings, not a {kind}."
+    # Each of these is iterable, but over characters, column names or whole rows.
+    if isinstance(values, str | bytes | os.PathLike):
+        raise InputError(f"{refusal} To read a file, use Corpus.read.")
+    if isinstance(values, Mapping) or hasattr(values, "columns") or hasattr(values, "column_names"):
+        keys = getattr(values, "column_names", None) or getattr(values, "columns", values)
         raise InputError(
-            f"The {name} must be a list or column of strings, not a {type(values).__name__}. "
-            "To read a file, use Corpus.read."
+            f'{refusal} Pass the column that holds them, such as data["text"] (it has: '
+            f"{', '.join(map(str, keys))[:200]})."
         )
-    return list(values)
+    if not isinstance(values, Iterable):
+        raise InputError(refusal)
+    rest = iter(values)
+    first = list(islice(rest, 1))
+    if first and isinstance(first[0], Mapping):
+        raise InputError(
+            f"The {name} must be strings, and these are rows with the columns "
+            f"{', '.join(map(str, first[0]))[:200]}. Pass the column that holds them, such as "
+            '(row["text"] for row in data).'
+        )
+    return [*first, *rest]

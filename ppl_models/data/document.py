@@ -2,13 +2,17 @@
 
 import hashlib
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+
+from ppl_models.data.options import Splitter
+from ppl_models.data.sentences import sentence_breaks
 
 T = TypeVar("T")
 
@@ -29,16 +33,29 @@ class Skip(NamedTuple):
     reason: str
 
 
+class Origin(NamedTuple):
+    """Where documents were read from, and how."""
+
+    path: Path | None = None
+    columns: Mapping[str, Any] = {}  # `text_field`, `title_field` and `no_header`, if known
+    splitter: Splitter | None = None  # that of a prepared corpus
+
+
 @dataclass(frozen=True)
 class Document:
-    """`row` is the record's place in its source, from 0; `fields` are its other columns."""
+    """`row` is the record's place in its source, from 0; `fields` are its other columns.
+
+    `breaks` are where its sentences end, if it was given as a list of them.
+    """
 
     text: str
     title: str | None = None
     fields: Mapping[str, Any] = field(default_factory=dict)
     row: int = 0
-    # By tokenizer fingerprint, so that slices and epochs tokenise a text only once.
-    encodings: dict[str, Encoding] = field(
+    breaks: tuple[int, ...] | None = field(default=None, repr=False)
+    origin: Origin = field(default=Origin(), repr=False, compare=False)
+    # By tokenizer and splitter, so that slices and epochs tokenise a text only once.
+    encodings: dict[tuple[str, Splitter], Encoding] = field(
         default_factory=dict, init=False, repr=False, compare=False
     )
 
@@ -46,6 +63,9 @@ class Document:
     def digest(self) -> int:
         """A 63-bit hash of the text alone."""
         return int.from_bytes(hashlib.blake2b(self.text.encode(), digest_size=8).digest()) >> 1
+
+    def sentence_breaks(self, splitter: Splitter) -> Sequence[int]:
+        return sentence_breaks(self.text, splitter) if self.breaks is None else self.breaks
 
 
 def blocks(items: Iterable[T], size: int = 512) -> Iterator[list[T]]:

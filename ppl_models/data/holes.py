@@ -13,8 +13,9 @@ from torch import Tensor
 from ppl_models.data.batch import pad
 from ppl_models.data.corpus import Corpus
 from ppl_models.data.document import Document, Skip
+from ppl_models.data.lengths import fitted, report_splits
 from ppl_models.data.masking import choose_words, is_word
-from ppl_models.data.options import Lengths
+from ppl_models.data.options import DEFAULT_SPLITTER, Lengths
 from ppl_models.errors import InputError, counted
 from ppl_models.seeding import derive_seed
 
@@ -46,6 +47,8 @@ class Holes:
 class HoleTokenizer:
     """Wraps a tokenizer of transformers. `context` is the most positions that its model takes."""
 
+    splitter = DEFAULT_SPLITTER  # only for choosing where a long document is cut
+
     def __init__(self, backend: Any, context: int) -> None:
         if not backend.is_fast or None in (backend.mask_token_id, backend.pad_token_id):
             raise InputError(
@@ -73,22 +76,31 @@ class HoleTokenizer:
         return self.backend.decode(list(tokens), clean_up_tokenization_spaces=False).strip()
 
     def fitting(self, corpus: Corpus, lengths: Lengths | None) -> Corpus:
-        """The documents that fit the model and `lengths`. The others join `skipped`."""
+        """The documents and pieces that fit the model and `lengths`. Others join `skipped`."""
         new = [d for d in corpus if d.digest not in self._known and not self.is_huge(d.text)]
         for at in range(0, len(new), _BLOCK):
             self._learn(new[at : at + _BLOCK])
-        lengths, kept, skipped = lengths or Lengths.parse({}), [], list(corpus.skipped)
-        if lengths.split_long:
-            raise InputError("split_long is for models with a decoder, and this one fills holes.")
-        for document in corpus:
-            count = self.room + 1 if self.is_huge(document.text) else len(self.tokens(document))
-            if count > self.room:
-                skipped.append(Skip(document.row, f"over the model's {self.room:,} tokens"))
-            elif reason := lengths.reason_to_skip(count):
-                skipped.append(Skip(document.row, reason))
-            else:
-                kept.append(document)
-        return Corpus._of(kept, skipped)
+        lengths = lengths or Lengths.parse({})
+        results = [[*fitted(document, self, lengths)] for document in corpus]
+        report_splits([len(each) for each in results if len(each) > 1])
+        return Corpus._of(
+            (item for each in results for item in each if isinstance(item, Document)),
+            corpus.skipped + [item for each in results for item in each if isinstance(item, Skip)],
+        )
+
+    def token_count(self, document: Document) -> int:
+        return len(self.tokens(document))
+
+    def overflows(self, document: Document) -> bool:
+        return self.is_huge(document.text) or self.token_count(document) > self.room
+
+    def can_split(self, document: Document) -> bool:
+        return True
+
+    def reason_to_skip(self, document: Document) -> str | None:
+        if self.overflows(document):
+            return f"over the model's {self.room:,} tokens"
+        return None if self.token_count(document) else "beyond what the tokenizer can spell"
 
     def is_huge(self, text: str) -> bool:
         return len(text) > self._most_characters

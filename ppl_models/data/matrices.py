@@ -9,7 +9,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from ppl_models.data.files import append_rows, writing
+from ppl_models.data.files import OutputFile, append_rows
 from ppl_models.data.rows import Rows
 from ppl_models.errors import InputError, first_line
 
@@ -59,6 +59,8 @@ def _contents(path: Path) -> tuple[list[str], bool]:
     """The names of an HDF5 file's matrices, and whether `record_states` wrote it."""
     if not path.is_file():
         raise InputError(f"{path} {'is not a file' if path.exists() else 'does not exist'}.")
+    if not path.stat().st_size:
+        raise InputError(f"{path} is empty: it has no vectors.")
     if path.suffix.lower() == ".npy":
         return [], False
     if not h5py.is_hdf5(path):
@@ -88,9 +90,9 @@ def _choose(path: Path, names: list[str], dataset: str | None) -> StoredMatrix:
 
 
 @contextmanager
-def writing_states(path: Path) -> Iterator[Callable[[Rows], None]]:
+def writing_states(out: OutputFile) -> Iterator[Callable[[Rows], None]]:
     """Yields a function that appends rows. The file appears whole, or not at all."""
-    with writing(path) as partial, h5py.File(partial, "w") as file:
+    with out.writing_hdf5() as file:
         file.attrs.update(kind=KIND, format=FORMAT)
 
         def append(rows: Rows) -> None:

@@ -1,18 +1,28 @@
 """Settings for reading a corpus or a matrix, and for choosing among documents."""
 
 import codecs
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from ppl_models.settings import Settings
 
 Policy = Literal["low", "medium", "high", "disrupted", "b1", "b2"]
+Splitter = Literal["sentencex", "punkt", "lines"]
+DEFAULT_SPLITTER: Splitter = "sentencex"
 
 
 class Reading(Settings):
-    text_field: str = Field("text", description="the column that holds the text")
+    text_field: str = Field(
+        "text", description="the column that holds the text, or a list of its sentences"
+    )
     title_field: str | None = Field(None, description="the column that holds the title")
+    no_header: bool = Field(
+        False, description="a table's first row is data, and its columns are numbered from 1"
+    )
+    whole_lines: bool = Field(
+        False, description="each line of a .txt file is one text, even if it looks like a table"
+    )
     encoding: str | None = Field(None, description="of text files, if not Unicode: cp1252, say")
     separator: str | None = Field(
         None, description="between a table's cells, if its header does not show it"
@@ -22,6 +32,11 @@ class Reading(Settings):
     part: Literal["train", "valid", "test", "all"] | None = Field(
         None, description="which part of a corpus that was prepared with --split"
     )
+
+    @field_validator("text_field", "title_field", mode="before")
+    @classmethod
+    def _number_as_name(cls, name: object) -> object:
+        return str(name) if type(name) is int else name
 
     @field_validator("encoding")
     @classmethod
@@ -48,8 +63,16 @@ class Lengths(Settings):
     min_tokens: int | None = Field(None, ge=0, description="skip documents with fewer tokens")
     max_tokens: int | None = Field(None, ge=1, description="skip documents with more tokens")
     split_long: bool = Field(
-        False, description="split a document that is too long between sentences, and do not skip it"
+        False, description="split a document that is over --max-tokens, instead of skipping it"
     )
+    skip_long: bool = Field(
+        False, description="skip a document that is too long for the model, instead of splitting it"
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _not_splitting_is_skipping(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return {"skip_long": True, **given} if given.get("split_long") is False else given
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
@@ -62,7 +85,7 @@ class Lengths(Settings):
             return f"under {self.min_tokens:,} tokens"
         if self.max_tokens is not None and tokens > self.max_tokens:
             return f"over {self.max_tokens:,} tokens"
-        return None if tokens else "beyond what the tokenizer can spell"
+        return None
 
 
 class MatrixReading(Settings):

@@ -1,12 +1,16 @@
-"""Split a document that is too long between its sentences."""
+"""Split a document that is too long into pieces that fit."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import numpy as np
+import regex
 from numpy.typing import ArrayLike
 
 from ppl_models.data.document import Document
-from ppl_models.data.sentences import sentence_breaks
+from ppl_models.data.options import Splitter
+
+_WORD_END, _CHARACTER = regex.compile(r"\S(?=\s)"), regex.compile(r"\X")
 
 
 def first_pieces(rows: ArrayLike) -> np.ndarray:
@@ -15,16 +19,42 @@ def first_pieces(rows: ArrayLike) -> np.ndarray:
     return np.flatnonzero(starts)[starts.cumsum() - 1]
 
 
-def pieces(whole: Document, too_long: Callable[[Document], bool]) -> Iterator[Document]:
-    """It is halved until each piece fits or is one sentence. Each keeps all but the text."""
+def pieces(
+    whole: Document,
+    too_long: Callable[[Document], bool],
+    splitter: Splitter,
+    inside_sentences: bool,
+) -> Iterator[Document]:
+    """Halve a document until each piece fits. The pieces keep its title, fields and row.
+
+    It is cut between sentences where it can be. With `inside_sentences`, a sentence that is too
+    long by itself is cut between words, and such a word between characters.
+    """
 
     def halve(start: int, breaks: np.ndarray, end: int) -> Iterator[Document]:
-        piece = Document(whole.text[start:end].strip(), whole.title, whole.fields, whole.row)
-        if len(breaks) and (len(piece.text) == len(whole.text) or too_long(piece)):
-            at = np.abs(breaks - (start + end) / 2).argmin()
-            yield from halve(start, breaks[:at], breaks[at])
-            yield from halve(breaks[at], breaks[at + 1 :], end)
+        text = whole.text[start:end].lstrip()
+        start = end - len(text)
+        own = None if whole.breaks is None else tuple((breaks - start).tolist())
+        piece = replace(whole, text=text.rstrip(), breaks=own)
+        cuts = breaks
+        if len(piece.text) < len(whole.text) and not too_long(piece):
+            cuts = breaks[:0]
+        elif inside_sentences and not len(breaks):
+            cuts = start + _cuts_in_a_sentence(piece.text)
+        if len(cuts):
+            cut = cuts[np.abs(cuts - (start + end) / 2).argmin()]
+            yield from halve(start, breaks[breaks < cut], cut)
+            yield from halve(cut, breaks[breaks > cut], end)
         elif piece.text:
             yield piece
 
-    return halve(0, np.array(sentence_breaks(whole.text), dtype=int), len(whole.text))
+    return halve(0, np.array(whole.sentence_breaks(splitter), dtype=int), len(whole.text))
+
+
+def _cuts_in_a_sentence(text: str) -> np.ndarray:
+    """Only those in its middle half, so that the pieces are of a useful size."""
+    for pattern in (_WORD_END, _CHARACTER):
+        ends = np.array([found.end() for found in pattern.finditer(text)], dtype=int)
+        if len(middle := ends[np.abs(ends - len(text) / 2) <= len(text) / 4]):
+            return middle
+    return np.arange(1, len(text))

@@ -10,13 +10,13 @@ from typing import Any
 import h5py
 import numpy as np
 
-from ppl_models.data.document import Document, Encoding, Skip
-from ppl_models.data.files import append_rows, writing
-from ppl_models.data.options import Reading
+from ppl_models.data.document import Document, Encoding, Origin, Skip
+from ppl_models.data.files import append_rows
+from ppl_models.data.options import Reading, Splitter
 from ppl_models.errors import InputError, first_line
 
 KIND = "ppl-models corpus"
-FORMAT = 1
+FORMAT = 2
 _BLOCK = 256  # documents
 _NEAR = 16  # one read of this many documents is as quick as a read of each one that is wanted
 
@@ -26,18 +26,18 @@ def is_prepared(path: Path) -> bool:
 
 
 class PreparedWriter:
-    """Stores documents with their encodings under the tokenizer of that fingerprint."""
+    """Stores documents with their encodings under `key`: a tokenizer's hash, and a splitter."""
 
-    def __init__(self, file: h5py.File, tokenizer: str) -> None:
-        self.file, self.tokenizer = file, tokenizer
-        file.attrs.update(kind=KIND, format=FORMAT, tokenizer=tokenizer)
+    def __init__(self, file: h5py.File, key: tuple[str, Splitter]) -> None:
+        self.file, self.key = file, key
+        file.attrs.update(kind=KIND, format=FORMAT, tokenizer=key[0], splitter=key[1])
 
     def append(self, documents: Sequence[Document]) -> None:
         append_rows(self.file, "row", np.array([document.row for document in documents]))
-        append_rows(
-            self.file, "documents", _as_json([(d.text, d.title, d.fields) for d in documents])
-        )
-        encodings = [document.encodings[self.tokenizer] for document in documents]
+        self.file.attrs["columns"] = json.dumps(documents[0].origin.columns)
+        lines = _as_json([(d.text, d.title, d.fields, d.breaks) for d in documents])
+        append_rows(self.file, "documents", lines)
+        encodings = [document.encodings[self.key] for document in documents]
         for name, arrays in zip(Encoding._fields, zip(*encodings, strict=True), strict=True):
             before = len(self.file.get(f"{name}/values", ()))
             append_rows(self.file, f"{name}/values", np.concatenate(arrays))
@@ -52,12 +52,6 @@ class PreparedWriter:
         self.file["part"], self.file["skipped"] = labels, _as_json(skipped)
 
 
-@contextmanager
-def writing_prepared(path: Path, tokenizer: str) -> Iterator[PreparedWriter]:
-    with writing(path) as partial, h5py.File(partial, "w") as file:
-        yield PreparedWriter(file, tokenizer)
-
-
 class _Store:
     """The file stays open, so it is the same one even if another takes its name."""
 
@@ -69,7 +63,10 @@ class _Store:
                 raise InputError(f"{path} is an HDF5 file, but not one that `prepare` wrote.")
             if file.attrs["format"] > FORMAT:
                 raise InputError(f"{path} was written by a newer ppl-models. Upgrade to read it.")
-            self.tokenizer: str = file.attrs["tokenizer"]
+            # Format 1 has neither a splitter nor columns, and its sentences are Punkt's.
+            self.key = (file.attrs["tokenizer"], file.attrs.get("splitter", "punkt"))
+            columns = json.loads(file.attrs.get("columns", "{}"))
+            self.origin = Origin(path.absolute(), columns, self.key[1])
             self.parts, self.labels = list(file.attrs["parts"]), file["part"][:]
             self.rows, self.lines = file["row"][:], file["documents"]
             self.skipped = [Skip(*json.loads(line)) for line in file["skipped"][:]]
@@ -91,10 +88,12 @@ class _Store:
                 for values, edges in zip(self.values, self.edges, strict=True)
             ]
             for at in (places - first).tolist():
-                text, title, fields = json.loads(lines[at])
-                documents.append(Document(text, title, fields, int(self.rows[first + at])))
+                text, title, fields, *more = json.loads(lines[at])
+                given = more[0] if more else None  # format 1 has no given sentences
+                row, breaks = int(self.rows[first + at]), None if given is None else tuple(given)
+                documents.append(Document(text, title, fields, row, breaks, self.origin))
                 arrays = (values[edges[at] : edges[at + 1]].copy() for values, edges in columns)
-                documents[-1].encodings[self.tokenizer] = Encoding(*arrays)
+                documents[-1].encodings[self.key] = Encoding(*arrays)
         return documents
 
     @cached_property
@@ -107,7 +106,7 @@ class StoredDocuments(Sequence[Document]):
     """Some of a file's documents. Each is read when it is asked for, and is not kept."""
 
     def __init__(self, store: _Store, places: np.ndarray) -> None:
-        self._store, self._places, self.tokenizer = store, places, store.tokenizer
+        self._store, self._places, self.key = store, places, store.key
 
     def __len__(self) -> int:
         return len(self._places)
@@ -143,6 +142,7 @@ class StoredDocuments(Sequence[Document]):
 
 def part_names(path: Path) -> list[str]:
     """The parts that `prepare --split` made. Any other DATA has none."""
+    path = path.expanduser()
     if not is_prepared(path):
         return []
     with _explained(path), h5py.File(path) as file:

@@ -2,43 +2,65 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from ppl_models.data.document import Document, Skip, normalise
-from ppl_models.data.sources import Record
-from ppl_models.data.tables import find_column
+from ppl_models.data.document import Document, Origin, Skip, normalise
+from ppl_models.data.headers import find_column
+from ppl_models.data.sources import MissingColumn, Record
 from ppl_models.errors import InputError
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_WORDS = 6  # a list of this many items with no space in any is of words, not of sentences
 
 
 def to_documents(
-    records: Iterable[Record], text_field: str, title_field: str | None, source: str
+    records: Iterable[Record], text_field: str, title_field: str | None, origin: Origin
 ) -> Iterator[Document | Skip]:
     columns: dict[str, None] = {}  # every name seen, in order
     found = set()
-    for row, (place, cells) in enumerate(records):
+    for row, (place, cells, reason_to_skip) in enumerate(records):
+        if reason_to_skip:
+            yield Skip(row, reason_to_skip)
+            continue
         columns.update(dict.fromkeys(cells))
-        taken: dict[str | None, str] = {}
+        taken: dict[str | None, tuple[Any, str]] = {}
         for wanted in filter(None, (text_field, title_field)):
             if (column := find_column(wanted, cells)) is not None:
                 found.add(wanted)
-                taken[wanted] = _text(cells.pop(column), f'{place}: "{column}"')
-        text, title = taken.get(text_field, ""), taken.get(title_field, "")
+                taken[wanted] = (cells.pop(column), f'{place}: "{column}"')
+        text, breaks = _text_and_breaks(*taken.get(text_field, ("", place)))
+        title = _text(*taken.get(title_field, ("", place)))
         if not text:
             yield Skip(row, "empty")
         elif _SURROGATE.search(text + title):
             yield Skip(row, "not valid Unicode")
         else:
-            yield Document(text, title if title_field else None, cells, row)
+            yield Document(text, title if title_field else None, cells, row, breaks, origin)
     for flag, name in (("--text-field", text_field), ("--title-field", title_field)):
         if columns and name and name not in found:
-            raise InputError(
-                f'{source} has no column "{name}" (it has: {", ".join(columns)[:300]}). '
-                f"Pass {flag} with one of those."
+            raise MissingColumn(
+                f'{origin.path} has no column "{name}" (it has: {", ".join(columns)[:300]}). '
+                f"Pass {flag} with one of those.",
+                name,
             )
+
+
+def _text_and_breaks(value: Any, place: str) -> tuple[str, tuple[int, ...] | None]:
+    """A list is of a document's sentences, which a space then joins."""
+    if not isinstance(value, list | tuple | np.ndarray):
+        return _text(value, place), None
+    sentences = [text for each in value if (text := _text(each, f"{place} has an item that"))]
+    if len(sentences) >= _WORDS and all(each.isascii() and " " not in each for each in sentences):
+        raise InputError(
+            f"{place} is a list of words: {value!r:.60}. A text is a string, or a list of its "
+            "sentences. Join the words with spaces."
+        )
+    ends = accumulate(len(sentence) + 1 for sentence in sentences[:-1])
+    return " ".join(sentences), tuple(end - 1 for end in ends)
 
 
 def _text(value: Any, place: str) -> str:

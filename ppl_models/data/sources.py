@@ -18,6 +18,13 @@ MOST_CHARACTERS = 10_000_000  # in a record. A long novel has 3 million
 class Record(NamedTuple):
     place: str  # for messages, such as "reviews.csv, line 7"
     cells: dict[str, Any]
+    reason_to_skip: str | None = None
+
+
+class MissingColumn(InputError):
+    def __init__(self, message: str, name: str = "") -> None:
+        super().__init__(message)
+        self.name = name
 
 
 def extension(path: Path) -> str:

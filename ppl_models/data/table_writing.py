@@ -10,31 +10,29 @@ import pandas as pd
 import pyarrow.parquet
 
 from ppl_models.data.corpus import Corpus
-from ppl_models.data.files import free_path, writing
+from ppl_models.data.files import OutputFile
 from ppl_models.data.formats import read_records
+from ppl_models.data.headers import find_column
 from ppl_models.data.options import Reading
 from ppl_models.data.prepared import is_prepared
-from ppl_models.data.tables import find_column
+from ppl_models.data.tables import as_cell
 from ppl_models.errors import InputError, first_line
 
 _SUFFIXES = (".jsonl", ".csv", ".tsv", ".parquet", ".txt")
 
 
-def write_json_lines(file: Path, records: Iterable[object]) -> None:
-    lines = (json.dumps(each, ensure_ascii=False, default=str) + "\n" for each in records)
-    file.write_text("".join(lines), encoding="utf-8")
+def json_lines(records: Iterable[object]) -> str:
+    return "".join(json.dumps(each, ensure_ascii=False, default=str) + "\n" for each in records)
 
 
 class TableCopy:
-    """`corpus` was read from `source` by `reading`. Make one before the work: it checks `path`."""
+    """`corpus` was read from `source` by `reading`. Make one before the work: it checks `out`."""
 
-    def __init__(
-        self, path: str, overwrite: bool, source: Path, reading: Reading, corpus: Corpus
-    ) -> None:
-        self.path, self.source, self.reading = free_path(path, overwrite), source, reading
+    def __init__(self, out: OutputFile, source: Path, reading: Reading, corpus: Corpus) -> None:
+        self.out, self.path, self.source, self.reading = out, out.path, source, reading
         self.suffix = self.path.suffix.lower()
         if self.suffix not in _SUFFIXES:
-            raise InputError(f"{path} must end in one of: {', '.join(_SUFFIXES)}.")
+            raise InputError(f"{self.path} must end in one of: {', '.join(_SUFFIXES)}.")
         self.records = {
             each.row: {reading.text_field: each.text}
             | ({} if each.title is None else {"title": each.title})
@@ -61,26 +59,36 @@ class TableCopy:
             for own, text in zip(map(self.records.__getitem__, rows), texts, strict=True)
         ]
         try:
-            with writing(self.path) as partial:
+            with self.out.writing() as partial:
                 self._write(partial, records, texts)
         except (TypeError, ValueError, csv.Error) as error:
             reason = first_line(error)
             raise InputError(f"Cannot write {self.path}: {reason}. Try a .jsonl.") from error
 
     def _write(self, file: Path, records: list[dict[Any, Any]], texts: Sequence[str]) -> None:
-        # As objects, so that a gap does not turn a column's integers into floats.
-        table = pd.DataFrame(records, dtype=object)
+        # Tables hold objects, so that a gap does not turn a column's integers into floats.
         if self.suffix == ".txt":
             file.write_text("".join(f"{text}\n" for text in texts), encoding="utf-8")
         elif self.suffix == ".jsonl":
-            write_json_lines(file, records)
+            file.write_text(json_lines(records), encoding="utf-8", errors="backslashreplace")
         elif self.suffix != ".parquet":
             quoting = csv.QUOTE_NONE if self.reading.no_quotes else csv.QUOTE_MINIMAL
             separator = "\t" if self.suffix == ".tsv" else ","
             mark = None if self.reading.no_quotes else '"'
-            table.to_csv(file, sep=separator, index=False, quoting=quoting, quotechar=mark)
+            cells = [{as_cell(name): as_cell(cell) for name, cell in r.items()} for r in records]
+            pd.DataFrame(cells, dtype=object).to_csv(
+                file,
+                sep=separator,
+                header=not self.reading.no_header,
+                index=False,
+                quoting=quoting,
+                quotechar=mark,
+            )
         elif self.source.suffix.lower() == ".parquet":
             types = pyarrow.parquet.read_schema(self.source)
+            at = types.get_field_index(name := find_column(self.reading.text_field, types.names))
+            if pyarrow.types.is_nested(types.field(at).type):  # it held lists of sentences
+                types = types.set(at, pyarrow.field(name, pyarrow.string()))
             pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records, types), file)
         else:
-            table.to_parquet(file, index=False)
+            pd.DataFrame(records, dtype=object).to_parquet(file, index=False)

@@ -1,27 +1,30 @@
 """Records from rows of cells under a header, and those rows from CSV and TSV."""
 
+import ast
 import csv
 import re
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
+from ppl_models.data.headers import Row, filled, find_column, find_header
 from ppl_models.data.options import Reading
 from ppl_models.data.sources import MOST_CHARACTERS, Record, extension, lines, too_large
 from ppl_models.errors import InputError
 
 HEAD = 20  # rows among which the header is
-Row = tuple[str, list[str]]  # its place, and its cells
+
+# What a spreadsheet would run as a formula. We write an apostrophe before it, and read without.
+_FORMULA = re.compile(r"'*\s*(?![-+]?\d[\d.,]*(?:[eE][-+]?\d+)?\s*$)[-=+@]")
+_LIST = re.compile(r"""\[\s*["'].*["']\s*\]""", re.DOTALL)
 
 
-def find_column(wanted: str, columns: Iterable[str]) -> str | None:
-    """The column named `wanted`, or else the only one that differs by case or outer spaces."""
-    alike = [name for name in columns if name.strip().casefold() == wanted.strip().casefold()]
-    if wanted in alike:
-        return wanted
-    return alike[0] if len(alike) == 1 else None
+def as_cell(value: Any) -> Any:
+    """A value for a CSV or TSV file, in a form that a spreadsheet shows and does not run."""
+    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
 
 
 def delimited(path: Path, reading: Reading) -> Iterator[Record]:
@@ -29,61 +32,61 @@ def delimited(path: Path, reading: Reading) -> Iterator[Record]:
 
 
 def table_records(rows: Iterator[Row], reading: Reading) -> Iterator[Record]:
-    header = _header(rows, reading)
-    for place, row in rows:
+    if not (head := list(islice(rows, HEAD))):
+        return
+    header, before = find_header(head, reading)
+    text_column = find_column(reading.text_field, header) or ""
+    for place, row in chain(head[before:], rows):
         if filled(row[len(header) :]):
+            above = "the first rows have" if reading.no_header else "the header has"
             raise InputError(
-                f"{place} has {len(row)} cells, and the header has {len(header)}. "
+                f"{place} has {len(row)} cells, and {above} {len(header)}. "
                 "Put quote marks around a text that holds the separator."
             )
-        cells = row + [""] * (len(header) - len(row))
-        yield Record(place, dict(zip(header, cells, strict=False)))
+        cells: dict[str, Any] = dict(zip(header, chain(row, [""] * len(header)), strict=False))
+        cells[text_column] = _sentences_or_text(cells[text_column])
+        yield Record(place, cells)
 
 
-def _header(rows: Iterator[Row], reading: Reading) -> list[str]:
-    """The first row with the text's column. Any above it must be titles."""
-    above: list[Row] = []
-    for place, row in islice(rows, HEAD):
-        if find_column(reading.text_field, row) is not None:
-            if not all(_is_title(title, row) for _, title in above):
-                break
-            named = [name for name in row if name.strip()]
-            if twice := sorted({name for name in named if named.count(name) > 1}):
-                raise InputError(f'{place} has two columns named "{twice[0]}". Rename one.')
-            # Columns with no name would otherwise take each other's place.
-            return [f"Unnamed: {at}" if name in row[:at] else name for at, name in enumerate(row)]
-        above.append((place, row))
-    if not above:
-        return []
-    place, widest = max(above[:3], key=lambda row: filled(row[1]))
-    advice = "Pass --text-field with one of those."
-    if len(widest) == 1:
-        advice = (
-            "Pass --text-field with that name, or --separator if the cells are separated by "
-            "another character. A header of one column must be the first row."
-        )
-    names = ", ".join(widest)[:300]
-    raise InputError(f'{place} has no column "{reading.text_field}" (it has: {names}). {advice}')
+def _sentences_or_text(cell: str) -> str | list[str]:
+    """pandas writes a list of sentences as Python spells it."""
+    if _LIST.fullmatch(cell):
+        with suppress(ValueError, SyntaxError, MemoryError, RecursionError, TypeError):
+            with warnings.catch_warnings(action="ignore"):  # of backslashes, as in LaTeX
+                items = ast.literal_eval(cell)
+            if isinstance(items, list) and all(isinstance(item, str) for item in items):
+                return items
+    return cell
 
 
-def _is_title(row: list[str], header: list[str]) -> bool:
-    """It has fewer cells and ends sooner. A header with an unnamed index has only the first."""
-    own, other = ([at for at, cell in enumerate(each) if cell.strip()] for each in (row, header))
-    return len(own) < len(other) and own[-1] < other[-1]
-
-
-def filled(cells: list[str]) -> int:
-    return sum(bool(cell.strip()) for cell in cells)
+def _from_cell(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
 
 
 def _separator(path: Path, head: list[str], reading: Reading) -> str:
     """The extension's, unless the header has none of those and does have another."""
     usual = "\t" if extension(path) == ".tsv" else ","
     name = re.compile(rf'(?:^|[,;\t|])[ "]*{re.escape(reading.text_field)}[ "]*(?:[,;\t|]|$)', re.I)
-    header = next((line for line in head if name.search(line)), usual)
+    header = next((line for line in head if name.search(line)), None)
+    if header is None or reading.no_header:
+        return _separator_of_data([line for line in head if line.strip()], usual)
     with suppress(csv.Error):  # one column
         return usual if usual in header else csv.Sniffer().sniff(header[:4096], ",;\t|").delimiter
     return usual
+
+
+def _separator_of_data(head: list[str], usual: str) -> str:
+    """With no header to show it, it is the one that gives every row the same number of cells."""
+
+    def width(separator: str) -> int:
+        with suppress(csv.Error):
+            rows = list(csv.reader(head, delimiter=separator))
+            # The last may be cut off inside a cell.
+            widths = {len(row) for row in rows[: max(2, len(rows) - 1)]}
+            return widths.pop() if len(widths) == 1 else 0
+        return 0
+
+    return next((mark for mark in ("\t", usual, ";", "|", ",") if width(mark) > 1), usual)
 
 
 def _delimited_rows(path: Path, reading: Reading) -> Iterator[Row]:
@@ -108,7 +111,7 @@ def _delimited_rows(path: Path, reading: Reading) -> Iterator[Row]:
     try:
         for row in rows:
             if filled(row):
-                yield f"{path}, line {line}", row
+                yield f"{path}, line {line}", [*map(_from_cell, row)]
             if suspect and rows.line_num > line:
                 # Many TSV files quote nothing, and there two stray marks join the rows between.
                 suspect = False

@@ -3,23 +3,25 @@
 import hashlib
 import json
 import warnings
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, cast
 
 import numpy as np
 
 from ppl_models.data.corpus import Corpus
 from ppl_models.data.document import Document, Encoding, Skip, blocks
-from ppl_models.data.options import Lengths
-from ppl_models.data.pieces import pieces
+from ppl_models.data.lengths import fitted, report_splits
+from ppl_models.data.options import DEFAULT_SPLITTER, Lengths, Splitter
 from ppl_models.data.prepared import StoredDocuments
-from ppl_models.data.sentences import sentence_breaks
 from ppl_models.errors import InputError, counted
 
 
 class Tokenizer:
-    """Wraps a tokenizer of transformers. `context` is the most positions that its decoder takes."""
+    """Wraps a tokenizer of transformers. `context` is the most positions that its decoder takes.
+
+    Unless `chosen_splitter` is set, the first corpus decides it: a prepared one has its own.
+    """
 
     def __init__(self, backend: Any, context: int) -> None:
         if not backend.is_fast or backend.eos_token_id is None:
@@ -27,27 +29,40 @@ class Tokenizer:
                 f"{backend.name_or_path} cannot be a decoder: that takes a causal language model "
                 "whose tokenizer gives offsets and has an end-of-text token."
             )
-        self.backend = backend
-        self.context = context
-        self.end: int = backend.eos_token_id
-        self.start: int = self.end if backend.bos_token_id is None else backend.bos_token_id
-        line_end = backend("\n", add_special_tokens=False).input_ids[-1:]
-        self._after_title = line_end * 2 or [self.start]
+        self.backend, self.context = backend, context
+        self.chosen_splitter: Splitter | None = None
+        self.take_boundaries_of(backend)
+        self._line_end = backend("\n", add_special_tokens=False).input_ids[-1:]
         rules = json.loads(backend.backend_tokenizer.to_str())
         deciding = [rules[key] for key in ("normalizer", "pre_tokenizer", "model", "added_tokens")]
         self.fingerprint = hashlib.sha256(json.dumps(deciding, sort_keys=True).encode()).hexdigest()
-        # A text of more characters cannot fit, so it is skipped without being tokenised.
+        # A text of more characters cannot fit, so it is not tokenised whole.
         self._most_characters = context * max(map(len, backend.get_vocab()))
 
+    def take_boundaries_of(self, other: Any) -> None:
+        """Begin and end documents with the same tokens as this tokenizer of transformers does."""
+        self.backend.bos_token, self.backend.eos_token = other.bos_token, other.eos_token
+        self.end: int = other.eos_token_id
+        self.start: int = self.end if other.bos_token_id is None else other.bos_token_id
+
+    @property
+    def splitter(self) -> Splitter:
+        return self.chosen_splitter or DEFAULT_SPLITTER
+
+    @property
+    def key(self) -> tuple[str, Splitter]:
+        """All that a document's encoding depends on."""
+        return self.fingerprint, self.splitter
+
     def encoding(self, document: Document) -> Encoding:
-        if self.fingerprint not in document.encodings:
+        if self.key not in document.encodings:
             self._encode([document])
-        return document.encodings[self.fingerprint]
+        return document.encodings[self.key]
 
     def prompt(self, document: Document, titled: bool) -> np.ndarray:
         """What is given before the text: start-of-text, then any title and a blank line."""
-        title = [*self.encoding(document).title, *self._after_title] if titled else []
-        return np.array([self.start, *title])
+        after = self._line_end * 2 or [self.start]
+        return np.array([self.start, *([*self.encoding(document).title, *after] if titled else [])])
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.backend.decode(
@@ -55,38 +70,40 @@ class Tokenizer:
         )
 
     def fitting(self, corpus: Corpus, *, titles: bool, lengths: Lengths | None = None) -> Corpus:
-        """The documents that fit the decoder and `lengths`. The others join `skipped`."""
-        if not self._has_stored(corpus):  # new tokens are kept in memory, with their documents
-            corpus = Corpus._of(iter(corpus), corpus.skipped)
-        lengths = lengths or Lengths.parse({})
-        if lengths.split_long:
-            split = [*self.sift(corpus, titles, lengths)]
-            skips = corpus.skipped + [each for each in split if isinstance(each, Skip)]
-            return Corpus._of((each for each in split if isinstance(each, Document)), skips)
-        kept, skipped = [], list(corpus.skipped)
-        for at, item in enumerate(self.sift(corpus, titles, lengths)):
-            if isinstance(item, Skip):
-                skipped.append(item)
-            else:
-                kept.append(at)
-        return corpus._take(kept, skipped)
+        """The documents and pieces that fit the decoder and `lengths`. Others join `skipped`."""
+        self.chosen_splitter = self.chosen_splitter or corpus.origin.splitter or DEFAULT_SPLITTER
+        skipped, lengths = list(corpus.skipped), lengths or Lengths.parse({})
+        on_disk = self._has_stored(corpus)  # otherwise new tokens are kept with their documents
+        kept: list[Any] = []  # the places of documents that stay on disk, or else documents
+        for at, results in enumerate(self.sift(corpus, titles, lengths)):
+            skipped += [each for each in results if isinstance(each, Skip)]
+            documents = [each for each in results if isinstance(each, Document)]
+            if on_disk and len(results) > 1:  # pieces are not in the file
+                on_disk, kept = False, list(corpus._take(kept))
+            kept += [at] * len(documents) if on_disk else documents
+        return corpus._take(kept, skipped) if on_disk else Corpus._of(kept, skipped)
 
     def sift(
         self, items: Iterable[Document | Skip], titles: bool, lengths: Lengths
-    ) -> Iterator[Document | Skip]:
-        """Each document with its encoding, or in its place the reason why it does not fit."""
-        altered, foreign = 0, False
+    ) -> Iterator[list[Document | Skip]]:
+        """For each item: it or its pieces with their encodings, or why they do not fit."""
+        altered, foreign, splits, measure = 0, False, [], _Measure(self, titles)
         for block in blocks(items):  # the backend's offsets take much memory
-            documents = (d for d in block if isinstance(d, Document) and not self._huge(d))
-            if new := [d for d in documents if self.fingerprint not in d.encodings]:
-                foreign |= any(document.encodings for document in new)
+            documents = (d for d in block if isinstance(d, Document) and not self.is_huge(d))
+            if new := [d for d in documents if self.key not in d.encodings]:
+                foreign |= any(document.origin.splitter for document in new)
                 altered += self._encode(new)
-            for item in self._split(block, titles, lengths) if lengths.split_long else block:
-                reason = isinstance(item, Document) and self._reason_to_skip(item, titles, lengths)
-                yield Skip(item.row, reason) if reason else item
+            for item in block:
+                results: list[Document | Skip]
+                results = [item] if isinstance(item, Skip) else [*fitted(item, measure, lengths)]
+                splits += [len(results)] * (len(results) > 1)
+                yield results
+        report_splits(splits)
         if foreign:
             warnings.warn(
-                "The corpus has another tokenizer's tokens: tokenising it again.", stacklevel=3
+                "The corpus was prepared with another tokenizer or sentence splitter than the "
+                "model's, so it is tokenised again.",
+                stacklevel=3,
             )
         if altered:
             warnings.warn(
@@ -100,41 +117,18 @@ class Tokenizer:
             return cast(StoredDocuments, corpus.documents).token_counts
         return np.array([len(self.encoding(document).tokens) for document in corpus], dtype=int)
 
-    def _has_stored(self, corpus: Corpus) -> bool:
-        stored = corpus.documents
-        return isinstance(stored, StoredDocuments) and stored.tokenizer == self.fingerprint
-
-    def _huge(self, document: Document) -> bool:
+    def is_huge(self, document: Document) -> bool:
         return len(document.text) > self._most_characters
 
-    def _split(
-        self, items: Iterable[Document | Skip], titles: bool, lengths: Lengths
-    ) -> Iterator[Document | Skip]:
-        def too_long(document: Document) -> bool:
-            most = lengths.max_tokens or self.context
-            return self._overflows(document, titles) or len(self.encoding(document).tokens) > most
-
-        for item in items:
-            is_long = isinstance(item, Document) and too_long(item)
-            yield from pieces(cast(Document, item), too_long) if is_long else [item]
-
-    def _overflows(self, document: Document, titles: bool) -> bool:
-        if self._huge(document):
+    def overflows(self, document: Document, titles: bool) -> bool:
+        if self.is_huge(document):
             return True
         # Markers count for a model without them too, so that all models keep the same documents.
         tokens, _, breaks, _ = self.encoding(document)
         return len(self.prompt(document, titles)) + len(tokens) + len(breaks) > self.context
 
-    def _reason_to_skip(self, document: Document, titles: bool, lengths: Lengths) -> str | None:
-        too_long = f"too long for the decoder's {self.context:,} positions"
-        if self._huge(document):
-            return too_long
-        tokens = self.encoding(document).tokens
-        if reason := lengths.reason_to_skip(len(tokens)):
-            return reason
-        if self.end in tokens:
-            return "beyond what the tokenizer can spell"
-        return too_long if self._overflows(document, titles) else None
+    def _has_stored(self, corpus: Corpus) -> bool:
+        return isinstance(corpus.documents, StoredDocuments) and corpus.documents.key == self.key
 
     def _encode(self, documents: Sequence[Document]) -> int:
         """Give each document its encoding. Returns how many do not decode to their text."""
@@ -146,27 +140,43 @@ class Tokenizer:
             documents, texts.input_ids, texts.offset_mapping, titles.input_ids, strict=True
         ):
             # A sentence takes every token that starts inside it, and has at least one.
-            text_breaks = np.array(sentence_breaks(document.text), dtype=np.int32)
+            text_breaks = np.array(document.sentence_breaks(self.splitter), dtype=np.int32)
             token_breaks = np.searchsorted([start for start, _ in offsets], text_breaks)
             usable = (np.diff(token_breaks, prepend=0) > 0) & (token_breaks < len(tokens))
             arrays = (tokens, title, token_breaks[usable], text_breaks[usable])
-            document.encodings[self.fingerprint] = Encoding(
+            document.encodings[self.key] = Encoding(
                 *(np.asarray(array, dtype=np.int32) for array in arrays)
             )
             altered += self.decode(tokens).strip() != document.text
         return altered
 
 
-def report_skipped(corpus: Corpus) -> None:
-    report_skips(len(corpus), corpus.skipped)
+@dataclass(frozen=True)
+class _Measure:
+    """A tokenizer's view of documents, for a model that reads their `titles` or does not."""
 
+    tokenizer: Tokenizer
+    titles: bool
 
-def report_skips(kept: int, skipped: Sequence[Skip]) -> None:
-    """Warn of the documents that were left out. It is an error if that is all of them."""
-    counts = Counter(skip.reason for skip in skipped)
-    reasons = "; ".join(f"{count:,} {reason}" for reason, count in counts.items())
-    if not kept:
-        raise InputError(f"There is no document to use{f' (skipped: {reasons})' * bool(reasons)}.")
-    if reasons:
-        total = counted(kept + len(skipped), "document")
-        warnings.warn(f"Skipped {len(skipped):,} of {total}: {reasons}.", stacklevel=4)
+    @property
+    def splitter(self) -> Splitter:
+        return self.tokenizer.splitter
+
+    def token_count(self, document: Document) -> int:
+        return len(self.tokenizer.encoding(document).tokens)
+
+    def overflows(self, document: Document) -> bool:
+        return self.tokenizer.overflows(document, self.titles)
+
+    def can_split(self, document: Document) -> bool:
+        """Every piece has the title, which must leave it room."""
+        prompt = self.tokenizer.prompt(Document("", document.title), self.titles)
+        return len(prompt) <= 0.9 * self.tokenizer.context
+
+    def reason_to_skip(self, document: Document) -> str | None:
+        if self.overflows(document):
+            cause = "too long" if self.can_split(document) else "with a title too long"
+            return f"{cause} for the decoder's {self.tokenizer.context:,} positions"
+        tokens = self.tokenizer.encoding(document).tokens
+        is_spelled = len(tokens) and self.tokenizer.end not in tokens
+        return None if is_spelled else "beyond what the tokenizer can spell"

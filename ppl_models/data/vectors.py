@@ -16,6 +16,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from ppl_models.data.matrices import StoredMatrix, find_matrices
 from ppl_models.data.rows import Rows
 from ppl_models.errors import InputError, counted
+from ppl_models.seeding import sample_places
 
 _POOL_NUMBERS = 2**24  # that are shuffled together: 64 MB
 _POOL_BLOCKS = 512  # runs of neighbouring rows in a pool, each from anywhere in the file
@@ -74,12 +75,32 @@ class Vectors:
     def head(self, n: int) -> Self:
         return self[:n]
 
+    def sample(self, n: int, seed: int) -> "Vectors":
+        """Up to `n` rows at random, in their order."""
+        if n >= len(self):
+            return self
+        rows = self.rows(sample_places(len(self), n, seed))
+        return Vectors(rows.x, rows.condition)
+
     @property
-    def fingerprint(self) -> str:
-        """SHA-256 of the size and of 1,024 rows, so that a large file need not be read."""
-        rows, digest = self.rows(self.spread(1024)), hashlib.sha256(str(len(self)).encode())
-        for part in (rows.x, rows.condition):
-            digest.update(b"" if part is None else part.numpy().tobytes())
+    def source_count(self) -> int:
+        return len(self)
+
+    @property
+    def files(self) -> set[Path]:
+        """All that the rows are read from."""
+        return {each.path for each in (self._x, self._condition) if isinstance(each, StoredMatrix)}
+
+    def fingerprint(self, most: int | None = None) -> str:
+        """SHA-256 of all rows, or of `most` evenly spaced ones. A row with NaN is an error."""
+        digest = hashlib.sha256(str(len(self)).encode())
+        size = max(1, _POOL_NUMBERS // (self.dim + self.condition_dim))
+        blocks = (
+            map(Vectors.rows, self.parts(size)) if most is None else [self.rows(self.spread(most))]
+        )
+        for rows in blocks:
+            for part in (rows.x, rows.condition):
+                digest.update(b"" if part is None else part.numpy().tobytes())
         return digest.hexdigest()
 
     def __getitem__(self, index: slice) -> Self:

@@ -9,9 +9,10 @@ from typing import Any
 import openpyxl
 from openpyxl.utils.escape import unescape
 
+from ppl_models.data.headers import Row, filled, find_column
 from ppl_models.data.options import Reading
 from ppl_models.data.sources import MOST_CHARACTERS, Record, opened, too_large
-from ppl_models.data.tables import HEAD, Row, filled, find_column, table_records
+from ppl_models.data.tables import HEAD, table_records
 from ppl_models.errors import InputError
 
 MOST_WORKBOOK_BYTES = 500_000_000  # unpacked. Its strings are all in memory at once
@@ -31,7 +32,7 @@ def workbook(path: Path, reading: Reading) -> Iterator[Record]:
         )
         sheets = {sheet.title: (sheet, typed[sheet.title]) for sheet in results.worksheets}
         rows = _sheet_rows(path, *_sheet(path, sheets, reading))
-        for place, cells in table_records(rows, reading):
+        for place, cells, _ in table_records(rows, reading):
             yield Record(place, {k: "" if isinstance(v, _Fault) else v for k, v in cells.items()})
 
 
@@ -47,12 +48,12 @@ def _sheet(path: Path, sheets: dict[str, Any], reading: Reading) -> Any:
     fitting = [
         name
         for name, head in heads.items()
-        if any(find_column(reading.text_field, row) for _, row in head)
+        if any(reading.no_header or find_column(reading.text_field, row) for _, row in head)
     ]
     if len(fitting) > 1:
+        what = "data" if reading.no_header else f'the column "{reading.text_field}"'
         raise InputError(
-            f'{path} has the column "{reading.text_field}" in the sheets {", ".join(fitting)}. '
-            "Pass --sheet with one of those."
+            f"{path} has {what} in the sheets {', '.join(fitting)}. Pass --sheet with one of those."
         )
     return sheets[next(chain(fitting, filter(heads.get, heads), heads))]
 

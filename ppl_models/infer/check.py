@@ -28,6 +28,7 @@ from ppl_models.infer.mode import in_mode, own_parameters
 from ppl_models.infer.smc import require_sequential
 from ppl_models.infer.terms import closed_forms
 from ppl_models.infer.traces import Guide, Sites, latents_of, no_guide, run_sites, values_of
+from ppl_models.models.parameters import follow
 from ppl_models.seeding import seeded
 
 
@@ -125,6 +126,7 @@ def _undisturbed(model: Any, guide: Guide, batch: Any) -> Iterator[None]:
     """A fixed stream of its own, and running statistics put back afterwards."""
     if not hasattr(batch, "device"):
         raise InputError("This takes a batch, not documents. Make one with model.collate.")
+    follow(model, guide)
     modules = nn.ModuleList(each for each in (model, guide) if isinstance(each, nn.Module))
     buffers = [(buffer, buffer.clone()) for buffer in modules.buffers()]
     with (
@@ -132,7 +134,7 @@ def _undisturbed(model: Any, guide: Guide, batch: Any) -> Iterator[None]:
         pyro.validation_enabled(False),  # so that a fault is there to be seen, and named
         torch.enable_grad(),
         own_parameters(*modules),
-        torch.backends.cudnn.flags(enabled=False),  # its RNNs round to TF32, by the batch's shape
+        _without_cudnn(),
     ):
         try:
             yield
@@ -140,6 +142,16 @@ def _undisturbed(model: Any, guide: Guide, batch: Any) -> Iterator[None]:
             for buffer, before in buffers:
                 if not torch.equal(buffer, before):
                     buffer.copy_(before)
+
+
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """Its RNNs round to TF32, by the batch's shape. `cudnn.flags` fails under `fp32_precision`."""
+    before, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = before
 
 
 @contextmanager

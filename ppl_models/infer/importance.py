@@ -1,7 +1,7 @@
 """log p(x) by importance sampling (eq. 21), for each document."""
 
 from collections import defaultdict
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from pyro.infer.importance import vectorized_importance_weights
@@ -23,7 +23,7 @@ class Draws(NamedTuple):
 def importance_weights(model: Any, guide: Guide, batch: Any, particles: int, chunk: int) -> Draws:
     """Draw `chunk` particles at a time. Of each, only its weight is kept."""
     log_weights = []
-    kl: dict[str, Tensor] = defaultdict(lambda: torch.zeros(len(batch), dtype=torch.float64))
+    kl: dict[str, Any] = defaultdict(float)
     for done in range(0, particles, chunk):
         shape = (min(chunk, particles - done), len(batch))
         # The weights that Pyro returns are summed over documents, so take them from the traces.
@@ -34,7 +34,7 @@ def importance_weights(model: Any, guide: Guide, batch: Any, particles: int, chu
             sum(_exact(site["log_prob"], shape) for site in sample_sites(trace).values())
             for trace in (model_trace, guide_trace)
         )
-        log_weights.append(torch.as_tensor(log_p - log_q))
+        log_weights.append(cast(Tensor, log_p - log_q))
         for name, term in elbo_terms(model_trace, guide_trace).kl.items():
             kl[name] += _exact(term, shape).sum(0) / particles
     return Draws(torch.cat(log_weights), dict(kl))

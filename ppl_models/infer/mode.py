@@ -2,10 +2,14 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 import pyro
 from pyro.poutine.runtime import _DIM_ALLOCATOR
 from torch import nn
+
+from ppl_models.models.parameters import follow
+from ppl_models.seeding import seeded
 
 
 def own_parameters(*callables: object) -> AbstractContextManager[object]:
@@ -44,6 +48,14 @@ def in_mode(*callables: object, training: bool) -> Iterator[None]:
     finally:
         for part, was_training in before:
             part.training = was_training
+
+
+@contextmanager
+def evaluating(model: Any, guide: Any, seed: int | None) -> Iterator[None]:
+    """The pair in evaluation mode and on one device, drawing from `seed`."""
+    follow(model, guide)
+    with in_mode(model, guide, training=False), seeded(seed, model.device):
+        yield
 
 
 @contextmanager

@@ -42,7 +42,10 @@ def health(model: GMVAE, guide: Guide, batches: Iterable[Rows]) -> Health:
 
     Components that are all alike would each have a fair share of the summed responsibility.
     """
-    count, error, total, squares, owned = 0, *[torch.zeros(()).double()] * 4
+    count, error, total, squares, owned = (
+        0,
+        *[torch.zeros((), dtype=torch.float64, device="cpu")] * 4,
+    )
     for batch in batches:
         x = exactly(batch.x)
         error = error + (x - exactly(reconstruct(model, guide, batch, "sample"))).square().sum()

@@ -47,7 +47,9 @@ def smc(
         lowest = torch.minimum(lowest, size)
         due = (size < threshold * particles) & mask[:, i + 1 :].any(1)
         if due.any():
-            ancestors = torch.where(due, _systematic(log_weights), torch.arange(particles)[:, None])
+            ancestors = torch.where(
+                due, _systematic(log_weights), torch.arange(particles, device="cpu")[:, None]
+            )
             # The survivors all get the mean weight, so that it goes on estimating p(x).
             log_weights = torch.where(due, log_mean(log_weights), log_weights)
             share = share.gather(0, ancestors)
@@ -98,6 +100,7 @@ def _sentence_log_prob(model: Sites, i: int, caches: dict[int, Any]) -> Tensor:
 def _systematic(log_weights: Tensor) -> Tensor:
     """Ancestors, [particles, documents]. Each has its expected number of children, to within 1."""
     particles, documents = log_weights.shape
-    points = (torch.arange(particles) + torch.rand(documents, 1, dtype=torch.float64)) / particles
+    offsets = torch.rand(documents, 1, dtype=torch.float64, device="cpu")
+    points = (torch.arange(particles, device="cpu") + offsets) / particles
     edges = log_weights.softmax(0).cumsum(0).T.contiguous()
     return torch.searchsorted(edges, points, right=True).clamp(max=particles - 1).T

@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 from pyro.ops.stats import fit_generalized_pareto
 from torch import Tensor
 
@@ -29,7 +30,8 @@ def pareto_k(log_weights: Tensor) -> Tensor:
             if top[0] - top[-1] > _FLAT and top.isfinite().all():
                 weights = (top - top[0]).clamp(min=-300).exp()
                 excess = (weights[:-1] - weights[-1]).clamp(min=1e-200)
-                shapes[d] = fit_generalized_pareto(excess)[0]
+                with torch.device(excess.device):  # Pyro makes its grid on the default one
+                    shapes[d] = fit_generalized_pareto(excess)[0]
     return shapes
 
 

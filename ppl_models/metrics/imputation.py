@@ -7,12 +7,15 @@ from typing import Any
 import numpy as np
 from sacrebleu.metrics import BLEU
 
+from ppl_models.metrics.texygen import UNSPACED_CHARACTER
+
 _ORDERS = range(1, 5)
 _SENTENCE_BLEU = BLEU(effective_order=True)  # for its counts alone, which that does not change
 
 
 def bleu_counts(candidate: str, reference: str) -> list[int]:
     """The two lengths, the matches of each order, and the candidate's n-grams of each order."""
+    candidate, reference = (UNSPACED_CHARACTER.sub(r" \g<0> ", e) for e in (candidate, reference))
     score = _SENTENCE_BLEU.sentence_score(candidate, [reference])
     return [score.sys_len, score.ref_len, *score.counts, *score.totals]
 

@@ -16,7 +16,15 @@ from ppl_models.errors import InputError
 
 _LONGEST = 4
 _EPSILON = 0.1  # stands for no matches, in smoothing method 1
-_WORD = regex.compile(r"\w+|[^\w\s]")  # unlike `re`, its \w has the marks that some scripts need
+# In these scripts, which put no spaces between words, each character counts as a word.
+_UNSPACED = "".join(
+    rf"\p{{scx={name}}}" for name in ("Han", "Hira", "Kana", "Thai", "Laoo", "Khmr", "Mymr", "Tibt")
+)
+UNSPACED_CHARACTER = regex.compile(rf"[[{_UNSPACED}]&&\p{{L}}]\p{{M}}*", regex.V1)
+# Unlike that of `re`, this \w has the marks that some scripts need.
+_WORD = regex.compile(
+    rf"{UNSPACED_CHARACTER.pattern}|[\w--[[{_UNSPACED}]&&\p{{L}}]]+|[^\w\s]", regex.V1
+)
 
 
 def bleu(candidates: Texts, references: Texts) -> dict[str, float | None]:

@@ -115,6 +115,8 @@ class GMVAE(nn.Module):
             if rows.condition is not None:
                 self.standard_condition.start_from(rows.condition)
             x = self.standard(rows.x)
+            self.decoder.clear()
+            self.mixture.clear()
             W, variance = fit_pca(x, self.z_dim)
             self.linear.weight.copy_(W)
             if self.sizes.noise_variance is None:
@@ -145,7 +147,7 @@ class GMVAE(nn.Module):
             raise InputError(f"This GMVAE is for vectors of {ours}. These have {theirs}.")
 
     def fitting(self, vectors: Any, lengths: Lengths | None = None) -> Vectors:
-        if lengths is not None and any(lengths.model_dump().values()):
+        if lengths is not None and any(lengths.model_dump(exclude={"skip_long"}).values()):
             raise InputError("Vectors have no tokens, so they take no limits on their length.")
         return self.keep(vectors)
 

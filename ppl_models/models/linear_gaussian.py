@@ -32,6 +32,11 @@ class _Options(Settings):
     seed: int
 
 
+def _eye(size: int) -> Tensor:
+    """Exact answers are in float64, and so on the CPU, since MPS has none."""
+    return torch.eye(size, dtype=torch.float64, device="cpu")
+
+
 class LinearGaussian(nn.Module):
     """z_t ~ N(0, I); z_i ~ N(A z_{i-1} + B z_t, 0.5^2 I); x_i ~ N(C z_i, noise^2 I).
 
@@ -62,8 +67,11 @@ class LinearGaussian(nn.Module):
         ranges = {"A": (0.9, 0.6), "B": (0.3, 0.6), "C": (4.0, 0.3) if dense else (1.0, 1.5)}
         with seeded(options.seed, torch.device("cpu")):
             for name, (first, last) in ranges.items():
-                turn = torch.linalg.qr(torch.randn(dim, dim)).Q if dense else torch.eye(dim)
-                self.register_buffer(name, torch.linspace(first, last, dim)[:, None] * turn)
+                # In float32 on the CPU, so that one seed gives one model everywhere.
+                noises = torch.randn(dim, dim, dtype=torch.float32, device="cpu")
+                turn = torch.linalg.qr(noises).Q if dense else _eye(dim)
+                sizes = torch.linspace(first, last, dim)[:, None]
+                self.register_buffer(name, sizes * turn.to(sizes))
 
     def forward(self, batch: VectorBatch) -> None:
         """p(z_t) prod_i p(z_i | z_{i-1}, z_t) p(x_i | z_i)"""
@@ -96,7 +104,7 @@ class LinearGaussian(nn.Module):
         scores = []
         for x in self.keep(documents):
             prior, reading = self._joint(len(x))
-            covariance = reading @ prior @ reading.T + self.noise**2 * torch.eye(x.numel()).double()
+            covariance = reading @ prior @ reading.T + self.noise**2 * _eye(x.numel())
             marginal = MultivariateNormal(covariance.new_zeros(x.numel()), covariance)
             scores.append(marginal.log_prob(x.flatten().to(covariance)))
         return torch.stack(scores)
@@ -112,12 +120,12 @@ class LinearGaussian(nn.Module):
     def _joint(self, n: int) -> tuple[Tensor, Tensor]:
         """The covariance of u = (z_t, z_1, ..., z_n), and the matrix that takes u to E[x | u]."""
         A, B, C = (each.cpu().double().contiguous() for each in (self.A, self.B, self.C))
-        identity, dim = torch.eye(n + 1).double(), self.local_dim
-        previous, first = torch.zeros(2, n + 1, n + 1).double()
+        identity, dim = _eye(n + 1), self.local_dim
+        previous, first = identity.new_zeros(2, n + 1, n + 1)
         previous[2:, 1:-1], first[1:, 0] = identity[2:, 2:], 1
-        scales = torch.tensor([1.0] * dim + [_STEP_SCALE] * n * dim).double()
+        scales = identity.new_tensor([1.0] * dim + [_STEP_SCALE] * n * dim)
         slopes = torch.kron(previous, A) + torch.kron(first, B)  # u = slopes u + scales * noise
-        root = torch.linalg.solve(torch.eye(len(scales)) - slopes, scales.diag())
+        root = torch.linalg.solve(_eye(len(scales)) - slopes, scales.diag())
         return root @ root.T, torch.kron(identity[1:], C)
 
     @property

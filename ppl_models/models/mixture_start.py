@@ -17,7 +17,9 @@ def start_mixture(z: Tensor, scale: Tensor, lengths: Tensor, components: int) ->
     from sklearn.cluster import KMeans  # slow to import, and loading a run does not need it
 
     z = z[:: -(-len(z) // _MOST_ROWS)]
-    means = KMeans(min(components, len(z)), n_init=3, random_state=int(torch.randint(2**31, [])))
+    means = KMeans(
+        min(components, len(z)), n_init=3, random_state=int(torch.randint(2**31, [], device="cpu"))
+    )
     with warnings.catch_warnings(action="ignore"):  # too few distinct points leave some empty
         labels = torch.as_tensor(means.fit_predict((z * lengths).cpu().numpy())).to(z.device)
     members = torch.nn.functional.one_hot(labels.long(), components).T.to(z)

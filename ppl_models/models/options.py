@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
+from ppl_models.data.options import Splitter
 from ppl_models.settings import Settings
 
 DEFAULT_BERT = "google-bert/bert-base-uncased"
@@ -22,7 +23,15 @@ Name = Annotated[
 ]
 
 
-class DecoderOptions(Settings):
+class Splitting(Settings):
+    splitter: Splitter | None = Field(
+        None,
+        description="of sentences: sentencex, punkt, or lines for one a line; if not set, "
+        "sentencex, or that of a prepared corpus",
+    )
+
+
+class DecoderOptions(Splitting):
     decoder: Name = Field(DEFAULT_DECODER, description="a causal model's hub name or folder")
     preset: Literal["topics", "paper"] = Field(
         "topics", description="or paper: the paper's networks, trained in one stage"
@@ -55,7 +64,7 @@ class OptimusOptions(DecoderOptions):
     global_dim: int = Field(32, ge=1, description="dimensions of z")
 
 
-class LSTMOptions(Settings):
+class LSTMOptions(Splitting):
     decoder: Name = Field(DEFAULT_DECODER, description="for its tokenizer alone")
     preset: Literal["paper"] = Field("paper", description=_ONE_PRESET)
     dropout: float = Field(0.0, ge=0, lt=1, description="in the decoder, while it trains")

@@ -1,6 +1,7 @@
 """Show a module's parameters to Pyro without meeting another module's in its global store."""
 
 from collections import Counter
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import pyro
@@ -9,6 +10,13 @@ from torch import nn
 
 _names: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
 _instances: Counter[str] = Counter()
+
+
+def follow(model: Any, guide: Any) -> None:
+    """Move a guide to its model's device, which `model.cuda()` alone does not."""
+    weight = next(guide.parameters(), None) if isinstance(guide, nn.Module) else None
+    if weight is not None and weight.device != getattr(model, "device", weight.device):
+        guide.to(model.device)
 
 
 def register(module: nn.Module) -> None:

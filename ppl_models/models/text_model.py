@@ -13,17 +13,16 @@ from torch import Tensor, nn
 from ppl_models.data.batch import Batch, collate, marked, shuffled_groups
 from ppl_models.data.corpus import Corpus, Texts, as_corpus, listed
 from ppl_models.data.document import Document, normalise
+from ppl_models.data.lengths import report_skipped
 from ppl_models.data.options import Lengths
-from ppl_models.data.tokenizer import report_skipped
 from ppl_models.distributions.tokens import Tokens
 from ppl_models.errors import InputError, counted
-from ppl_models.models.options import DecoderOptions
+from ppl_models.models.options import DecoderOptions, Splitting
 from ppl_models.nets.causal_lm import CausalLM
 from ppl_models.nets.counts import CountDecoder
 from ppl_models.nets.decoding import Decoding
 from ppl_models.nets.options import Sampling
 from ppl_models.nets.writing import Plans, Script, write
-from ppl_models.settings import Settings
 
 Title = str | Sequence[str] | None
 
@@ -44,10 +43,11 @@ class TextModel(nn.Module):
     kind: ClassVar[str]  # its MODEL on the command line
 
     def __init__(
-        self, decoder: Decoding, options: Settings, conditional: bool | None = None
+        self, decoder: Decoding, options: Splitting, conditional: bool | None = None
     ) -> None:
         super().__init__()
         self.decoder = decoder
+        decoder.tokenizer.chosen_splitter = options.splitter
         self._stand_in: CountDecoder | None = None
         self.conditional = bool(conditional)
         self.options: dict[str, Any] = options.model_dump()
@@ -69,11 +69,11 @@ class TextModel(nn.Module):
         kept = self.keep(corpus)
         return (self.collate(group) for group in self.epoch(kept, size, seed))
 
-    def keep(self, corpus: Texts, **lengths: int) -> Corpus:
-        """The documents that this model can take. It warns of the others.
+    def keep(self, corpus: Texts, **lengths: Any) -> Corpus:
+        """The documents as this model takes them. It warns of any that are split or left out.
 
-        `min_tokens` and `max_tokens` narrow them further. With `split_long`, one that is too long
-        is split between sentences.
+        One that is too long for the decoder is split, or with `skip_long` left out. `min_tokens`
+        and `max_tokens` leave out others. With `split_long`, one over `max_tokens` is split.
         """
         kept = self.fitting(corpus, Lengths.parse(lengths))
         report_skipped(kept)
@@ -97,9 +97,15 @@ class TextModel(nn.Module):
     def collate(self, documents: Any) -> Batch:
         """One batch of these texts or documents."""
         read = listed(documents, "texts")
+        tokenizer = self.decoder.tokenizer
         if not (read and all(isinstance(each, Document) for each in read)):
             read = list(self.keep(read))
-        return collate(read, self.decoder.tokenizer, self._marker, self.device)
+        elif any(each.text and tokenizer.overflows(each, self.conditional) for each in read):
+            raise InputError(
+                f"A text does not fit the decoder's {tokenizer.context:,} positions. "
+                "model.keep(corpus) splits such texts."
+            )
+        return collate(read, tokenizer, self._marker, self.device)
 
     def sentence_count(self, document: Document) -> int:
         return len(self.decoder.tokenizer.encoding(document).token_breaks) + 1

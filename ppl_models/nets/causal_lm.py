@@ -1,5 +1,7 @@
 """Any causal model of transformers, as three steps: embed, run the body, apply the head."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -7,10 +9,11 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 from transformers.cache_utils import LinearAttentionCacheLayerMixin
 
-from ppl_models.errors import InputError
+from ppl_models.errors import InputError, first_line
+from ppl_models.nets.checkpoints import context_length
 from ppl_models.nets.cross_entropy import Added, capped, target_log_probs
 from ppl_models.nets.precision import autocast
-from ppl_models.nets.pretrained import Pretrained, Source, context_length
+from ppl_models.nets.pretrained import Pretrained, Source
 
 
 class CausalLM(Pretrained):
@@ -23,7 +26,9 @@ class CausalLM(Pretrained):
         # What some architectures do to the head's output: Cohere and Granite scale, Gemma caps.
         self.scale = (getattr(config, "logit_scale", 1) or 1) / getattr(config, "logits_scaling", 1)
         self.cap = getattr(config, "final_logit_softcapping", None)
-        self._probe()
+        with self._probing():
+            self._probe()
+        self.require_all_weights()
 
     @property
     def embedding(self) -> nn.Embedding:
@@ -72,10 +77,28 @@ class CausalLM(Pretrained):
             output = self.network(inputs_embeds=inputs, **options)
         return taken[0].to(inputs.dtype), output
 
-    @torch.no_grad()
+    def require_free_inputs(self) -> None:
+        """Refuse a network that takes only its own embeddings, to which no plan can be added."""
+        with self._probing("it does not take embeddings with a latent added to them"):
+            inputs = self.embedding(torch.tensor([[1, 2]]) % self.vocabulary)
+            self.states(inputs + 0.01)
+
+    @contextmanager
+    def _probing(self, fault: str = "it fails on a few tokens") -> Iterator[None]:
+        self.eval()
+        try:
+            with torch.no_grad():
+                yield
+        except InputError:
+            raise
+        except (RuntimeError, ValueError, TypeError, IndexError, AttributeError) as error:
+            cause = f"{fault} ({first_line(error)})"
+            raise InputError(f"{self.source} cannot be this model's decoder: {cause}.") from error
+        finally:
+            self.train()
+
     def _probe(self) -> None:
         """Refuse a network that would give wrong numbers with no error, such as BERT."""
-        self.eval()
         tokens = torch.tensor([[1, 2, 0], [1, 2, 3]]) % self.vocabulary
         own = self.network(input_ids=tokens, use_cache=False).logits
         inputs = self.embedding(tokens)
@@ -85,7 +108,6 @@ class CausalLM(Pretrained):
             "its logits are not those of its output layer": (self.logits(self.states(inputs)), own),
             "it does not continue from a cache": (self.logits(stepped), own[:, 2:]),
         }
-        self.train()
         for fault, (one, other) in pairs.items():
             if (one - other).abs().max() > 1e-4 * own.abs().max():
                 raise InputError(f"{self.source} cannot be a decoder: {fault}.")

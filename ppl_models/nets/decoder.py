@@ -18,6 +18,7 @@ class Planning(nn.Module):
 
     def __init__(self, lm: CausalLM, plan_dim: int, marker_like: Tensor) -> None:
         super().__init__()
+        lm.require_free_inputs()
         self.marker_embedding = nn.Parameter(marker_like)
         self.marker_logit = nn.Linear(lm.output_width, 1)
         self.to_input = nn.Linear(plan_dim, lm.input_width, bias=False)

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from ppl_models.data.tokenizer import Tokenizer
+from ppl_models.nets.checkpoints import context_length
 from ppl_models.nets.cross_entropy import target_log_probs
 from ppl_models.nets.decoding import Decoding, Given, count_before, select
 from ppl_models.nets.masks import spread
 from ppl_models.nets.precision import autocast
-from ppl_models.nets.pretrained import Described, context_length
+from ppl_models.nets.pretrained import Described
 from ppl_models.nets.recurrent import LSTM
 
 

@@ -7,8 +7,9 @@ from torch import Tensor, nn
 from transformers import AutoModelForMaskedLM
 
 from ppl_models.errors import InputError
+from ppl_models.nets.checkpoints import context_length
 from ppl_models.nets.precision import autocast
-from ppl_models.nets.pretrained import Pretrained, Source, context_length
+from ppl_models.nets.pretrained import Pretrained, Source
 
 # Where an attention block ends, after its residual: in BERT and RoBERTa, and in DistilBERT.
 _AFTER_ATTENTION = ("attention.output.LayerNorm", "sa_layer_norm")
@@ -17,6 +18,8 @@ _AFTER_ATTENTION = ("attention.output.LayerNorm", "sa_layer_norm")
 class MaskedLM(Pretrained):
     def __init__(self, source: Source, dropout: float) -> None:
         super().__init__(source, AutoModelForMaskedLM, dropout)
+        self.require_all_weights()
+        self.check_vocabulary(special=True)
         config = self.network.config
         self.width: int = config.hidden_size
         # RoBERTa's positions start after its padding id.

@@ -23,6 +23,7 @@ class MemoryDecoder(Decoding):
 
     def __init__(self, lm: CausalLM, dim: int) -> None:
         super().__init__(Tokenizer(lm.tokenizer, lm.context), lm.vocabulary, has_markers=False)
+        lm.require_free_inputs()
         self.lm = lm
         own = self._start_of_text()
         self.shapes = [each.shape for each in own]

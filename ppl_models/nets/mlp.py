@@ -24,8 +24,12 @@ class MLP(nn.Module):
             self.trunk.extend([nn.Linear(one, other), nn.Tanh(), nn.Dropout(dropout)])
         self.last = nn.Linear(widths[-1], outputs)
         if correction:
-            nn.init.zeros_(self.last.weight)
-            nn.init.zeros_(self.last.bias)
+            self.clear()
+
+    def clear(self) -> None:
+        """Make the output zero for every input."""
+        nn.init.zeros_(self.last.weight)
+        nn.init.zeros_(self.last.bias)
 
     def forward(self, *inputs: Tensor | None) -> Tensor:
         """The inputs that are not None are concatenated, after their rows are broadcast."""
@@ -52,11 +56,12 @@ class Standardiser(nn.Module):
         self.register_buffer("scale", torch.ones(dim))
 
     def start_from(self, x: Tensor) -> None:
-        spread = x.double().std(0, correction=0)
+        x = x.cpu().double()  # MPS has no float64
+        spread = x.std(0, correction=0)
         # A dimension that hardly varies here would be magnified without bound when it does.
         least = 0.1 * spread[spread > 0].median().nan_to_num(10.0)
-        self.mean.copy_(x.double().mean(0))
-        self.scale.copy_(spread.clamp(min=least))
+        self.mean.copy_(x.mean(0).to(self.mean.dtype))
+        self.scale.copy_(spread.clamp(min=least).to(self.scale.dtype))
 
     def forward(self, x: Tensor) -> Tensor:
         return (x - self.mean) / self.scale

@@ -1,7 +1,7 @@
 """A network of transformers with its tokenizer, from a hub name, a folder or a saved run."""
 
+import copy
 import os
-import re
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -14,11 +14,11 @@ import torch
 from torch import nn
 from transformers import AutoConfig, AutoTokenizer, GradientCheckpointingLayer
 
-from ppl_models.errors import InputError, first_line
+from ppl_models.errors import InputError, counted, first_line
+from ppl_models.hardware import float_type
+from ppl_models.nets.checkpoints import dropout_rates, require_embeddings, use_document_boundaries
 
 Source = str | os.PathLike[str]
-
-_UNSTATED_CONTEXT = 2048  # for architectures that have no limit of their own
 
 _stored: ContextVar[Mapping[str, Path] | None] = ContextVar("stored networks", default=None)
 
@@ -40,6 +40,12 @@ class Described(nn.Module):
         super().__init__()
         self.source = os.fspath(source)
         self.config, self.tokenizer = load_description(_stored_copy(source) or source)
+        self.check_vocabulary(special=False)
+
+    def check_vocabulary(self, special: bool) -> None:
+        size = getattr(self.config.get_text_config(), "vocab_size", None)
+        if size and not _stored_copy(self.source):  # a run that has been saved always opens
+            require_embeddings(self.source, self.tokenizer, size, special)
 
     def save_description(self, folder: Path) -> None:
         """Everything but the weights, which a run stores with its others."""
@@ -53,19 +59,38 @@ class Pretrained(Described):
     def __init__(self, source: Source, auto_class: Any, dropout: float = 0.0) -> None:
         super().__init__(source)
         config, stored = self.config, _stored_copy(source)
-        _tune(config.get_text_config(), dropout)
+        self._whole_rates = _tune(config.get_text_config(), dropout)
         # A configuration may name code, or an attention kernel to download: run neither.
-        options = {"dtype": torch.float32, "trust_remote_code": False}
+        options = {"dtype": float_type(), "trust_remote_code": False}
         options |= {"attn_implementation": None, "experts_implementation": None}
         with _explained(stored or source):
             if stored:
-                self.network = auto_class.from_config(config, **options)
+                self.network, loading = auto_class.from_config(config, **options), {}
             else:
-                self.network = auto_class.from_pretrained(
+                options |= {"use_kernels": False, "output_loading_info": True}
+                self.network, loading = auto_class.from_pretrained(
                     _located(source), config=config, **options
                 )
+        self._missing = sorted(k for k in loading.get("missing_keys", ()) if "pooler." not in k)
         self.config = self.network.config
         self.train()
+
+    def require_all_weights(self) -> None:
+        """transformers fills missing ones at random. A pooler may be missing: we never use it."""
+        if self._missing:
+            raise InputError(
+                f"{self.source} lacks {counted(len(self._missing), 'weight')} of a "
+                f"{type(self.network).__name__}, such as {self._missing[0]}, which would be "
+                "random. It was probably saved for another task. Choose a model that has them."
+            )
+
+    def save_description(self, folder: Path) -> None:
+        config = copy.deepcopy(self.config)
+        for part, name in dropout_rates(config.get_text_config()):
+            if name in self._whole_rates:  # its class may refuse a fraction. Loading sets it again
+                vars(part)[name] = 0
+        config.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
 
     def adapt(self, rank: int) -> None:
         """Freeze the network, and give each linear layer but the output's a LoRA of this rank."""
@@ -115,11 +140,9 @@ def load_description(source: Source) -> tuple[Any, Any]:
         # Where the tokenizer's files are missing, transformers makes an empty one.
         if len(tokenizer) <= len(set(tokenizer.all_special_ids)):
             raise ValueError("It has no tokenizer.")
+    if source not in (_stored.get() or {}).values():  # a run keeps those that it was trained with
+        use_document_boundaries(tokenizer)
     return config, tokenizer
-
-
-def context_length(config: Any) -> int:
-    return getattr(config.get_text_config(), "max_position_embeddings", None) or _UNSTATED_CONTEXT
 
 
 def _stored_copy(source: Source) -> Path | None:
@@ -132,12 +155,16 @@ def _located(source: Source) -> str:
     )
 
 
-def _tune(config: Any, dropout: float) -> None:
+def _tune(config: Any, dropout: float) -> set[str]:
+    """Returns the names of the rates that were stored as integers."""
     for name, value in config.to_dict().items():
-        if re.search("dropout|pdrop", name) and isinstance(value, float):
-            setattr(config, name, float(dropout))
-        elif value == "gelu_new":  # the same function, in one kernel
+        if value == "gelu_new":  # the same function, in one kernel
             setattr(config, name, "gelu_pytorch_tanh")
+    rates = list(dropout_rates(config))
+    whole = {name for part, name in rates if type(vars(part)[name]) is int}
+    for part, name in rates:
+        vars(part)[name] = float(dropout)  # MPT's class would refuse all but an integer
+    return whole
 
 
 @contextmanager

@@ -66,6 +66,6 @@ Summary = type[SummaryTransformer] | type[SummaryConvolution]
 def _positions(states: Tensor) -> Tensor:
     """Sinusoids, which put no limit on the length."""
     _, length, width = states.shape
-    rates = torch.logspace(0, -4, width // 2, device=states.device)
+    rates = 10 ** torch.linspace(0, -4, width // 2, device=states.device, dtype=states.dtype)
     angles = torch.arange(length, device=states.device)[:, None] * rates
     return torch.cat([angles.sin(), angles.cos()], -1)

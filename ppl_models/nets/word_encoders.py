@@ -10,8 +10,9 @@ from transformers import AutoModel
 from ppl_models.data.batch import Batch, pad, sent
 from ppl_models.data.vector_documents import VectorBatch
 from ppl_models.errors import InputError
+from ppl_models.nets.checkpoints import context_length
 from ppl_models.nets.precision import autocast
-from ppl_models.nets.pretrained import Pretrained, Source, context_length
+from ppl_models.nets.pretrained import Pretrained, Source
 from ppl_models.nets.summary import Summary, SummaryTransformer
 
 _GROUP_POSITIONS = 1024  # padded positions for each call of a network
@@ -56,6 +57,8 @@ class PretrainedWords(Pretrained):
 
     def __init__(self, source: Source) -> None:
         super().__init__(source, AutoModel)
+        self.require_all_weights()
+        self.check_vocabulary(special=True)
         config = self.network.config
         if config.is_encoder_decoder:
             raise InputError(f"{source} cannot be an encoder: it is an encoder-decoder model.")
@@ -84,7 +87,9 @@ class PretrainedWords(Pretrained):
     def _sum_and_count(self, tokens: Tensor, mask: Tensor) -> Tensor:
         with autocast(tokens.device):
             states = self.network(input_ids=tokens, attention_mask=mask).last_hidden_state
-        return (nn.functional.pad(states.float(), (0, 1), value=1) * mask[..., None]).sum(1)
+        return (
+            nn.functional.pad(states.to(self.network.dtype), (0, 1), value=1) * mask[..., None]
+        ).sum(1)
 
 
 def _by_length(

@@ -7,9 +7,11 @@ from ppl_models.data.corpus import Corpus
 from ppl_models.errors import InputError
 from ppl_models.models.arae import ARAE
 from ppl_models.models.options import ARAEOptions
+from ppl_models.recipes.recipe import Course
 from ppl_models.recipes.text import TextRecipe
 from ppl_models.recipes.text_stages import text_feed
 from ppl_models.train.adversarial import AdversarialStage
+from ppl_models.train.completed import Past
 from ppl_models.train.options import ARAETraining, Training
 
 
@@ -23,15 +25,15 @@ class ARAERecipe(TextRecipe):
         training: Corpus,
         held_out: Corpus,
         options: Training,
-        resuming: bool,
+        past: Past,
         objective: Any,
-    ) -> list[AdversarialStage]:
+    ) -> Course:
         if objective is not None:
             raise InputError("ARAE is no Pyro program, so it takes no objective.")
         if processes.count() > 1:
             raise InputError("ARAE trains in one process alone.")
         feed = text_feed(model, training, held_out, options.batch_size)
-        return [AdversarialStage(model, feed, training, options)]
+        return Course([AdversarialStage(model, feed, training, options)], {})
 
     def evaluate(self, model: Any, guide: Any, data: Any, scoring: Any) -> NoReturn:
         raise InputError(

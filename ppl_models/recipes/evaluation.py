@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ppl_models.data.corpus import Texts
+from ppl_models.data.corpus import Corpus, Texts
 from ppl_models.data.pieces import first_pieces
-from ppl_models.errors import InputError, counted
+from ppl_models.errors import counted
 from ppl_models.infer.traces import Guide
 from ppl_models.metrics.intervals import Interval, perplexity_error, perplexity_ratio
 from ppl_models.models.text_model import TextModel
+from ppl_models.recipes.comparable import estimator_conditions, hashed, require_comparable
 from ppl_models.recipes.options import Scoring
 from ppl_models.recipes.scores import Scores, score_groups, summed
 
@@ -35,25 +36,37 @@ class Evaluation(Scores):
 
     def against(self, other: "Evaluation") -> Interval:
         """This perplexity over `other`'s, with a paired 95% interval."""
-        ours, theirs = self.per_document, other.per_document
-        if not ours[["row", "tokens", "bytes"]].equals(theirs[["row", "tokens", "bytes"]]):
-            raise InputError(
-                "Perplexities compare only over the same documents and tokens, and these differ. "
-                "Across tokenizers, compare bits_per_byte."
-            )
-        ours, theirs = _by_source(ours), _by_source(theirs)
+        require_comparable(self, other)
+        ours, theirs = _by_source(self.per_document), _by_source(other.per_document)
         columns = (ours.log_likelihood, theirs.log_likelihood, ours.tokens)
         log_p, other_log_p, tokens = (column.to_numpy() for column in columns)
         return perplexity_ratio(log_p, other_log_p, tokens, self.seed)
 
     def versus(self, other: "Evaluation") -> dict[str, Any]:
         ratio, *interval = self.against(other)
-        return {"perplexity": other.perplexity, "ratio": ratio, "interval": interval}
+        return {
+            "perplexity": other.perplexity,
+            "ratio": ratio,
+            "interval": interval,
+            "trained_on": other.trained_on,
+        }
 
 
 def _by_source(table: pd.DataFrame) -> pd.DataFrame:
     """The pieces of a split document are not independent, so for a spread they count as one."""
     return table[["log_likelihood", "tokens"]].groupby(first_pieces(table.row)).sum()
+
+
+def conditions(
+    model: TextModel, corpus: Corpus, kl_names: dict[str, str], scoring: Scoring
+) -> dict[str, Any]:
+    tokenizer = model.decoder.tokenizer
+    found = {
+        "documents": hashed(corpus._digests.tobytes(), first_pieces(corpus._rows).tobytes()),
+        "tokens": hashed(*(tokenizer.encoding(document).tokens.tobytes() for document in corpus)),
+        "titles": model.conditional and hashed(*((d.title or "").encode() for d in corpus)),
+    }
+    return found | (estimator_conditions(scoring) if kl_names else {})  # otherwise it is exact
 
 
 def evaluate(
@@ -101,4 +114,5 @@ def evaluate(
         tokens=tokens,
         bytes=size,
         trained_on=trained_on,
+        _conditions=conditions(model, corpus, kl_names, scoring),
     )

@@ -13,22 +13,25 @@ from ppl_models import processes
 from ppl_models.data.options import MatrixReading
 from ppl_models.data.vectors import Vectors
 from ppl_models.errors import InputError, counted
-from ppl_models.infer.mode import in_mode
+from ppl_models.infer.mode import evaluating
 from ppl_models.infer.reconstruct import health
 from ppl_models.metrics.intervals import Interval, bootstrap
 from ppl_models.models.gmvae import GMVAE
 from ppl_models.models.options import Conditioning, GMVAEOptions
+from ppl_models.recipes.comparable import estimator_conditions, require_comparable
 from ppl_models.recipes.guide_lookup import build_guide, find_guide
 from ppl_models.recipes.options import Scoring, VectorGuideChoice
 from ppl_models.recipes.pair import objective_for, require_pair
 from ppl_models.recipes.recipe import Course, Recipe
 from ppl_models.recipes.scores import Scores, score_groups, summed
 from ppl_models.seeding import seeded
+from ppl_models.train.completed import Completed, Past
 from ppl_models.train.gmvae import KL_NAMES, gmvae_stage, start_pair, vector_feed
 from ppl_models.train.options import GMVAETraining, Training
 
 _SCORED_AT_ONCE = 256
 _HELD_OUT_SHARE = 0.05
+_FEW = 1024  # rows. A run of format 1 knows its data by these alone
 
 
 @dataclass(frozen=True)
@@ -43,8 +46,7 @@ class VectorScores(Scores):
 
     def against(self, other: "VectorScores") -> Interval:
         """This log p(x) less `other`'s, in nats a vector, with a paired 95% interval."""
-        if self.documents != other.documents:
-            raise InputError("Likelihoods compare only over the same vectors, and these differ.")
+        require_comparable(self, other)
         gaps = (self.per_document.log_likelihood - other.per_document.log_likelihood).to_numpy()
         return bootstrap(lambda at: gaps[at].mean(), len(gaps), self.seed)
 
@@ -82,17 +84,31 @@ class GMVAERecipe(Recipe):
         train: Any,
         valid: Any,
         options: Training,
-        resuming: bool,
+        past: Past,
         objective: Any,
     ) -> Course:
         require_pair(guide, KL_NAMES)
         given = model.keep(train)
         source = given if valid is None else model.keep(valid)
+        identity = {
+            "validation": "held out" if valid is None else _identity(source, _FEW),
+            "training": _identity(given, _FEW),
+            # These read every row, and so find a NaN before any work is done.
+            "whole validation": "held out" if valid is None else _identity(source),
+            "whole training": _identity(given),
+        }
         most = int(_HELD_OUT_SHARE * len(given)) if valid is None else len(source)
         chosen = source.spread(min(options.valid_size, most))
         held_out = source.rows(chosen) if len(chosen) else None
         left_out = chosen if valid is None else np.empty(0, dtype=int)
-        if not (model.started or options.freeze_model):
+        basis = past.before
+        # A trial may have started the weights from a few rows.
+        outgrown = (
+            basis.started_from and basis.is_outgrown(len(given)) and basis.is_trial("gmvae", 0)
+        )
+        if outgrown or not basis.started_from:
+            basis = Completed(started_from=len(given))
+        if (outgrown or not model.started) and not (options.freeze_model or past.resuming):
             with seeded(options.seed, torch.device("cpu")):
                 start_pair(model, guide, given)
         few = given.rows(given.spread(3)).documents
@@ -103,31 +119,34 @@ class GMVAERecipe(Recipe):
             "documents": len(given) - len(left_out),
             "valid_documents": len(chosen),
             "skipped": 0,
-            "identity": {
-                "validation": "held out" if valid is None else _identity(source),
-                "training": _identity(given),
-            },
+            "identity": identity,
         }
-        return Course([stage], data)
+        return Course([stage], data, basis=basis)
+
+    def conditions(self, model: GMVAE, data: Any, scoring: Scoring) -> dict[str, Any]:
+        return {"vectors": _identity(model.keep(data)), **estimator_conditions(scoring)}
 
     def evaluate(self, model: GMVAE, guide: Any, data: Any, scoring: Scoring) -> VectorScores:
         require_pair(guide, KL_NAMES)
         vectors = model.keep(data)
-        processes.require_alike(lambda: {"the data": _identity(vectors)})
+        conditions = self.conditions(model, vectors, scoring)
+        processes.require_alike(lambda: {"the data": conditions["vectors"]})
         parts = vectors.parts(_SCORED_AT_ONCE)
         table = score_groups(model, guide, list(enumerate(parts)), KL_NAMES, scoring)
         table.insert(0, "row", range(len(table)))
-        with in_mode(model, guide, training=False), seeded(scoring.seed, model.device):
+        with evaluating(model, guide, scoring.seed):
             found = health(model, guide, map(model.collate, parts))
         return VectorScores(
             **summed(table, scoring, "vector", has_chain=False),
             **found._asdict(),
+            _conditions=conditions,
             components=model.sizes.components,
         )
 
 
-def _identity(vectors: Vectors) -> str:
-    return f"{counted(len(vectors), 'vector')} with the fingerprint {vectors.fingerprint[:16]}"
+def _identity(vectors: Vectors, most: int | None = None) -> str:
+    fingerprint = vectors.fingerprint(most)[:16]
+    return f"{counted(len(vectors), 'vector')} with the fingerprint {fingerprint}"
 
 
 RECIPE = GMVAERecipe()

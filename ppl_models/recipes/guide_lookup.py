@@ -18,6 +18,7 @@ def find_guide(choice: str) -> Any:
     file, _, name = choice.rpartition(":")
     if not file.endswith(".py"):
         return installed_guide(choice)
+    file = str(Path(file).expanduser())
     spec = spec_from_file_location(f"ppl_models_user_guide_{Path(file).stem}", file)
     if spec is None or spec.loader is None or not Path(file).is_file():
         raise InputError(f"The guide's file {file} does not exist.")

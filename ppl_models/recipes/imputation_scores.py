@@ -7,16 +7,19 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 
 from ppl_models import processes
 from ppl_models.data.corpus import Corpus, Texts
+from ppl_models.data.document import blocks
 from ppl_models.data.holes import Holes, HoleTokenizer
 from ppl_models.data.rows import Rows
-from ppl_models.errors import InputError, counted
+from ppl_models.errors import counted
 from ppl_models.infer.mode import in_mode
 from ppl_models.infer.reconstruct import health
 from ppl_models.metrics.imputation import bleu, bleu_counts, masked_bleu_counts, share
 from ppl_models.metrics.intervals import Interval, bootstrap
+from ppl_models.recipes.comparable import hashed, require_comparable
 from ppl_models.recipes.options import HoleScoring
 from ppl_models.regularize.filling import rewrite
 from ppl_models.regularize.imputer import Imputer
@@ -54,6 +57,7 @@ class ImputationScores:
     per_document: pd.DataFrame = field(repr=False, compare=False)
     texts: pd.DataFrame = field(repr=False, compare=False)
     _counts: dict[str, np.ndarray] = field(repr=False, compare=False)
+    _conditions: dict[str, Any] = field(repr=False, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
         """Every figure but the tables."""
@@ -61,10 +65,7 @@ class ImputationScores:
 
     def against(self, other: "ImputationScores") -> dict[str, Interval]:
         """Each measure less `other`'s, with a paired 95% interval."""
-        if not self.texts[["reference", "given"]].equals(other.texts[["reference", "given"]]):
-            raise InputError(
-                "Scores compare only over the same tokens and holes, and these differ."
-            )
+        require_comparable(self, other)
 
         def difference(name: str) -> Interval:
             measure, ours, theirs = _MEASURES[name], self._counts[name], other._counts[name]
@@ -79,6 +80,19 @@ class ImputationScores:
             name: {"difference": difference, "interval": interval}
             for name, (difference, *interval) in self.against(other).items()
         }
+
+
+def conditions(model: Imputer, corpus: Corpus, scoring: HoleScoring) -> dict[str, Any]:
+    """Two vocabularies will do, if they spell these texts in the same pieces."""
+    tokenizer, cpu = model.tokenizer, torch.device("cpu")
+    spelled = []
+    for block in blocks(corpus):
+        batch = tokenizer.punch(block, scoring.masking, scoring.seed, cpu)
+        for document, inputs in zip(block, batch.inputs.tolist(), strict=True):
+            tokens = tokenizer.tokens(document).tolist()
+            given = inputs[len(tokenizer.before) :][: len(tokens)]
+            spelled.append(repr((len(tokens), *map(tokenizer.decode, (tokens, given)))).encode())
+    return {"documents": hashed(corpus._digests.tobytes()), "holes": hashed(*spelled)}
 
 
 def evaluate(model: Imputer, texts: Texts, scoring: HoleScoring) -> ImputationScores:
@@ -132,6 +146,7 @@ def evaluate(model: Imputer, texts: Texts, scoring: HoleScoring) -> ImputationSc
         per_document=table[["row", "tokens", "correct", "masked", "masked_correct"]],
         texts=table[["reference", "given", "written"]],
         _counts=counts,
+        _conditions=conditions(model, corpus, scoring),
     )
 
 
@@ -162,7 +177,9 @@ def _compare(
 def _layer_health(model: Imputer, corpus: Corpus, scoring: HoleScoring) -> dict[str, Any]:
     if model.layer is None or not model.has_active_layer:
         return dict.fromkeys(("explained_variance", "components_in_use", "components"))
-    groups = model.epoch(corpus[:_FOR_HEALTH], _AT_ONCE // 4, scoring.masking, scoring.seed)
+    groups = model.epoch(
+        corpus.sample(_FOR_HEALTH, scoring.seed), _AT_ONCE // 4, scoring.masking, scoring.seed
+    )
     seen: list[Rows] = []
     model.layer_inputs(map(model.collate, groups), seen.append)
     found = health(model.layer.model, model.layer.guide, seen)

@@ -7,11 +7,12 @@ from ppl_models.data.corpus import Corpus, Texts
 from ppl_models.errors import InputError
 from ppl_models.models.options import ImputerOptions
 from ppl_models.recipes.held_out import describe_data, training_and_validation
-from ppl_models.recipes.imputation_scores import ImputationScores, evaluate
-from ppl_models.recipes.imputer_stages import imputer_stages, with_stage_lengths
+from ppl_models.recipes.imputation_scores import ImputationScores, conditions, evaluate
+from ppl_models.recipes.imputer_stages import imputer_stages
 from ppl_models.recipes.options import HoleScoring
 from ppl_models.recipes.recipe import Course, Recipe
 from ppl_models.regularize.imputer import Imputer
+from ppl_models.train.completed import Past
 from ppl_models.train.options import ImputerTraining
 
 
@@ -36,7 +37,7 @@ class ImputerRecipe(Recipe):
         train: Texts,
         valid: Texts | None,
         options: ImputerTraining,
-        resuming: bool,
+        past: Past,
         objective: Any,
     ) -> Course:
         if guide is not None or objective is not None:
@@ -44,9 +45,12 @@ class ImputerRecipe(Recipe):
                 f"{model.kind} holds its GMVAE's guide and objective itself. Pass None."
             )
         given, training, held_out = training_and_validation(model, train, valid, options.valid_size)
-        options = with_stage_lengths(model, len(training), options)
-        stages = imputer_stages(model, training, held_out, options)
-        return Course(stages, describe_data(given, training, held_out, valid is None), options)
+        course = imputer_stages(model, training, held_out, options, past)
+        data = describe_data(given, training, held_out, valid is None)
+        return course._replace(data=data, columns=given.origin.columns)
+
+    def conditions(self, model: Imputer, data: Texts, scoring: HoleScoring) -> dict[str, Any]:
+        return conditions(model, model.fitting(data), scoring)
 
     def evaluate(
         self, model: Imputer, guide: Any, data: Texts, scoring: HoleScoring

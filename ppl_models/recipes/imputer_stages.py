@@ -14,12 +14,15 @@ from torch import nn
 
 from ppl_models import processes
 from ppl_models.data.corpus import Corpus
+from ppl_models.data.files import OutputFile
 from ppl_models.data.matrices import writing_states
 from ppl_models.data.vectors import Vectors
 from ppl_models.infer.elbo import ELBO
 from ppl_models.infer.mode import frozen_weights
+from ppl_models.recipes.recipe import Course
 from ppl_models.regularize.imputer import Imputer
 from ppl_models.seeding import derive_seed, seeded
+from ppl_models.train.completed import Completed, Past, Work
 from ppl_models.train.feed import Feed
 from ppl_models.train.gmvae import KL_NAMES, gmvae_stage, start_pair, vector_feed
 from ppl_models.train.objective import choose_objective
@@ -33,10 +36,11 @@ _RECORDING_SHARE = 1 / 8  # of a budget of minutes: half of what the GMVAE's sta
 
 
 def imputer_stages(
-    model: Imputer, training: Corpus, held_out: Corpus, options: ImputerTraining
-) -> list[SVIStage]:
+    model: Imputer, training: Corpus, held_out: Corpus, options: ImputerTraining, past: Past
+) -> Course:
     """The baseline has the same two stages of the network, with the same batches and holes."""
     size, policy, layer = options.batch_size, options.masking, model.layer
+    first_steps, gmvae_steps, basis = _stage_lengths(model, len(training), options, past)
 
     def stage(name: str, held: list[nn.Parameter], **more: Any) -> SVIStage:
         feed = Feed(
@@ -54,9 +58,14 @@ def imputer_stages(
         if layer is not None:
             layer.active.fill_(active)
 
-    first = stage("network", [], steps=options.first_steps, on_begin=lambda _: switch(False))
+    def take_out(_: int) -> None:
+        switch(False)
+        if layer is not None:  # a GMVAE no longer fits once the weights below it have trained
+            layer.model.started.fill_(False)
+
+    first = stage("network", [], steps=first_steps, on_begin=take_out)
     if layer is None:
-        return [first, stage("fine-tuning", [])]
+        return Course([first, stage("fine-tuning", [])], {}, basis=basis)
 
     @cache  # the folder lasts as long as the stages do
     def recorded() -> tuple[Vectors, Any]:
@@ -65,10 +74,11 @@ def imputer_stages(
         chosen = np.random.default_rng(options.seed % 2**63).permutation(len(training))
         some = Corpus._of(training[i] for i in chosen[: options.gmvae_documents])
         folder = tempfile.TemporaryDirectory(prefix="ppl-models-")
-        with writing_states(file := Path(folder.name) / "states.h5") as append:
+        file = OutputFile(Path(folder.name) / "states.h5", overwrite=False)
+        with writing_states(file) as append:
             groups = _within_time(model.epoch(some, size, policy, 0), options.minutes)
             model.layer_inputs(map(model.collate, groups), append)
-        return Vectors.read(file), folder
+        return Vectors.read(file.path), folder
 
     def start(_: int) -> None:
         if not layer.model.started:
@@ -87,11 +97,13 @@ def imputer_stages(
     feed = vector_feed(lambda: recorded()[0], own.batch_size, np.empty(0, dtype=int), None)
     elbo = choose_objective(own, None, KL_NAMES)
     second = gmvae_stage(
-        layer.model, layer.guide, elbo, feed, own, steps=options.gmvae_steps, on_begin=start
+        layer.model, layer.guide, elbo, feed, own, steps=gmvae_steps, on_begin=start
     )
     with seeded(0, model.device), torch.no_grad():
         below = model.weights_below(model.collate(([training[0]], policy, 0)))
-    return [first, second, stage("fine-tuning", below, on_begin=put_in)]
+    stages = [first, second, stage("fine-tuning", below, on_begin=put_in)]
+    is_trial = past.before.is_trial("fine-tuning", len(model.trained_on))
+    return Course(stages, {}, basis=basis, given_may_win=model.has_active_layer and not is_trial)
 
 
 def _within_time(groups: list[Any], minutes: float | None) -> Iterator[Any]:
@@ -102,16 +114,28 @@ def _within_time(groups: list[Any], minutes: float | None) -> Iterator[Any]:
             return
 
 
-def with_stage_lengths(model: Imputer, documents: int, options: Any) -> ImputerTraining:
-    """With `first_steps` and `gmvae_steps` set. A part that has been trained before gets none."""
-    last = options.steps
+def _stage_lengths(
+    model: Imputer, documents: int, options: ImputerTraining, past: Past
+) -> tuple[int, int, Completed]:
+    """The steps of the network and of the GMVAE, and the record that they add to."""
+    last, before = options.steps, past.before
     if last is None:
         last = math.ceil((options.epochs or 1) * -(-documents // options.batch_size))
-    # A GMVAE no longer fits once the weights below it have trained.
-    fitted = model.layer is None or (model.layer.model.started and not options.first_steps)
-    defaults = {
-        "first_steps": 0 if model.trained_on else last,
-        "gmvae_steps": 0 if fitted else min(_MOST_GMVAE_STEPS, _GMVAE_STEPS_A_STEP * last),
-    }
-    unset = {name: value for name, value in defaults.items() if getattr(options, name) is None}
-    return options.model_copy(update=unset)
+    minutes = options.minutes_for_each(1 if model.layer is None else 2)
+    first, second = options.first_steps, options.gmvae_steps
+    if first is None:
+        # A network that has been through all the stages has learned in the last one too.
+        tuned = before["fine-tuning"].steps
+        enough = tuned > 0 and before["network"].steps + tuned >= last
+        if not (first := before.missing("network", last, minutes, enough)) and last:
+            past.note_left_out("network", "first_steps")
+    if first:
+        before = before.without("gmvae")
+    if second is None:
+        second = before.missing(
+            "gmvae", min(_MOST_GMVAE_STEPS, _GMVAE_STEPS_A_STEP * last), minutes
+        )
+        if not second and last and model.layer is not None:
+            past.note_left_out("gmvae", "gmvae_steps")
+    chosen = {"network": options.first_steps, "gmvae": options.gmvae_steps}
+    return first, second, before.plus({name: Work(chosen=bool(n)) for name, n in chosen.items()})

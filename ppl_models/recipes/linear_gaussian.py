@@ -6,17 +6,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-import torch
 from torch import Tensor
 
 from ppl_models.data.batch import unpadded_groups
 from ppl_models.errors import InputError
 from ppl_models.models.linear_gaussian import LinearGaussian
+from ppl_models.recipes.comparable import estimator_conditions
 from ppl_models.recipes.ht_hvae import KL_NAMES
 from ppl_models.recipes.options import Scoring
 from ppl_models.recipes.pair import objective_for, require_pair
 from ppl_models.recipes.recipe import Course, Recipe
 from ppl_models.recipes.scores import Scores, score_groups, summed
+from ppl_models.train.completed import Past
 from ppl_models.train.feed import Feed
 from ppl_models.train.kl_weights import kl_weights_for
 from ppl_models.train.optimiser import Pace
@@ -54,7 +55,7 @@ class LinearGaussianRecipe(Recipe):
         train: Sequence[Tensor],
         valid: Sequence[Tensor] | None,
         options: Training,
-        resuming: bool,
+        past: Past,
         objective: Any,
     ) -> Course:
         """Without `valid` there is no validation: more documents can always be drawn."""
@@ -74,6 +75,9 @@ class LinearGaussianRecipe(Recipe):
         sizes = {"documents": len(training), "valid_documents": len(held_out), "skipped": 0}
         return Course([stage], {**sizes, "identity": identity})
 
+    def conditions(self, model: LinearGaussian, data: Any, scoring: Scoring) -> dict[str, Any]:
+        return {"documents": _fingerprint(model.keep(data)), **estimator_conditions(scoring)}
+
     def evaluate(
         self, model: LinearGaussian, guide: Any, data: Sequence[Tensor], scoring: Scoring
     ) -> ExactScores:
@@ -84,12 +88,14 @@ class LinearGaussianRecipe(Recipe):
         table = score_groups(model, guide, groups, KL_NAMES, scoring)
         table = table.set_axis([row for group in rows for row in group]).sort_index()
         table["exact"] = model.log_likelihood(documents).numpy()
-        return ExactScores(**summed(table, scoring), exact=float(table.exact.sum()))
+        conditions = self.conditions(model, documents, scoring)
+        exact = float(table.exact.sum())
+        return ExactScores(**summed(table, scoring), exact=exact, _conditions=conditions)
 
 
 def _fingerprint(documents: Sequence[Tensor]) -> str:
-    content = torch.cat([torch.zeros(0), *(x.detach().cpu().float().flatten() for x in documents)])
-    return hashlib.sha256(content.numpy().tobytes()).hexdigest()[:16]
+    content = b"".join(x.detach().cpu().float().numpy().tobytes() for x in documents)
+    return hashlib.sha256(content).hexdigest()[:16]
 
 
 RECIPE = LinearGaussianRecipe()

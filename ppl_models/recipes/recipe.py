@@ -11,6 +11,7 @@ from ppl_models.data.corpus import Corpus
 from ppl_models.data.options import Reading
 from ppl_models.recipes.options import Scoring
 from ppl_models.settings import Settings
+from ppl_models.train.completed import Completed, Past
 from ppl_models.train.options import Training
 from ppl_models.train.stage import Stage
 
@@ -18,7 +19,9 @@ from ppl_models.train.stage import Stage
 class Course(NamedTuple):
     stages: Sequence[Stage]
     data: dict[str, Any]  # describes the data; a run resumes only with the same "identity"
-    options: Training | None = None  # if the recipe has filled in some that were not set
+    columns: Mapping[str, Any] = {}  # that the documents were read from
+    basis: Completed | None = None  # what the stages add to, if they start some things anew
+    given_may_win: bool = True  # see `Loop`
 
 
 class Recipe(ABC):
@@ -55,13 +58,17 @@ class Recipe(ABC):
         train: Any,
         valid: Any,
         options: Any,
-        resuming: bool,
+        past: Past,
         objective: Any,
     ) -> Course:
         """The stages that train the pair. `valid` and the user's own `objective` may be None.
 
-        It may start weights from the data, unless it is `resuming` from stored ones.
+        It may start weights from the data, unless it is resuming from stored ones.
         """
+
+    @abstractmethod
+    def conditions(self, model: Any, data: Any, scoring: Any) -> dict[str, Any]:
+        """What two evaluations must share if their scores are to compare. It scores nothing."""
 
     @abstractmethod
     def evaluate(self, model: Any, guide: Any, data: Any, scoring: Any) -> Any:

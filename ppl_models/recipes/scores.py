@@ -45,6 +45,7 @@ class Scores:
     refine: int
     seed: int
     per_document: pd.DataFrame = field(repr=False, compare=False)
+    _conditions: dict[str, Any] = field(repr=False, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
         """Every figure but the table."""

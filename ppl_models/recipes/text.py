@@ -1,7 +1,7 @@
 """The recipe that the models that write text share."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
@@ -11,7 +11,7 @@ from ppl_models.infer.traces import Guide
 from ppl_models.models.code_model import CodeModel
 from ppl_models.models.options import EncoderOptions
 from ppl_models.models.text_model import TextModel
-from ppl_models.recipes.evaluation import Evaluation, evaluate
+from ppl_models.recipes.evaluation import Evaluation, conditions, evaluate
 from ppl_models.recipes.guide_lookup import build_guide, find_guide
 from ppl_models.recipes.held_out import describe_data, training_and_validation
 from ppl_models.recipes.options import GuideChoice, Scoring
@@ -19,8 +19,8 @@ from ppl_models.recipes.pair import require_pair
 from ppl_models.recipes.recipe import Course, Recipe
 from ppl_models.recipes.text_stages import text_stages
 from ppl_models.settings import Settings
+from ppl_models.train.completed import Past
 from ppl_models.train.options import Training
-from ppl_models.train.stage import Stage
 
 
 class TextRecipe(Recipe):
@@ -63,7 +63,7 @@ class TextRecipe(Recipe):
         train: Texts,
         valid: Texts | None,
         options: Training,
-        resuming: bool,
+        past: Past,
         objective: Any,
     ) -> Course:
         require_pair(guide, self.kl_names)
@@ -75,8 +75,9 @@ class TextRecipe(Recipe):
                 else "it was not built with conditional=True"
             )
             warnings.warn(f"The model ignores the titles: {cause}.", stacklevel=4)
-        stages = self.stages(model, guide, training, held_out, options, resuming, objective)
-        return Course(stages, describe_data(given, training, held_out, valid is None))
+        course = self.stages(model, guide, training, held_out, options, past, objective)
+        data = describe_data(given, training, held_out, valid is None)
+        return course._replace(data=data, columns=given.origin.columns)
 
     def stages(
         self,
@@ -85,12 +86,15 @@ class TextRecipe(Recipe):
         training: Corpus,
         held_out: Corpus,
         options: Training,
-        resuming: bool,
+        past: Past,
         objective: Any,
-    ) -> Sequence[Stage]:
+    ) -> Course:
         return text_stages(
-            model, guide, training, held_out, self.kl_names, options, resuming, objective
+            model, guide, training, held_out, self.kl_names, options, past, objective
         )
+
+    def conditions(self, model: TextModel, data: Texts, scoring: Scoring) -> dict[str, Any]:
+        return conditions(model, model.fitting(data), self.kl_names, scoring)
 
     def evaluate(
         self, model: TextModel, guide: Guide | None, data: Texts, scoring: Scoring

@@ -1,6 +1,7 @@
 """A text model's stages: the latents get their meaning cheaply, and then the decoder trains."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -16,7 +17,9 @@ from ppl_models.nets.counts import CountDecoder
 from ppl_models.nets.lexicon import WordTable, start_tables
 from ppl_models.nets.pretrained import Pretrained
 from ppl_models.recipes.pair import objective_for
+from ppl_models.recipes.recipe import Course
 from ppl_models.seeding import seeded
+from ppl_models.train.completed import Completed, Past, Work
 from ppl_models.train.feed import Feed
 from ppl_models.train.kl_weights import kl_weights_for
 from ppl_models.train.optimiser import Pace
@@ -38,9 +41,9 @@ def text_stages(
     held_out: Corpus,
     kl_names: dict[str, str],
     options: Training,
-    resuming: bool,
+    past: Past,
     objective: Any,
-) -> list[SVIStage]:
+) -> Course:
     networks = nn.ModuleList([model] if guide is None else [model, guide])
     topics = getattr(model.decoder, "topics", None)
     if options.topic_steps and topics is None:
@@ -60,23 +63,35 @@ def text_stages(
 
     pretrained = _pretrained_paces(networks, model.decoder, options)
     new = dict.fromkeys(networks.parameters(), Pace(options.rate_of_new_weights()))
-    is_new = not (resuming or model.trained_on or options.freeze_model)
     # Warming up keeps a decoder from giving up on its latents. A frozen one cannot.
     warming = [] if options.freeze_model else list(kl_names)
     last = "guide" if options.freeze_model else "decoder"
-    steps = options.topic_steps
-    if steps is None:
-        steps = (
-            _topic_steps(len(training), options)
-            if is_new or resuming or options.freeze_model
-            else 0
-        )
-    has_tables = any(isinstance(part, WordTable) for part in networks.modules())
-    if is_new and has_tables and (steps or options.steps != 0):
-        with seeded(options.seed, torch.device("cpu")):
-            start_tables(networks, (_words(model, each) for each in training), len(training))
+    is_trial = past.before.is_trial(last, len(model.trained_on)) and not options.freeze_model
+    steps = 0 if topics is None else _topic_steps(len(training), options, past.before)
+    # Tables that a trial started from a few documents would lack most words.
+    starts_anew = (
+        past.before.is_outgrown(len(training))
+        and not options.freeze_model
+        and bool(steps or (is_trial and options.steps != 0))
+    )
+    basis = past.before
+    if starts_anew:
+        basis = replace(basis.without("topics"), started_from=len(training))
+        steps = steps and _topic_steps(len(training), options, basis)
+    if options.topic_steps:
+        basis = basis.plus({"topics": Work(chosen=True)})
+
+    def start(step: int) -> None:
+        if starts_anew and not step and any(isinstance(m, WordTable) for m in networks.modules()):
+            with seeded(options.seed, torch.device("cpu")):
+                start_tables(networks, (_words(model, each) for each in training), len(training))
+
+    if not (steps or past.resuming):
+        start(0)
     if topics is None:
-        return [stage(last, options.batch_size, warming, new | pretrained)]
+        return Course([stage(last, options.batch_size, warming, new | pretrained)], {}, basis=basis)
+    if not steps and options.topic_steps is None and options.steps != 0:
+        past.note_left_out("topics", "topic_steps")
 
     @cache  # made when it is first needed: on resuming, that is after the weights have loaded
     def counts() -> CountDecoder:
@@ -90,17 +105,19 @@ def text_stages(
     # With the model frozen, the guide has a fixed aim, and can move faster.
     settled = () if options.freeze_model else latent
     second = new | dict.fromkeys(settled, Pace(_SETTLED * options.learning_rate)) | pretrained
-    return [
+    stages = [
         stage(
             "topics",
             _TOPIC_BATCH_SIZE,
             warming[:1],  # z_t alone: if both are cheap at first, the z_i take what z_t should hold
             first,
             steps=steps,
+            on_begin=start,
             within=lambda: model.scored_by(counts()),
         ),
         stage(last, options.batch_size, [], second),
     ]
+    return Course(stages, {}, basis=basis, given_may_win=not is_trial)
 
 
 def _pretrained_paces(
@@ -125,9 +142,18 @@ def _words(model: TextModel, document: Document) -> np.ndarray:
     return np.append(encoding.title, encoding.tokens) if model.conditional else encoding.tokens
 
 
-def _topic_steps(documents: int, options: Training) -> int:
+def _topic_steps(documents: int, options: Training, before: Completed) -> int:
+    if options.topic_steps is not None:
+        return options.topic_steps
     steps = min(_TOPIC_EPOCHS * -(-documents // _TOPIC_BATCH_SIZE), _MOST_TOPIC_STEPS)
-    return steps if options.steps is None else min(steps, _TOPIC_STEPS_A_STEP * options.steps)
+    if options.steps is not None:
+        steps = min(steps, _TOPIC_STEPS_A_STEP * options.steps)
+    # With the model frozen the stage is for the guide, of which the model has no record.
+    return (
+        steps
+        if options.freeze_model
+        else before.missing("topics", steps, options.minutes_for_each(1))
+    )
 
 
 def text_feed(model: TextModel, training: Corpus, held_out: Corpus, size: int) -> Feed:

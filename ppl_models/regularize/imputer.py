@@ -13,9 +13,9 @@ from ppl_models.data.batch import shuffled_groups
 from ppl_models.data.corpus import Corpus, Texts, as_corpus
 from ppl_models.data.document import Document
 from ppl_models.data.holes import Holes, HoleTokenizer
+from ppl_models.data.lengths import report_skipped
 from ppl_models.data.options import Lengths
 from ppl_models.data.rows import Rows
-from ppl_models.data.tokenizer import report_skipped
 from ppl_models.errors import InputError
 from ppl_models.guides import GMVAEGuide
 from ppl_models.models.gmvae import GMVAE
@@ -26,6 +26,7 @@ from ppl_models.nets.masks import places, put, take
 from ppl_models.nets.precision import autocast
 from ppl_models.regularize.layer import StochasticLayer
 from ppl_models.regularize.record import each_output
+from ppl_models.train.completed import Completed
 
 Group = tuple[Sequence[Document], str, int]  # with a policy, and the seed of their holes
 
@@ -38,6 +39,7 @@ class Imputer(nn.Module):
     has_custom_parts = False
     last_trained_on = ()
     layer: StochasticLayer | None
+    completed: Completed
 
     def __init__(self, network: Any, tokenizer: HoleTokenizer, options: ImputerOptions) -> None:
         super().__init__()
@@ -79,6 +81,7 @@ class Imputer(nn.Module):
             if self.layer is not None:
                 self.layer.attach(self.network)
         new._place(parsed)
+        new.completed = Completed.of(self).without("gmvae")
         return new
 
     @property

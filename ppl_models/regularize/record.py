@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ppl_models.data.files import free_path
+from ppl_models.data.files import OutputFile
 from ppl_models.data.matrices import writing_states
 from ppl_models.data.rows import Rows
 from ppl_models.data.vectors import Vectors
@@ -42,9 +42,10 @@ def record_states(
     mask, condition: the name of an argument of the network, or else of the submodule; or a
         function of the network's arguments. Vectors where the mask is 0 are left out.
     """
-    with writing_states(path := free_path(out, overwrite)) as append:
+    file = OutputFile(out, overwrite)
+    with writing_states(file) as append:
         each_output(network, Place(at, mask, condition), batches, call, append)
-    return Vectors.read(path)
+    return Vectors.read(file.path)
 
 
 @torch.no_grad()

@@ -9,15 +9,14 @@ from torch import Tensor
 
 from ppl_models.data.corpus import Texts
 from ppl_models.data.document import Document
-from ppl_models.infer.mode import in_mode
+from ppl_models.infer.mode import evaluating
 from ppl_models.infer.moments import site_moments
 from ppl_models.infer.traces import Guide, run_sites
 from ppl_models.models.arae import ARAE
 from ppl_models.models.code_model import CodeModel
 from ppl_models.recipes.options import Drawing
 from ppl_models.runs.abilities import require_guide
-from ppl_models.runs.posterior import FOR_MOMENTS, Latent, posterior
-from ppl_models.seeding import seeded
+from ppl_models.runs.posterior import FOR_MOMENTS, Latent, posterior, seeded_by
 
 _MEANS = Drawing(draws=1, seed=0)
 
@@ -27,8 +26,12 @@ def mean_codes(model: Any, guide: Guide | None, texts: Texts) -> Tensor:
     """[documents, dim]: of z_t, or of a baseline's code."""
     if not isinstance(model, CodeModel):
         return posterior(model, guide, texts, _MEANS).z_t.mean
-    with in_mode(model, guide, training=False), seeded(_MEANS.seed, model.device):
-        return torch.cat([_code(model, guide, each).mean for each in model.keep(texts)]).cpu()
+    means = []
+    with evaluating(model, guide, None):
+        for document in model.keep(texts):
+            with seeded_by(document, _MEANS.seed, model.device):
+                means.append(_code(model, guide, document).mean)
+    return torch.cat(means).cpu()
 
 
 def _code(model: Any, guide: Guide | None, document: Document) -> Latent:

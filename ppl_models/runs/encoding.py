@@ -1,7 +1,6 @@
 """`Run.encode`: a corpus's posterior, written to HDF5 a block at a time. See docs/formats.md."""
 
 import json
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,12 +11,11 @@ import torch
 
 from ppl_models import processes
 from ppl_models.data.corpus import Corpus, Texts
-from ppl_models.data.files import append_rows, free_path, writing
+from ppl_models.data.files import OutputFile, append_rows
 from ppl_models.infer.traces import Guide
 from ppl_models.recipes.options import Drawing
 from ppl_models.runs.abilities import require_sentences
 from ppl_models.runs.posterior import Posterior, posterior
-from ppl_models.seeding import derive_seed
 from ppl_models.train.logs import progress_bar
 
 KIND = "ppl-models posterior"
@@ -29,9 +27,8 @@ def encode(
     model: Any,
     guide: Guide | None,
     texts: Texts,
-    out: str | os.PathLike[str],
+    out: OutputFile,
     options: Drawing,
-    overwrite: bool,
     progress: bool,
 ) -> None:
     corpus = require_sentences(model).keep(texts)
@@ -40,13 +37,11 @@ def encode(
     )
 
     def encode_block(at: int) -> dict[str, np.ndarray]:
-        seed = derive_seed(options.seed, at) if at else options.seed
-        own = options.model_copy(update={"seed": seed})
-        return _datasets(posterior(model, guide, corpus[at : at + _BLOCK], own), at)
+        return _datasets(posterior(model, guide, corpus[at : at + _BLOCK], options), at)
 
     starts, together = range(0, len(corpus), _BLOCK), processes.count()
     with (
-        processes.on_first(lambda: _new_file(out, overwrite, corpus, options.seed)) as file,
+        processes.on_first(lambda: _new_file(out, corpus, options.seed)) as file,
         progress_bar(total=len(corpus), desc="encoding", unit="doc", disable=not progress) as bar,
     ):
         for at in range(0, len(starts), together):
@@ -57,10 +52,8 @@ def encode(
 
 
 @contextmanager
-def _new_file(
-    out: str | os.PathLike[str], overwrite: bool, corpus: Corpus, seed: int
-) -> Iterator[h5py.File]:
-    with writing(free_path(out, overwrite)) as partial, h5py.File(partial, "w") as file:
+def _new_file(out: OutputFile, corpus: Corpus, seed: int) -> Iterator[h5py.File]:
+    with out.writing_hdf5() as file:
         file.attrs.update(kind=KIND, format=FORMAT, seed=str(seed))
         append_rows(file, "skipped/row", np.array([skip.row for skip in corpus.skipped], dtype=int))
         append_rows(file, "skipped/reason", _strings(skip.reason for skip in corpus.skipped))

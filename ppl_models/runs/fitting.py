@@ -2,14 +2,16 @@
 
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from ppl_models import processes
+from ppl_models.data.files import PathLike
+from ppl_models.data.options import Lengths
 from ppl_models.errors import InputError
 from ppl_models.hardware import pick_device
 from ppl_models.infer.mode import frozen
@@ -17,11 +19,12 @@ from ppl_models.nets.pretrained import checkpointing
 from ppl_models.recipes import recipe_named
 from ppl_models.runs.run import Run
 from ppl_models.runs.store import StoredRun, describe, joined, write_run
+from ppl_models.train.completed import Completed, Past
 from ppl_models.train.kl_weights import check_rate
-from ppl_models.train.logs import MetricsFile, TrainingBar, check_descent
+from ppl_models.train.logs import MetricsFile, TrainingBar, no_improvement, risen_losses
 from ppl_models.train.loop import Callback, Loop
 from ppl_models.train.options import BUDGETS, MAY_CHANGE_ON_RESUME, Training
-from ppl_models.train.snapshots import INDEX, METRICS, NEW_METRICS, claim
+from ppl_models.train.snapshots import METRICS, NEW_METRICS, claim, is_run
 from ppl_models.train.trackers import require_tracker, tracking
 from ppl_models.train.weights import copy_matching_parts, weights_of
 
@@ -52,10 +55,11 @@ def fit(
     settings: one budget of `steps`, `epochs` and `minutes`; docs/reference.md has the others.
 
     The guide is checked first, by `check_guide`. With `freeze_model=True` it alone trains.
-    Ctrl-C saves and returns the run as it stands. Under `torchrun`, every process calls it alike.
+    Ctrl-C saves and returns the run as it stands. An exception in a callback saves it too.
+    Under `torchrun`, every process calls it alike.
     """
     folder = None if out is None else Path(out).expanduser()
-    with claimed(folder, resume or overwrite):
+    with claimed(folder, resume or overwrite, getattr(train, "files", ())):
         stored = run_to_resume(folder, resume, overwrite)
         if isinstance(objective, str):
             settings, objective = settings | {"objective": objective}, None
@@ -66,9 +70,11 @@ def fit(
     return run
 
 
-def claimed(folder: Path | None, replace: bool) -> AbstractContextManager[None]:
+def claimed(
+    folder: Path | None, replace: bool, inputs: Iterable[PathLike]
+) -> AbstractContextManager[None]:
     return processes.on_first(
-        lambda: nullcontext() if folder is None else claim(folder, replace=replace)
+        lambda: nullcontext() if folder is None else claim(folder, replace=replace, inputs=inputs)
     )
 
 
@@ -83,13 +89,18 @@ def run_to_resume(folder: Path | None, resume: bool, overwrite: bool) -> StoredR
         return None
     if folder is None or overwrite:
         raise InputError("To resume, give the run's folder as out, and do not overwrite it.")
-    if not (folder / INDEX).exists():
+    if not is_run(folder):
         warnings.warn(f"{folder} has no checkpoint yet, so training starts anew.", stacklevel=3)
         return None
     stored = StoredRun(folder)
     if stored.index.get("position") is None:
         raise InputError(f"{folder} was written by Run.save, so it has no training to resume.")
     return stored
+
+
+class Outcome(NamedTuple):
+    finished: bool  # False if training was stopped early
+    saved: bool  # False if there is no folder, or if the run that was in it has been kept
 
 
 def train_run(
@@ -102,8 +113,8 @@ def train_run(
     progress: bool = True,
     reading: Mapping[str, Any] | None = None,
     objective: Any = None,
-) -> bool:
-    """Train by `run.settings`, into a folder that the caller has claimed. False if stopped early.
+) -> Outcome:
+    """Train by `run.settings`, into a folder that the caller has claimed.
 
     `reading` is how the command read the data, kept so that it need not be told again.
     """
@@ -112,25 +123,35 @@ def train_run(
         require_tracker(options.track, folder)
     networks = joined(run.model, run.guide)
     # In a lone process, auto keeps the accelerator that the model is on.
-    if options.device != "auto" or run.model.device.type == "cpu" or processes.count() > 1:
-        networks.to(pick_device(options.device))
-    pair = describe(run.model, run.guide)
-    resuming = stored is not None and bool(stored.history)  # a run of no steps starts anew
+    stays = options.device == "auto" and run.model.device.type != "cpu" and processes.count() == 1
+    networks.to(run.model.device if stays else pick_device(options.device))
+    # A run of no steps starts anew.
+    resuming = stored is not None and any(record["split"] == "train" for record in stored.history)
+    if stored is not None:
+        stored.match_tokenizer(run.model)
+        reading = {**stored.settings["reading"], **(reading or {})}
+        if reading.get("skip_long"):
+            skipping = Lengths.parse({"skip_long": True})
+            train, valid = (
+                x if x is None else run.model.fitting(x, skipping) for x in (train, valid)
+            )
     if stored is not None and not resuming:
         stored.load_weights(run.model, run.guide)
+    before = Completed.of(run.model)
+    if stored is not None and resuming:
+        before = Completed.from_json(stored.index["completed_before"])
     fixed = [run.model] if options.freeze_model else []
     with frozen(*fixed):
-        stages, data, filled_in = run.recipe.course(
-            run.model, run.guide, train, valid, options, resuming, objective
-        )
-    options = filled_in or options
+        past = Past(before, resuming)
+        course = run.recipe.course(run.model, run.guide, train, valid, options, past, objective)
+    pair = describe(run.model, run.guide)
     run.settings = {
         **options.model_dump(),
         "own_objective": None if objective is None else type(objective).__name__,
-        "data": data,
-        "reading": dict(reading or {}),
+        "data": course.data,
+        "reading": {**(reading or {}), **course.columns},
     }
-    loop = Loop(stages, networks, options)
+    loop = Loop(course.stages, networks, options, course.given_may_win)
     if stored is not None:
         _check_same(stored, pair, run.settings)
     if stored is not None and resuming:
@@ -138,41 +159,78 @@ def train_run(
         stored.resume(loop)
         if loop.finished:
             warnings.warn("The run has used its budget. Give a larger one to go on.", stacklevel=3)
-    run.history = loop.history
+    run.history, run.folder = loop.history, folder
     shared = options.model_dump(exclude={"device"}) | _fixed(pair, run.settings)
     processes.require_alike(lambda: shared | {"the checkpoint's length": len(loop.history)})
+    # A run that is to be overwritten stays whole until this one has shown that it works.
+    protects_a_run = folder is not None and stored is None and is_run(folder)
+    protects_a_run = processes.gathered(protects_a_run)[0]
+
+    def note_completed() -> None:
+        is_given = loop.best.are_chosen and loop.best.standing.best_is_given
+        unchanged = is_given or options.freeze_model or not loop.has_stepped
+        run.model.completed = before if unchanged else (course.basis or before).plus(loop.work)
 
     def write() -> None:
         if folder is not None:
-            write_run(folder, run.model, run.guide, run.settings, loop.history, loop)
+            write_run(folder, run.model, run.guide, run.settings, loop.history, loop, before)
             metrics.path = metrics.path.replace(folder / METRICS)
 
     def save() -> None:
+        nonlocal protects_a_run
         run.model.trained_on = set().union(*processes.gathered(run.model.trained_on))
-        processes.by_first(write)
+        note_completed()
+        if not protects_a_run or _has_worked(loop):
+            processes.by_first(write)
+            protects_a_run = False
 
     with ExitStack() as stack:
+        stack.callback(networks.eval)
+        stack.callback(note_completed)
         if options.gradient_checkpointing:
             stack.enter_context(checkpointing(networks))
         logs: list[Callback] = []
         if folder is not None and processes.is_first():
-            # A run that is to be overwritten stays whole until this one's first save.
-            replacing = stored is None and (folder / INDEX).exists()
-            metrics = MetricsFile(folder / (NEW_METRICS if replacing else METRICS), loop.history)
+            stack.callback((folder / NEW_METRICS).unlink, missing_ok=True)
+            metrics = MetricsFile(
+                folder / (NEW_METRICS if protects_a_run else METRICS), loop.history
+            )
             logs.append(metrics)
             if options.track is not None:
                 logs.append(stack.enter_context(tracking(options.track, folder, loop.history)))
         bar = stack.enter_context(closing(TrainingBar(loop, progress and not loop.finished)))
-        with frozen(*fixed):
-            finished = loop.run([*logs, bar, *callbacks], save)
-    networks.eval()
-    check_descent(loop.history)
-    if not finished:
+        kept = f" The run that was in {folder} has been kept, and this one has not been saved."
+        try:
+            with frozen(*fixed):
+                finished = loop.run([*logs, bar, *callbacks], save)
+        except FloatingPointError as error:
+            raise FloatingPointError(f"{error}{kept * protects_a_run}") from error
+    if finished and protects_a_run:
+        raise FloatingPointError(f"Training made the model worse. Lower the learning rates.{kept}")
+    _warn_of_the_outcome(loop, kept * protects_a_run)
+    return Outcome(finished, folder is not None and not protects_a_run)
+
+
+def _has_worked(loop: Loop) -> bool:
+    """Whether its last stage has validated well, or with no validation has ended well."""
+    standing = loop.best.standing
+    if standing.trained is not None:
+        return not standing.went_wrong
+    return loop.finished and not any(risen_losses(loop.history))
+
+
+def _warn_of_the_outcome(loop: Loop, about_the_folder: str) -> None:
+    messages = list(risen_losses(loop.history))
+    if loop.best.are_chosen:
+        messages += no_improvement(loop.best.standing)
+    if not loop.finished:
         where = f"step {loop.position.steps} of the stage {loop.stage.name}"
-        warnings.warn(f"Training was stopped at {where}.", stacklevel=3)
-    elif options.rate is not None:
-        check_rate(loop.history, options.rate)
-    return finished
+        unchecked = "" if loop.best.are_chosen else ", with weights that have not been validated"
+        messages.append(f"Training was stopped at {where}{unchecked}.{about_the_folder}")
+    for message in messages:
+        warnings.warn(message, stacklevel=4)
+    if loop.finished and loop.options.rate is not None:
+        check_rate(loop.history, loop.options.rate)
 
 
 def training_options(
@@ -187,7 +245,8 @@ def training_options(
 
 def _check_same(stored: StoredRun, pair: dict[str, Any], settings: dict[str, Any]) -> None:
     before, now = _fixed(stored.index, stored.settings), _fixed(pair, settings)
-    for name in before | now:
+    # A run of format 1 has a fingerprint of only some of its vectors.
+    for name in before | {name: None for name in now if not name.startswith("the whole ")}:
         if before.get(name) != now.get(name):
             raise changed(stored, name, before.get(name), now.get(name))
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from ppl_models.data.corpus import Texts, as_corpus
 from ppl_models.data.document import Document
+from ppl_models.data.lengths import report_skipped
 from ppl_models.data.masking import choose_words
-from ppl_models.data.tokenizer import report_skipped
 from ppl_models.errors import InputError
 from ppl_models.infer.mode import in_mode
 from ppl_models.recipes.options import Imputing

@@ -1,6 +1,6 @@
 """The guide's posterior for each document of a corpus."""
 
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -8,10 +8,9 @@ import numpy as np
 import pandas as pd
 import torch
 
-from ppl_models.data.batch import unpadded_groups
 from ppl_models.data.corpus import Corpus, Texts
 from ppl_models.errors import InputError, counted
-from ppl_models.infer.mode import in_mode
+from ppl_models.infer.mode import evaluating
 from ppl_models.infer.moments import Moments, site_moments
 from ppl_models.infer.traces import Guide, run_sites
 from ppl_models.models.priors import MixturePrior
@@ -19,9 +18,8 @@ from ppl_models.recipes.options import Drawing
 from ppl_models.runs.abilities import HasChain, ModelsVectors, require, require_guide
 from ppl_models.runs.vectors import component_shares
 from ppl_models.runs.views import Shown
-from ppl_models.seeding import seeded
+from ppl_models.seeding import derive_seed, seeded
 
-_BATCH_SIZE = 16
 FOR_MOMENTS = 128  # draws
 
 
@@ -132,17 +130,20 @@ def mended(value: Any) -> Any:
 def posterior(model: Any, guide: Guide | None, texts: Texts, options: Drawing) -> Posterior:
     corpus = require(model, HasChain).keep(texts)
     require_guide(guide)
-    found: dict[str, list[Any]] = {name: [None] * len(corpus) for name in ("z_t", "z", "text")}
-    with in_mode(model, guide, training=False), seeded(options.seed, model.device):
-        for indices, batch in unpadded(model, corpus):
-            sites = run_sites(guide, batch, max(options.draws, FOR_MOMENTS))
+    found: dict[str, list[Any]] = {"z_t": [], "z": [], "text": []}
+    with evaluating(model, guide, None):
+        for document in corpus:
+            with seeded_by(document, options.seed, model.device):
+                batch = model.collate([document])
+                sites = run_sites(guide, batch, max(options.draws, FOR_MOMENTS))
             for name in ("z_t", "z"):
-                draws = sites[name]["value"][: options.draws].transpose(0, 1)
-                for index, *own in zip(indices, *site_moments(sites[name]), draws, strict=True):
-                    found[name][index] = [each.to("cpu", copy=True) for each in own]
-            blank = [[""] * batch.sentence_mask.shape[1]] * len(batch)  # vectors have no text
-            for index, sentences in zip(indices, getattr(batch, "sentences", blank), strict=True):
-                found["text"][index] = sentences
+                own = (
+                    *site_moments(sites[name]),
+                    sites[name]["value"][: options.draws].transpose(0, 1),
+                )
+                found[name].append([each[0].to("cpu", copy=True) for each in own])
+            blank = [[""] * batch.sentence_mask.shape[1]]  # vectors have no text
+            found["text"] += getattr(batch, "sentences", blank)
     (mean, scale, draws), z = (map(list, zip(*found[name], strict=True)) for name in ("z_t", "z"))
     z_t = Latent(torch.stack(mean), torch.stack(scale), torch.stack(draws, 1))
     return Posterior(corpus, z_t, Latent(*z), found["text"])
@@ -159,7 +160,8 @@ def clusters(model: Any, guide: Guide | None, texts: Texts, seed: int) -> torch.
     return prior.responsibilities(draws.to(model.device)).mean(0).cpu()
 
 
-def unpadded(model: Any, corpus: Any) -> Iterator[tuple[list[int], Any]]:
-    """Batches whose documents have one number of sentences, with their places in `corpus`."""
-    for indices in unpadded_groups([model.sentence_count(each) for each in corpus], _BATCH_SIZE):
-        yield indices, model.collate([corpus[i] for i in indices])
+def seeded_by(document: Any, seed: int, device: torch.device) -> AbstractContextManager[None]:
+    """A random stream of the document's own, so that its copies get the same numbers anywhere."""
+    if isinstance(document, torch.Tensor):
+        return seeded(derive_seed(seed, repr(document.tolist())), device)
+    return seeded(derive_seed(seed, document.digest), device)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ppl_models.data.corpus import Texts
+from ppl_models.data.files import OutputFile
 from ppl_models.errors import InputError
 from ppl_models.infer.traces import Guide
 from ppl_models.models.text_model import Title
@@ -23,7 +24,7 @@ from ppl_models.runs.steering import Keep, Text
 from ppl_models.runs.store import StoredRun, check_owns_parameters, write_run
 from ppl_models.train.logs import MetricsFile
 from ppl_models.train.loop import Record
-from ppl_models.train.snapshots import METRICS, claim
+from ppl_models.train.snapshots import METRICS, claim, files_of_run
 
 
 @dataclass(eq=False, repr=False)
@@ -40,11 +41,17 @@ class Run:
 
     def __post_init__(self) -> None:
         self._lacks_its_guide = False
+        self.folder: Path | None = None  # that it was loaded from, or trained into
         self.recipe = recipe_for(self.model)
 
     def __repr__(self) -> str:
         guide = "no guide" if self.guide is None else type(self.guide).__name__
         return f"<Run of {self.model.kind} with {guide}>"
+
+    @property
+    def files(self) -> list[Path]:
+        """Those that hold it, which no output may replace."""
+        return files_of_run(self.folder)
 
     def evaluate(self, texts: Any, **scoring: Any) -> Any:
         """The likelihood, and for text the perplexity. A GMVAE takes vectors.
@@ -143,7 +150,8 @@ class Run:
         **options: Any,
     ) -> None:
         """Write the posterior to an HDF5 file, a block at a time. The options are the same."""
-        encode(self.model, self.guide, texts, out, Drawing.parse(options), overwrite, progress)
+        file = OutputFile(out, overwrite, [*getattr(texts, "files", ()), *self.files])
+        encode(self.model, self.guide, texts, file, Drawing.parse(options), progress)
 
     def clusters(self, texts: Any, *, seed: int = 0) -> Tensor:
         """[documents, clusters]: how likely each is to be from each part of a mixture prior."""
@@ -207,4 +215,5 @@ def load(
     stored = StoredRun(path)
     run = Run(*stored.build(model, guide, device), settings=stored.settings, history=stored.history)
     run._lacks_its_guide = run.guide is None and stored.index["guide"] is not None
+    run.folder = stored.folder
     return run

@@ -1,6 +1,7 @@
 """Writing from chosen latents: like a text, between two, after an opening, along a direction."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -10,7 +11,7 @@ from torch import Tensor
 from ppl_models.data.corpus import Corpus, Texts, as_corpus
 from ppl_models.data.document import Document, normalise
 from ppl_models.errors import InputError, counted
-from ppl_models.infer.mode import in_mode
+from ppl_models.infer.mode import evaluating
 from ppl_models.infer.traces import Guide
 from ppl_models.models.text_model import Title
 from ppl_models.nets.options import Sampling
@@ -22,7 +23,6 @@ from ppl_models.runs.abilities import (
     require_sentences,
 )
 from ppl_models.runs.codes import draw_latents, mean_codes
-from ppl_models.seeding import seeded
 
 Keep = Literal["all", "global"]
 Text = str | Document
@@ -49,7 +49,7 @@ def generate(
     if like is not None and n is not None:
         raise InputError("like gives one text for each of its documents, so it takes no n.")
     n = 1 if n is None else n
-    with in_mode(model, guide, training=False), seeded(seed, model.device):
+    with evaluating(model, guide, seed):
         script = Script(opening=_opening_tokens(require(model, Generates), opening))
         if like is None and shift is None and not isinstance(model, HasLatents):
             return model.generate(n, title, sampling, script)
@@ -81,11 +81,11 @@ def interpolate(
     require(model, HasLatents)
     if n < 2:
         raise InputError(f"An interpolation has 2 texts or more, not {n}.")
-    with in_mode(model, guide, training=False), seeded(seed, model.device):
+    with evaluating(model, guide, seed):
         first, last = (
             model.draw_z_t(1, title)[0]
             if end is None
-            else mean_codes(model, guide, _titled([end], title))[0].to(model.device)
+            else mean_codes(model, guide, _titled([end], title)).mean(0).to(model.device)
             for end in ends
         )
         z_t = torch.lerp(first, last, torch.linspace(0, 1, n, device=model.device)[:, None])
@@ -104,7 +104,12 @@ def rewrite(
     seed: int | None,
     options: Mapping[str, Any],
 ) -> list[str]:
-    (document,) = require_sentences(model).keep(_titled([text], title))
+    document, *more = require_sentences(model).keep(_titled([text], title))
+    if more:
+        raise InputError(
+            f"The text does not fit the decoder's {model.decoder.tokenizer.context:,} positions. "
+            "Give the part of it that has the sentence."
+        )
     title = document.title if model.conditional else title
     model.blank_batch(n, title)
     encoding = model.decoder.tokenizer.encoding(document)
@@ -117,7 +122,7 @@ def rewrite(
     i = sentence % len(parts)
     # The sentences before it, each with its marker.
     opening = model.marked(document)[: [0, *encoding.token_breaks][i] + i].tolist()
-    with in_mode(model, guide, training=False), seeded(seed, model.device):
+    with evaluating(model, guide, seed):
         z_t, z = draw_latents(model, guide, [document] * n)
         script = Script(opening, one_sentence=True)
         new = model.decode(z_t, [one[:i] for one in z], title, Sampling.parse(options), script)
@@ -138,10 +143,7 @@ def _titled(texts: Any, title: Title) -> Corpus:
     titles = [title] * len(corpus) if isinstance(title, str) else list(title)
     titled = Corpus(corpus.texts, titles)
     return Corpus._of(
-        (
-            Document(old.text, new.title, old.fields, old.row)
-            for old, new in zip(corpus, titled, strict=True)
-        ),
+        (replace(old, title=new.title) for old, new in zip(corpus, titled, strict=True)),
         corpus.skipped,
     )
 
@@ -151,4 +153,7 @@ def _opening_tokens(model: Any, opening: str | None) -> list[int]:
         return []
     if not isinstance(opening, str) or not opening.strip():
         raise InputError(f"An opening is a string with some text in it, not {opening!r}.")
-    return model.marked(Document(normalise(opening)))[:-1].tolist()
+    tokenizer, document = model.decoder.tokenizer, Document(normalise(opening))
+    if tokenizer.overflows(document, titles=False):
+        raise InputError(f"The opening fills the decoder's {tokenizer.context:,} positions.")
+    return model.marked(document)[:-1].tolist()

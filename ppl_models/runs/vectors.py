@@ -11,11 +11,10 @@ from ppl_models.data.rows import Rows
 from ppl_models.data.vectors import Vectors
 from ppl_models.errors import InputError
 from ppl_models.infer import reconstruct as one_batch
-from ppl_models.infer.mode import in_mode
+from ppl_models.infer.mode import evaluating
 from ppl_models.infer.traces import Guide, run_sites
 from ppl_models.models.options import LayerOptions
 from ppl_models.runs.abilities import ModelsVectors, require, require_guide
-from ppl_models.seeding import seeded
 
 _AT_ONCE = 256
 
@@ -30,7 +29,7 @@ def sample(model: Any, n: int | None, condition: Any, noisy: bool, seed: int | N
     if n < 1 or (h is not None and len(h) not in (1, n)):
         raise InputError("n is 1 or more, and a condition has one row, or one for each sample.")
     blank = Rows(torch.zeros(n, model.dim), None if h is None else h.expand(n, -1))
-    with in_mode(model, training=False), seeded(seed, model.device):
+    with evaluating(model, None, seed):
         p_x = run_sites(model, model.collate(blank))["x"]["fn"]
         return (p_x.sample() if noisy else p_x.mean).cpu()
 
@@ -50,5 +49,5 @@ def _for_each(
     model: Any, guide: Guide | None, vectors: Any, seed: int | None, of: Callable[..., Tensor]
 ) -> Tensor:
     parts, guide = require(model, ModelsVectors).keep(vectors).parts(_AT_ONCE), require_guide(guide)
-    with in_mode(model, guide, training=False), seeded(seed, model.device):
+    with evaluating(model, guide, seed):
         return torch.cat([of(model, guide, model.collate(part)).cpu() for part in parts])

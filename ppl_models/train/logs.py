@@ -2,8 +2,7 @@
 
 import json
 import sys
-import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -11,6 +10,8 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from ppl_models import processes
+from ppl_models.data.files import OutputFile, explaining_write_errors
+from ppl_models.train.best import Standing, score_of
 from ppl_models.train.loop import Loop, Record
 
 _RECENT = 20  # steps that the bar and the summary average over
@@ -33,17 +34,35 @@ def summarise(history: Sequence[Record]) -> dict[str, Any]:
     }
 
 
-def check_descent(history: Sequence[Record]) -> None:
-    """Warn of a loss that is finite, but ends far above where its stage began."""
-    for stage in dict.fromkeys(record["stage"] for record in history):
-        losses = [r["loss"] for r in history if (r["stage"], r["split"]) == (stage, "train")]
+def risen_losses(history: Sequence[Record]) -> Iterator[str]:
+    """A message for each stage whose loss is finite, but ends far above where it began."""
+    steps = [record for record in history if record["split"] == "train"]
+    for stage in dict.fromkeys(record["stage"] for record in steps):
+        losses = [record["loss"] for record in steps if record["stage"] == stage]
         first, last = losses[0], median(losses[len(losses) // 2 :][-_RECENT:])
         if last - first > max(abs(first) / 2, _NOISE):
-            warnings.warn(
+            yield (
                 f"In the stage {stage} the loss rose from {first:.3g} to {last:.3g}. Lower the "
-                "learning rates, or if it is the KL that grew, raise beta.",
-                stacklevel=4,
+                "learning rates, or if it is the KL that grew, raise beta."
             )
+
+
+def no_improvement(standing: Standing) -> Iterator[str]:
+    """A message if the weights that training leaves are no better than those it was given."""
+    advice = "Lower the learning rate, or train for longer."
+    given = None if standing.given is None else score_of(standing.given)
+    scores = [each for each in (standing.trained, standing.start) if each is not None]
+    if standing.best_step == 0 and (standing.best_is_given or standing.trained is not None):
+        which = "that it was given" if standing.best_is_given else "from before its last stage"
+        yield (
+            f"Training did not improve the validation score: it was {standing.best:.4g}, and "
+            f"{scores[0]:.4g} at best afterwards. So it keeps the weights {which}. {advice}"
+        )
+    elif given is not None and standing.best is not None and standing.best > given:
+        yield (
+            f"The validation score is {standing.best:.4g}, which is worse than the {given:.4g} of "
+            f"the model before training, when its latents or its layer were not in use. {advice}"
+        )
 
 
 def _recent(records: Sequence[Record]) -> dict[str, float]:
@@ -84,7 +103,8 @@ class TrainingBar:
             self.bar.reset()
         if record["split"] == "valid":
             if self.stage is self.loop.stages[-1]:  # an earlier one's would fill the screen
-                self.bar.write(f"validation at {_describe(record, record)}", file=sys.stderr)
+                given = " (the weights from before all stages)" * ("given" in record)
+                self.bar.write(f"validation at {_describe(record, record)}{given}", file=sys.stderr)
             return
         recent = _recent([r for r in self.loop.history[-_RECENT:] if r["stage"] == record["stage"]])
         speed = f", {recent['tokens_per_second']:,.0f} tokens/s"
@@ -110,8 +130,8 @@ class MetricsFile:
 
     def __init__(self, path: Path, history: Sequence[Record]) -> None:
         self.path = path
-        path.write_text("".join(json.dumps(record) + "\n" for record in history))
+        OutputFile(path, True).write_text("".join(json.dumps(record) + "\n" for record in history))
 
     def __call__(self, record: Record) -> None:
-        with self.path.open("a") as file:
+        with explaining_write_errors(self.path), self.path.open("a") as file:
             file.write(json.dumps(record) + "\n")

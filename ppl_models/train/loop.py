@@ -1,10 +1,10 @@
-"""The one training loop: budgets, validation, the best weights and when to save."""
+"""The one training loop: budgets, stages, and when to validate and to save."""
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from threading import Event
 from typing import Any
 
@@ -12,15 +12,19 @@ from torch import Tensor, nn
 
 from ppl_models import processes
 from ppl_models.seeding import derive_seed, seeded
+from ppl_models.train.best import BestWeights, Standing, score_of
+from ppl_models.train.completed import Work
 from ppl_models.train.options import Training
 from ppl_models.train.signals import stop_requests
 from ppl_models.train.stage import Stage
-from ppl_models.train.weights import prefixed, set_weights, under, weights_of
+from ppl_models.train.weights import prefixed, under, weights_of
 
 Record = dict[str, Any]
 Callback = Callable[[Record], object]
 
 _SAVE_SECONDS = 300
+_VALIDATIONS, _CLOSEST_VALIDATIONS = 4, 10  # at least this many, if they are this many steps apart
+_NEARLY_DONE = 0.75  # a resumed run goes back to an earlier stage that has come less far
 
 
 @dataclass
@@ -31,35 +35,58 @@ class Position:
     steps: int = 0  # of this stage
     seconds: float = 0.0  # of all stages
     stage_began: float = 0.0
-    best_step: int | None = None
-    best_score: float | None = None
+    others: dict[str, Sequence[Any]] = field(default_factory=dict)  # each one's steps and seconds
 
 
 class Loop:
     """Runs the stages in turn. `networks` holds every weight that any of them trains.
 
     Each step draws from a seed of its own, so a resumed run needs no random state.
+
+    Args:
+        given_may_win: Whether the weights from before the earlier stages are kept if they validate
+            best. It is False if only those stages make the model what was asked for.
     """
 
-    def __init__(self, stages: Sequence[Stage], networks: nn.Module, options: Training) -> None:
+    def __init__(
+        self,
+        stages: Sequence[Stage],
+        networks: nn.Module,
+        options: Training,
+        given_may_win: bool = True,
+    ) -> None:
         self.stages, self.networks, self.options = stages, networks, options
-        self.position = Position()
+        self.given_may_win = given_may_win
+        self.position, self.best = Position(), BestWeights(networks)
         self.history: list[Record] = []
-        self._best: dict[str, Tensor] | None = None
+        self._callbacks: Sequence[Callback] = ()
+        self._failure: BaseException | None = None  # it is raised once the run has been saved
+        self._has_saved = False
 
     def run(self, callbacks: Sequence[Callback], save: Callable[[], None]) -> bool:
         """Train, and leave the best validated weights in place. False if a signal stopped it."""
+
+        def saving() -> None:
+            save()
+            self._has_saved = True
+
+        self._callbacks = callbacks
         with stop_requests() as stop:
             try:
-                self._train(stop, callbacks, save)
-                save()
+                self._train(stop, saving)
+                self.best.is_final = self.finished
+                if self.has_stepped or not any(processes.gathered(self._failure is not None)):
+                    saving()
             except FloatingPointError:
-                if self._best is not None:  # otherwise the last checkpoint is the better one
-                    save()
+                self.best.is_final = True
+                has_learned = self._has_saved or self.best.standing.trained is not None
+                if self.best.are_chosen and has_learned:
+                    saving()
                 raise
             finally:
-                if self._best is not None:
-                    set_weights(self.networks, self._best)
+                self.best.put_in_place()
+        if self._failure is not None:
+            raise self._failure
         return self.finished
 
     @property
@@ -67,21 +94,29 @@ class Loop:
         return self._in_last_stage and self.progress >= 1
 
     @property
+    def has_stepped(self) -> bool:
+        return any(record["split"] == "train" for record in self.history)
+
+    @property
     def stage(self) -> Stage:
         return self.stages[self.position.stage]
+
+    @property
+    def work(self) -> dict[str, Work]:
+        """What each stage has done in this run."""
+        at = self.position
+        done = {**at.others, self.stage.name: (at.steps, at.seconds - at.stage_began)}
+        return {name: Work(*each) for name, each in done.items()}
 
     @property
     def progress(self) -> float:
         """How far the current stage has come, from 0 to 1."""
         at, options = self.position, self.options
         if not self._in_last_stage:
-            done, total = float(at.steps), float(self.stage.steps or 0)
-            if options.minutes is not None:  # the last stage keeps at least half of the time
-                share = 30 * options.minutes / (len(self.stages) - 1)
-                done = max(done, total * (at.seconds - at.stage_began) / share)
-        elif options.minutes is not None:
+            return self._earlier_progress(self.stage, at.steps, at.seconds - at.stage_began)
+        if options.minutes is not None:
             done, total = at.seconds - at.stage_began, 60 * options.minutes - at.stage_began
-            if self.history and not at.steps:  # however late it begins, it takes a step
+            if not at.steps:  # however late it begins, it takes a step
                 return 0.0
         elif options.steps is not None:
             done, total = at.steps, options.steps
@@ -89,73 +124,98 @@ class Loop:
             done, total = at.steps, math.ceil((options.epochs or 1) * self.stage.steps_per_epoch)
         return 1.0 if done >= total else done / total
 
-    def best_weights(self) -> dict[str, Tensor]:
-        """The best validated so far, or the current ones if there has been no validation."""
-        return weights_of(self.networks) if self._best is None else self._best
-
     def state_dict(self) -> dict[str, Tensor]:
-        """What resuming needs beside `best_weights`, `position` and `history`."""
-        is_best = self.position.best_step in (None, self.position.steps)
-        latest = {} if is_best else weights_of(self.networks)
-        return prefixed("stage", self.stage.state_dict()) | prefixed("latest", latest)
+        """What resuming needs beside the chosen weights, the position, standing and history."""
+        return prefixed("stage", self.stage.state_dict()) | self.best.state_dict()
 
-    def resume(self, position: Position, history: list[Record], state: dict[str, Tensor]) -> None:
-        """Go on from a checkpoint whose best weights are in `networks` already."""
-        self.position, self.history = position, history
-        if position.best_step is not None:
-            self._keep_as_best()
-        if latest := under("latest", state):
-            set_weights(self.networks, latest)
+    def resume(
+        self,
+        position: Position,
+        standing: Standing,
+        history: list[Record],
+        state: dict[str, Tensor],
+    ) -> None:
+        """Go on from a checkpoint whose chosen weights are in `networks` already."""
+        self.position, self.history, self._has_saved = position, history, True
+        self.best.resume(standing, state)
         self.stage.load_state_dict(under("stage", state))
+        # A larger budget makes the earlier stages longer too.
+        for number, stage in enumerate(self.stages[: position.stage]):
+            if self._earlier_progress(stage, *position.others[stage.name]) < _NEARLY_DONE:
+                self._enter(number)
+                for later in self.stages[number + 1 : -1]:  # they build on this one
+                    position.others.pop(later.name, None)
+                break
 
     @property
     def _in_last_stage(self) -> bool:
         return self.stage is self.stages[-1]
 
-    @property
-    def _valid_every(self) -> int:
-        chosen = self.options.valid_every if self._in_last_stage else None
-        return chosen or min(max(self.stage.steps_per_epoch, 20), 100)
+    def _earlier_progress(self, stage: Stage, steps: int, seconds: float) -> float:
+        if steps >= (stage.steps or 0):
+            return 1.0
+        share = self.options.minutes_for_each(len(self.stages) - 1)
+        return min(1.0, max(steps / (stage.steps or 1), seconds / 60 / (share or math.inf)))
 
-    def _train(self, stop: Event, callbacks: Sequence[Callback], save: Callable[[], None]) -> None:
+    def _enter(self, number: int) -> None:
+        at = self.position
+        at.others[self.stage.name] = (at.steps, at.seconds - at.stage_began)
+        at.stage = number
+        at.steps, spent = at.others.pop(self.stage.name, (0, 0.0))
+        at.stage_began = at.seconds - spent
+
+    def _train(self, stop: Event, save: Callable[[], None]) -> None:
         at = self.position
         began, saved = time.monotonic() - at.seconds, at.seconds
         batches, stopping = None, False
+        self._validate_the_given()
         while not (stopping or self.finished):
             if self.progress >= 1:
-                trained = at.steps > 0
-                at.stage, at.steps, at.stage_began = at.stage + 1, 0, at.seconds
-                if trained:
+                self._enter(at.stage + 1)
+                if batches is not None:
                     save()
                 batches = None
                 continue
             if batches is None:
                 self._begin()
                 batches = self.stage.batches(at.steps)
-            self._report(self._step(batches), callbacks)
-            if at.steps % self._valid_every == 0:
-                self._report(self._validate(), callbacks)
+                if any(processes.gathered(self._failure is not None)):
+                    return
+            if self._step(batches) and self._validation_is_due():
+                self._validate()
             # One clock and one answer to a signal, so that all processes take the same turns.
-            clocks, stops = zip(
-                *processes.gathered((time.monotonic() - began, stop.is_set())), strict=True
-            )
+            own = (time.monotonic() - began, stop.is_set() or self._failure is not None)
+            clocks, stops = zip(*processes.gathered(own), strict=True)
             at.seconds, stopping = clocks[0], any(stops)
             every = self.options.save_every if self._in_last_stage else None
             due = at.steps % every == 0 if every else at.seconds - saved >= _SAVE_SECONDS
-            if due and self.progress < 1:
+            if due and self.progress < 1 and not stopping:
                 save()
                 saved = at.seconds
-        if self.finished and self.history and not at.steps:  # it may put the last parts in place
-            self._begin()
-        if self.finished and at.steps and self.history[-1]["split"] == "train":
-            self._report(self._validate(), callbacks)
+        if self.finished and self.history and batches is None and not self._is_validated:
+            self._begin()  # it may put the last parts in place
+        if self.finished and at.steps and not self._is_validated:
+            self._validate()
+
+    @property
+    def _is_validated(self) -> bool:
+        last = self.history[-1]
+        return (last["stage"], last["split"]) == (self.stage.name, "valid")
 
     def _begin(self) -> None:
         with self._seeded("begin"):
             self.stage.begin(self.position.steps)
         processes.copy_from_first(weights_of(self.networks).values())
+        standing = self.best.standing
+        if not self._in_last_stage or self.position.steps or standing.start is not None:
+            return
+        if standing.given is not None:
+            self._report({"split": "valid", **standing.given, "given": True})
+        if standing.given is not None or not self.finished:
+            self._validate()
 
-    def _step(self, batches: Any) -> Record:
+    def _step(self, batches: Iterator[Any]) -> bool:
+        """False if it failed before it changed a weight."""
         at, began = self.position, time.monotonic()
         self.stage.schedule(at.steps, self.progress)
         try:
@@ -165,33 +225,55 @@ class Loop:
             raise FloatingPointError(
                 f"{error} at step {at.steps + 1}, and reached no weight. Lower the learning rates."
             ) from error
-        at.steps += 1
-        return {"split": "train", **metrics, "seconds": time.monotonic() - began}
+        except Exception as error:
+            if processes.count() > 1:  # the others are waiting inside the step
+                raise
+            self._failure = error
+            return False
+        at.steps, self.best.standing.best_is_current = at.steps + 1, False
+        self._report({"split": "train", **metrics, "seconds": time.monotonic() - began})
+        return True
 
     def _seeded(self, key: int | str) -> AbstractContextManager[None]:
         device = next(self.networks.parameters()).device
         return seeded(derive_seed(self.options.seed, self.position.stage, key), device)
 
-    def _validate(self) -> Record | None:
+    def _validation_is_due(self) -> bool:
+        steps, usual = self.position.steps, min(max(self.stage.steps_per_epoch, 20), 100)
+        if not self._in_last_stage:
+            return steps % usual == 0
+        if self.options.valid_every:
+            return steps % self.options.valid_every == 0
+        recent = (r for r in self.history[-usual:] if r["stage"] == self.stage.name)
+        since = steps - max((r["step"] for r in recent if r["split"] == "valid"), default=0)
+        expected = steps / self.progress if self.progress else math.inf  # in the whole budget
+        return since >= min(usual, max(_CLOSEST_VALIDATIONS, round(expected / _VALIDATIONS, 6)))
+
+    def _validate_the_given(self) -> None:
+        """As the last stage will, before the earlier ones change the weights."""
+        has_earlier = any(stage.steps for stage in self.stages[:-1])
+        if self.history or not has_earlier or (self.options.steps == 0 and not self.given_may_win):
+            return
+        processes.copy_from_first(weights_of(self.networks).values())
+        if (metrics := self.stages[-1].validate()) is not None:
+            is_best = self.given_may_win and self.best.offer(score_of(metrics), 0, is_given=True)
+            self.best.standing.given = metrics | {"best": is_best}
+
+    def _validate(self) -> None:
         if (metrics := self.stage.validate()) is None:
-            return None
-        at, score = self.position, metrics.get("score", metrics["loss"])
-        best = self._in_last_stage and score < (
-            math.inf if at.best_score is None else at.best_score
-        )
-        if best:
-            at.best_step, at.best_score = at.steps, score
-            self._keep_as_best()
-        return {"split": "valid", **metrics, "best": best}
+            return
+        standing, score, steps = self.best.standing, score_of(metrics), self.position.steps
+        is_best = self._in_last_stage and self.best.offer(score, steps, not self.has_stepped)
+        if self._in_last_stage and steps:
+            standing.trained = score if standing.trained is None else min(standing.trained, score)
+        elif self._in_last_stage:
+            standing.start = score
+        self._report({"split": "valid", **metrics, "best": is_best})
 
-    def _keep_as_best(self) -> None:
-        self._best = None  # free the old copy first
-        self._best = {
-            name: each.to("cpu", copy=True) for name, each in weights_of(self.networks).items()
-        }
-
-    def _report(self, metrics: Record | None, callbacks: Sequence[Callback]) -> None:
-        if metrics is not None:
-            self.history.append({"stage": self.stage.name, "step": self.position.steps, **metrics})
-            for callback in callbacks:
+    def _report(self, metrics: Record) -> None:
+        self.history.append({"stage": self.stage.name, "step": self.position.steps, **metrics})
+        for callback in self._callbacks:
+            try:
                 callback(dict(self.history[-1]))
+            except BaseException as error:
+                self._failure = self._failure or error

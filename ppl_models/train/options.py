@@ -55,7 +55,7 @@ class Training(Settings):
     freeze_model: bool = Field(False, description="train the guide alone")
     skip_check: bool = Field(False, description="do not run check_guide first")
     valid_every: int | None = Field(
-        None, ge=1, description="steps between validations; if not set, an epoch, within 20 to 100"
+        None, ge=1, description="steps between validations; if not set, by the budget and the epoch"
     )
     valid_size: int = Field(64, ge=0, description="the most documents to validate on")
     save_every: int | None = Field(
@@ -97,6 +97,10 @@ class Training(Settings):
         for name in self.changed(*self.unused):
             raise ValueError(f"{name} is not a setting of this kind of model.")
         return self
+
+    def minutes_for_each(self, earlier_stages: int) -> float | None:
+        """The most time that an earlier stage gets. The last stage keeps at least half."""
+        return None if self.minutes is None else self.minutes / 2 / earlier_stages
 
     def rate_of_new_weights(self) -> float:
         return self.new_learning_rate

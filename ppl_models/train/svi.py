@@ -27,6 +27,9 @@ from ppl_models.train.optimiser import FusedAdamW, Pace, rate_factor
 from ppl_models.train.options import Training
 from ppl_models.train.weights import prefixed, under
 
+# Over all its documents. With fewer, the luck of the draw would choose the best weights.
+_VALIDATION_DRAWS = 16
+
 
 class Part(NamedTuple):
     """What one pass takes of a step's documents. `number` is None if that is all of them."""
@@ -117,14 +120,17 @@ class SVIStage:
         with (
             seeded(self.options.seed, self.model.device),  # the same noise, so that steps compare
             pyro.get_param_store().scope(),
+            pyro.validation_enabled(False),  # weights that have diverged get a score, not an error
             allow_precision(self.precision),
             in_mode(self.objective, training=False),
             self.within(),
         ):
-            sums = [
-                each for group in self.feed.valid for each in self._sums(self._own_parts(group))
-            ]
+            groups = [self._own_parts(group) for group in self.feed.valid]
+            documents = sum(map(self.feed.size, self.feed.valid))
+            draws = 1 if self.objective.guide is None else math.ceil(_VALIDATION_DRAWS / documents)
+            sums = [each for parts in groups * draws for each in self._sums(parts)]
         metrics = _averages(_added(sums))
+        metrics |= {size: metrics[size] // draws for size in ("documents", "tokens")}
         return metrics | {"score": self._score(metrics)}
 
     def state_dict(self) -> dict[str, Tensor]:

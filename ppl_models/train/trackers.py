@@ -41,7 +41,8 @@ def tracking(name: str, folder: Path, history: Sequence[Record]) -> Iterator[Cal
     def log(record: Record) -> None:
         nonlocal steps
         steps += record["split"] == "train"
-        prefix = f"{record.pop('stage')}/{record.pop('split')}"
+        stage, split = record.pop("stage"), record.pop("split")
+        prefix = f"{stage}/{'given' if record.pop('given', False) else split}"
         tracker.log({f"{prefix}/{key}": float(value) for key, value in record.items()}, steps)
 
     tracker.start()

@@ -32,6 +32,19 @@ def set_weights(module: nn.Module, weights: Mapping[str, Tensor]) -> None:
             tensor.copy_(weights[name])
 
 
+def untie(module: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    """Give a parameter of its own to each tied name that `weights` hold a tensor for.
+
+    A checkpoint's output layer can differ from its embeddings, though its configuration ties them.
+    """
+    first_names = weights_of(module)
+    for name, shared in list(module.named_parameters(remove_duplicate=False)):
+        if name in weights and name not in first_names:
+            owner, _, attribute = name.rpartition(".")
+            own = nn.Parameter(shared.detach().clone(), shared.requires_grad)
+            setattr(module.get_submodule(owner), attribute, own)
+
+
 def copy_matching_parts(weights: Mapping[str, Tensor], target: nn.Module) -> list[str]:
     """Copy each top-level part whose weights all have a place in `target`. Returns their names."""
     live, copied = weights_of(target), []

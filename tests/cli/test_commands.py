@@ -243,7 +243,7 @@ def test_a_guide_from_a_file(command, train):
         ("prepare test.csv --split 0,0", "shares of 0 or more"),
         ("prepare other.h5", "not one that `prepare` wrote"),
         ("evaluate . test.csv", "is not a run"),
-        ("evaluate . test.csv --out test.csv", "not a table of scores"),
+        ("evaluate . test.csv --out train.jsonl", "pass --overwrite"),
         ("generate nowhere", "nowhere is not a run"),
         ("generate nowhere -n 0", "1 or more"),
     ],

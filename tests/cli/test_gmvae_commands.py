@@ -30,7 +30,7 @@ def test_train_evaluate_and_compare(command, capsys):
     assert scores["log_likelihood"] == ppl.load("four").evaluate(blobs(400)[0][:99]).log_likelihood
     assert 1 < scores["against"]["interval"][0] < scores["against"]["difference"]
     assert len(Path("rows.csv").read_text().splitlines()) == 100
-    assert main(words) == 0
+    assert main([*words, "--overwrite"]) == 0
     assert "uses 4 of 4 components" in capsys.readouterr().out
     command("train", "gmvae", "x.npy", "--from", "four", "--freeze-model", "--out", "refit")
     assert len(command("compare", "four", "refit", "x.npy", "--limit", 5)["guides"]) == 2

@@ -41,7 +41,7 @@ def test_evaluate(command, capsys, trained):
     ours, theirs = command(*words), command("evaluate", "plain", "test.csv", "--masking", "high")
     assert ours["against"]["bleu"]["difference"] == pytest.approx(ours["bleu"] - theirs["bleu"])
     assert pd.read_csv("a.csv").masked.sum() == ours["masked"] == theirs["masked"]
-    assert main(words) == 0
+    assert main([*words, "--overwrite"]) == 0
     assert "of 2 components" in capsys.readouterr().out
 
 

@@ -164,7 +164,10 @@ def test_a_workbook_is_refused_by_its_unpacked_size(tmp_path):
         read(tmp_path, "a.xlsx", workbook(Data=[["text"], [HUGE[:30_000]]]))
 
 
-@given(st.lists(st.text('a ",]\n', min_size=1, max_size=3), max_size=12), st.integers(0, 30))
+@given(
+    st.lists(st.text('a ",]\n', min_size=1, max_size=3), min_size=1, max_size=12),
+    st.integers(0, 30),
+)
 def test_an_array_is_read_whole_through_a_small_window(tmp_path_factory, texts, indent):
     content = json.dumps(
         [{"text": f"<{text}>"} for text in texts], separators=(" " * indent + ",", ":")
@@ -187,7 +190,7 @@ def test_rows_that_stray_quotes_join_are_reported(tmp_path):
 def test_a_folders_other_data_files_are_reported(tmp_path):
     for name in ("train.csv", "LICENSE.txt"):
         (tmp_path / name).write_text("text")
-    with pytest.warns(UserWarning, match=r"not train\.csv"):
+    with pytest.raises(InputError, match=r"has no documents.*train\.csv"):
         Corpus.read(tmp_path)
 
 

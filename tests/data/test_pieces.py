@@ -1,5 +1,7 @@
 """Long and odd documents."""
 
+import unicodedata
+
 import pandas as pd
 import pytest
 from hypothesis import given
@@ -9,7 +11,7 @@ import ppl_models as ppl
 from helpers import stories
 from ppl_models.recipes.held_out import training_and_validation
 
-pytestmark = pytest.mark.filterwarnings("ignore:Skipped")
+pytestmark = pytest.mark.filterwarnings("ignore:(Skipped|Split)")
 
 
 @pytest.fixture(scope="module")
@@ -30,10 +32,63 @@ def test_pieces_count_as_one_document_in_a_standard_error(model):
     assert scores.documents > 2 and scores.perplexity_se is None
 
 
-def test_a_sentence_that_cannot_fit_is_counted(model):
-    kept = model.keep([f"A dog. The {'~' * 200}. A cat."], split_long=True)
-    assert kept.texts == ["A dog.", "A cat."]
-    assert kept.skipped == [(0, "too long for the decoder's 128 positions")]
+@given(
+    st.lists(
+        st.sampled_from(["A dog. ", "dog ", "~" * 70, "猫" * 30, "e\u0323\u0302" * 9, "\n\n"]),
+        max_size=40,
+    )
+)
+def test_by_default_any_text_is_kept_whole_in_pieces_that_fit(model, parts):
+    (whole,) = ppl.Corpus(["Go " + "".join(parts)])
+    kept = model.keep([whole])
+    assert "".join("".join(kept.texts).split()) == "".join(whole.text.split())
+    assert not kept.skipped and model.collate(kept).tokens.shape[1] <= 128
+    assert not any(unicodedata.combining(text[0]) for text in kept.texts)
+
+
+def test_a_long_sentence_is_cut_between_words(model):
+    kept = model.keep([sentence := "The cat follows a dog and " * 30 + "a map."])
+    assert len(kept) > 1 and " ".join(kept.texts) == sentence
+
+
+def test_skipping_is_the_option_and_max_tokens_is_a_filter(model):
+    texts = ["A dog.", f"A dog. The {'~' * 200}. A cat."]
+    too_long = [(1, "too long for the decoder's 128 positions")]
+    assert model.keep(texts, skip_long=True).skipped == too_long
+    assert model.keep(texts, split_long=False).skipped == too_long
+    assert model.keep(texts, max_tokens=150).skipped == [(1, "over 150 tokens")]
+    assert {d.row for d in model.keep(texts, min_tokens=150, max_tokens=300)} == {1}
+    both = model.keep(texts, split_long=True, skip_long=True)
+    assert (both.texts, both.skipped) == (["A dog.", "A dog.", "A cat."], too_long)
+
+
+def test_a_title_that_leaves_no_room_is_the_reason(decoder):
+    kept = ppl.LM(decoder, conditional=True).keep(ppl.Corpus(["A dog."] * 2, ["A", "~" * 130]))
+    assert kept.skipped == [(1, "with a title too long for the decoder's 128 positions")]
+
+
+@pytest.mark.parametrize("kind", ["ht-hvae", "norbert"])
+def test_training_and_scoring_use_every_long_document(tmp_path, command, decoder, bert, kind):
+    (data := tmp_path / "a.txt").write_text(
+        "\n".join(" ".join(stories(n, n)) for n in (30, 1, 25, 20))
+    )
+    network = (
+        ["--decoder", decoder] if kind == "ht-hvae" else ["--encoder", bert, "--layer", "none"]
+    )
+    run, out = tmp_path / "run", tmp_path / "scores.csv"
+    assert command("train", kind, data, *network, "--steps", 1, "--out", run)["skipped"] == 0
+    scoring = ["evaluate", run, data, "--out", out, "--overwrite"]
+    scoring += ["--particles", 1] * (kind == "ht-hvae")
+    assert command(*scoring)["skipped"] == 0
+    rows = pd.read_csv(out).row.tolist()
+    assert {*rows} == {0, 1, 2, 3}
+    assert command(*scoring, "--limit", 2)["documents"] == rows.index(2) > 2
+    assert command(*scoring, "--skip-long")["skipped"] == 3
+
+
+def test_a_split_keeps_a_documents_pieces_together(model):
+    train, test = model.keep([" ".join(stories(20, n)) for n in range(12)]).split(1, 1)
+    assert sorted([*{d.row for d in train}, *{d.row for d in test}]) == [*range(12)]
 
 
 def test_prepare_keeps_a_documents_pieces_in_one_part(tmp_path, command, decoder):
@@ -60,7 +115,7 @@ def test_odd_texts_train_and_score_or_are_counted(tmp_path, command, decoder):
     run, out = tmp_path / "run", tmp_path / "scores.csv"
     trained = command("train", "ht-hvae", data, "--decoder", decoder, "--steps", 2, "--out", run)
     scores = command("evaluate", run, data, "--particles", 2, "--out", out)
-    assert trained["skipped"] == scores["skipped"] == 2
-    assert [*scores["skipped_reasons"]] == ["empty", "too long for the decoder's 128 positions"]
+    assert trained["skipped"] == scores["skipped"] == 1
+    assert [*scores["skipped_reasons"]] == ["empty"]
     table = pd.read_csv(out)
-    assert table.row.tolist() == [0, 1, 3, 4, 6, 7, 8] and (table.perplexity > 1).all()
+    assert table.row.unique().tolist() == [0, 1, 3, 4, 5, 6, 7, 8] and (table.perplexity > 1).all()

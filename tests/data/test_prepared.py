@@ -23,7 +23,7 @@ def files(tmp_path_factory, decoder):
     texts[3], texts[700] = "", "A long one. " * 200
     frame = pd.DataFrame({"text": texts, "name": [text[:5] for text in texts], "n": range(1200)})
     frame.to_json(source := folder / "a.jsonl", orient="records", lines=True)
-    flags = ["--decoder", decoder, "--title-field", "name", "--split", "8,1,1"]
+    flags = ["--decoder", decoder, "--title-field", "name", "--split", "8,1,1", "--skip-long"]
     assert main(["prepare", str(source), "--out", str(folder / "a.h5"), *flags]) == 0
     return source, folder / "a.h5"
 
@@ -31,7 +31,9 @@ def files(tmp_path_factory, decoder):
 @pytest.fixture(scope="module")
 def both(files, decoder):
     model = ppl.LM(decoder, conditional=True)
-    return model.keep(ppl.Corpus.read(files[0], title_field="name")), ppl.Corpus.read(files[1])
+    return model.keep(
+        ppl.Corpus.read(files[0], title_field="name"), skip_long=True
+    ), ppl.Corpus.read(files[1])
 
 
 def contents(corpus):
@@ -81,7 +83,7 @@ def test_a_reader_keeps_its_file_when_another_takes_the_name(files, tmp_path, de
     out.write_bytes(files[1].read_bytes())
     corpus = ppl.Corpus.read(out)
     made = command(
-        "prepare", out, "--part", "test", "--out", out, "--overwrite", "--decoder", decoder
+        "prepare", files[1], "--part", "test", "--out", out, "--overwrite", "--decoder", decoder
     )
     assert len(ppl.Corpus.read(out)) == made["documents"] < 200
     assert corpus.texts == ppl.Corpus.read(files[1]).texts

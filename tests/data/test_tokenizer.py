@@ -43,10 +43,10 @@ def test_abbreviations_and_decimals_do_not_end_sentences(model):
 
 def test_every_model_keeps_the_same_documents_up_to_the_exact_limit(model, decoder):
     # "~" is one token; the two sentences add one marker, and start-of-text one position.
-    texts = ["~" * 127, "~" * 128, "~! " + "~" * 123, "~! " + "~" * 124, "~" * 10**6]
+    texts = ["~" * 127, "~" * 128, "x! X" + "~" * 122, "x! X" + "~" * 123, "~" * 10**6]
     for each in (model, ppl.LM(decoder)):
         with pytest.warns(UserWarning, match="Skipped 3 of 5 documents: 3 too long"):
-            kept = each.keep(texts)
+            kept = each.keep(texts, skip_long=True)
         assert [document.row for document in kept] == [0, 2]
         assert np.isfinite(ppl.Run(ppl.LM(decoder)).evaluate(kept[:]).perplexity)
 

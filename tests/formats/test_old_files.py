@@ -30,6 +30,20 @@ def test_every_kind_of_model_has_a_stored_run():
     assert MODELS.keys() <= {name for figures in EXPECTED.values() for name in figures}
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_format_1_keeps_punkt_and_has_finished_its_stages(unpacked, tmp_path, monkeypatch):
+    monkeypatch.chdir(unpacked / "1")
+    run, text = ppl.load("flow"), "It was Jan. 5 then."
+    assert run.model.collate([text]).sentences == [["It was Jan.", "5 then."]]
+    assert ppl.Corpus.read("corpus.h5").origin.splitter == "punkt"
+    corpus = ppl.Corpus.read("texts.jsonl")
+    for each in (run, ppl.load("seq2seq")):
+        again = ppl.fit(each.model, each.guide, corpus, steps=3, progress=False)
+        assert len({record["stage"] for record in again.history}) == 1
+    run.save(tmp_path)
+    assert ppl.load(tmp_path).model.collate([text]).sentences == [["It was Jan.", "5 then."]]
+
+
 @pytest.mark.parametrize(("version", "name"), [(v, name) for v in EXPECTED for name in EXPECTED[v]])
 def test_it_gives_its_numbers_and_a_run_resumes(unpacked, monkeypatch, command, version, name):
     monkeypatch.chdir(unpacked / str(version))

@@ -31,3 +31,7 @@ def test_masked_bleu_worked_out_on_paper():
 def test_with_holes_everywhere_it_is_sacrebleus(candidate, reference):
     wanted = bleu_counts(" ".join(candidate), " ".join(reference))
     assert masked_bleu_counts(candidate, reference, [True] * 9) == wanted
+
+
+def test_chinese_is_counted_by_characters():
+    assert bleu_counts("他来了她走了", "他来了他走了") == bleu_counts("a b c d e c", "a b c a e c")

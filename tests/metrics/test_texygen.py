@@ -49,3 +49,13 @@ def test_the_command(command, tmp_path):
     counts = {"candidates": 2, "references": 1, "skipped": 1}
     assert found == ppl.bleu(["a b c", "a b"], ["a b d"]) | counts
     assert "Skipped 1 of 3" in command.stderr
+
+
+@pytest.mark.parametrize(
+    "text", ["他来了她走了我们都很高兴", "きょうはいいてんきですね", "กขคงจฉชซญดตถ"]
+)
+def test_scripts_without_spaces_count_characters(text):
+    other = text[:5] + text[0] + text[6:]
+    found = ppl.bleu([text], [other])
+    assert found == ppl.bleu([" ".join(text)], [" ".join(other)])
+    assert found["bleu_2"] == pytest.approx((11 / 12 * 9 / 11) ** 0.5)

@@ -219,7 +219,7 @@ def test_the_layer_goes_in_however_small_the_budget(build, budget):
 
 
 def test_the_gmvae_is_fitted_again_if_the_weights_below_train_again(build):
-    model = ppl.fit(build(1), None, TEXTS, **SHORT).model
+    model = ppl.fit(build(1), None, TEXTS, **SHORT | {"gmvae_steps": 10}).model
     for first_steps, stages in ((0, 1), (2, 3)):
         run = ppl.fit(model, None, TEXTS, steps=1, first_steps=first_steps, **QUIET)
         assert len({record["stage"] for record in run.history}) == stages

@@ -109,7 +109,7 @@ def test_a_resumed_run_equals_one_that_never_stopped(make_pair, tmp_path, model_
     else:
         with pytest.warns(UserWarning, match="stopped at step 7"):
             fit("parts", callbacks=[at_step(7, lambda: signal.raise_signal(stop))], **settings)
-    assert records(ppl.load(tmp_path / "parts"))[-1]["step"] == (5 if stop == "crash" else 7)
+    assert records(ppl.load(tmp_path / "parts"))[-1]["step"] == 7
     resumed = fit("parts", resume=True, progress=False, device="cpu")
     assert same_weights(weights(resumed), weights(whole))
     assert [r["loss"] for r in resumed.history] == [r["loss"] for r in whole.history]
@@ -209,15 +209,17 @@ def test_what_is_not_finite_never_reaches_the_weights(make_pair, fault):
     model, guide = make_pair()
     bias, before = guide.global_head.mlp[-1].bias, {}
 
+    def note_the_best(record):
+        before.update(snapshot(model) if record.get("best") else {})
+
     def spoil():
-        before.update(snapshot(model))
         if "gradient" in fault:
             bias.register_hook(lambda gradient: gradient * math.nan)
         else:
             bias.data[0] = math.nan
 
     with pytest.raises(FloatingPointError, match=f"{fault} .* at step 3"):
-        ppl.fit(model, guide, TEXTS, steps=5, callbacks=[at_step(2, spoil)], **QUICK)
+        ppl.fit(model, guide, TEXTS, steps=5, callbacks=[note_the_best, at_step(2, spoil)], **QUICK)
     assert same_weights(snapshot(model), before)
 
 

@@ -113,7 +113,7 @@ def test_tensorboard_has_each_step_once_after_a_resume(make_pair, tmp_path):
     logged = events.Scalars("decoder/train/loss")
     assert [each.step for each in logged] == [3, 4, 5, 6]
     assert [each.value for each in logged] == pytest.approx(losses)
-    assert [each.step for each in events.Scalars("decoder/valid/kl_global")] == [6]
+    assert [each.step for each in events.Scalars("decoder/valid/kl_global")] == [2, 6]
 
 
 def test_settings_that_cannot_work_are_refused(make_pair):

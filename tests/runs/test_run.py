@@ -52,7 +52,9 @@ def test_scoring_turns_dropout_off_and_back_on(make_pair):
 
 def test_skipped_documents_are_counted_and_rows_still_match(run):
     with pytest.warns(UserWarning, match="Skipped 2 of 4 documents: 1 empty; 1 too long"):
-        scores = run.evaluate(["", TEXTS[0], "~" * 500, TEXTS[1]], particles=1)
+        scores = run.evaluate(
+            run.model.keep(["", TEXTS[0], "~" * 500, TEXTS[1]], skip_long=True), particles=1
+        )
     assert (scores.documents, scores.skipped, scores.per_document.row.tolist()) == (2, 2, [1, 3])
 
 

@@ -140,7 +140,7 @@ def test_loading_runs_no_code_that_the_folder_names(make_pair, tmp_path):
     ("name", "content", "message"),
     [
         ("run.json", "{", "is damaged"),
-        ("run.json", '{"format": 2}', "newer ppl-models"),
+        ("run.json", '{"format": 99}', "newer ppl-models"),
         ("weights.safetensors", "half", "is damaged"),
         ("history.json", "", "is damaged"),
         ("config.json", "{", "is damaged"),

@@ -64,10 +64,25 @@ def test_steps_and_epochs_count_the_last_stage_and_minutes_all(parts, budget, fi
     assert stages[1].progress == pytest.approx([i / last for i in range(last)])
 
 
+@pytest.mark.parametrize(
+    ("budget", "wanted"),
+    [
+        ({"minutes": 100 / 60}, pytest.approx([0, 25, 50, 75, 100], abs=3)),
+        ({"steps": 24}, [0, 10, 20, 24]),
+        ({"steps": 450}, [0, 100, 200, 300, 400, 450]),
+    ],
+)
+def test_validations_are_spaced_by_the_budget(parts, budget, wanted):
+    stage = Counting("only", *parts)
+    stage.steps_per_epoch = 7000
+    (loop := Loop([stage], parts[0], Training(**budget))).run([], lambda: None)
+    assert [r["step"] for r in loop.history if r["split"] == "valid"] == wanted
+
+
 def test_the_best_validated_weights_are_left_in_place(parts):
     options = Training(steps=9, valid_every=2, save_every=4)
     loop, saved = Loop([Counting("only", *parts, best=6)], parts[0], options), []
-    loop.run([], lambda: saved.append((loop.position.steps, loop.best_weights()["bias"].item())))
-    assert [r["step"] for r in loop.history if r["split"] == "valid"] == [2, 4, 6, 8, 9]
+    loop.run([], lambda: saved.append((loop.position.steps, loop.best.chosen()["bias"].item())))
+    assert [r["step"] for r in loop.history if r["split"] == "valid"] == [0, 2, 4, 6, 8, 9]
     assert saved == [(4, 4), (8, 6), (9, 6)]
     assert parts[0].bias.item() == 6
