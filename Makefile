@@ -1,9 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
-TESTS ?= not extra
+TESTS ?= not slow and not extra
 BIN := $(VENV)/bin
 
-.PHONY: install demo test test-all lint
+.PHONY: install demo test test-slow test-all lint
 
 install: $(VENV)/.installed
 
@@ -18,6 +18,9 @@ demo: install
 # Without cached bytecode, each process that a test starts would compile torch again.
 test: install
 	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m "$(TESTS)"
+
+test-slow:
+	$(MAKE) test TESTS="slow and not extra"
 
 test-all:
 	$(MAKE) test TESTS=

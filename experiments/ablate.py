@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 import ppl_models as ppl
 from ppl_models.cli.allocator import keep_freed_memory
+from ppl_models.cli.printing import markdown
 
 PARTS = {
     "the gate": "decoder.topics.gate",
@@ -70,11 +71,15 @@ def main() -> None:
         return torch.tensor(run.evaluate(corpus, particles=1).per_document.elbo)
 
     whole, means = with_mean_outputs(parts, elbo)
-    print("| held at its mean | nats a document lost, with the standard error |\n|---|---|")
+    rows = []
     for name, part in parts.items():
         with hold(part, means[name]):
             lost = whole - elbo()
-        print(f"| {name} | {lost.mean():.2f} ± {lost.std() / len(lost) ** 0.5:.2f} |", flush=True)
+        rows.append([name, f"{lost.mean():.2f} ± {lost.std() / len(lost) ** 0.5:.2f}"])
+    print(
+        markdown(["held at its mean", "nats a document lost, with the standard error"], rows),
+        end="",
+    )
 
 
 if __name__ == "__main__":

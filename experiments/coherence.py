@@ -22,6 +22,7 @@ import ppl_models as ppl
 from ppl_models import analysis
 from ppl_models.analysis.sampling import Mean
 from ppl_models.cli.allocator import keep_freed_memory
+from ppl_models.cli.printing import markdown
 
 Text = list[str]  # its sentences
 
@@ -103,14 +104,17 @@ def print_coherence(judges: dict[str, Judge], made: list[Trial]) -> None:
     original, shuffled, planted, places = map(list, zip(*made, strict=True))
     lengths = [len(text) for text in original]
     print(f"{len(made)} texts. By chance, {np.mean(1 / (np.array(lengths) - 1)):.0%} are found.\n")
-    print("| judge | outscores its shuffle | planted one found | correlation with length |")
-    print("|---" * 4 + "|")
+    header, rows = (
+        ["judge", "outscores its shuffle", "planted one found", "correlation with length"],
+        [],
+    )
     for name, judge in judges.items():
         scores = judge.coherence(original)
         wins = (1 + np.sign(scores - judge.coherence(shuffled))) / 2
         found = np.equal([1 + each[1:].argmax() for each in judge.oddness(planted)], places)
         rank = spearmanr(scores, lengths).statistic
-        print(f"| {name} | {percent(wins)} | {percent(found)} | {rank:.2f} |", flush=True)
+        rows.append([name, percent(wins), percent(found), f"{rank:.2f}"])
+    print(markdown(header, rows), end="")
 
 
 def main() -> None:

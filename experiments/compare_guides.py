@@ -23,7 +23,8 @@ from matplotlib.figure import Figure
 import ppl_models as ppl
 from ppl_models.cli.allocator import keep_freed_memory
 from ppl_models.cli.main import main as command
-from ppl_models.runs.comparing import comparison
+from ppl_models.cli.printing import markdown
+from ppl_models.run.compare import comparison
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "backward.py"
 GUIDES = {name: name for name in ("mean-field", "structured", "low-rank", "flow")}
@@ -72,15 +73,14 @@ def table(args: argparse.Namespace) -> None:
             rows[f"{name}, refined"] = score(
                 args, name, run, particles=args.particles, refine=args.refine
             )
-    print("| guide | ELBO | log p(x) | gain | gap | ESS | seconds a document |")
-    print("|---" * 7 + "|")
-    compared = comparison(rows)
+    compared, cells = comparison(rows), []
     for name, row in compared.iterrows():
         gain = row.log_likelihood - compared.log_likelihood.iloc[0]
-        print(
-            f"| {name} | {row.elbo:.1f} | {row.log_likelihood:.1f} | {gain:.1f} ± {row.se:.1f} "
-            f"| {row.gap:.1f} | {row.ess:.1f} | {row.seconds / len(rows[name][0]):.2f} |"
-        )
+        bounds = (f"{row.elbo:.1f}", f"{row.log_likelihood:.1f}", f"{gain:.1f} ± {row.se:.1f}")
+        seconds = row.seconds / len(rows[name][0])
+        cells.append([name, *bounds, f"{row.gap:.1f}", f"{row.ess:.1f}", f"{seconds:.2f}"])
+    header = ["guide", "ELBO", "log p(x)", "gain", "gap", "ESS", "seconds a document"]
+    print(markdown(header, cells), end="")
 
 
 def curve(args: argparse.Namespace) -> None:

@@ -24,6 +24,7 @@ from transformers import AutoModel, AutoTokenizer
 
 import ppl_models as ppl
 from ppl_models.cli.allocator import keep_freed_memory
+from ppl_models.cli.printing import markdown
 
 
 def source_first(sources: np.ndarray, written: np.ndarray, size: int) -> float:
@@ -127,22 +128,21 @@ def table(results: dict[str, dict], real: dict) -> str:
         both = [result.get(f"{keep} {ranker}") for ranker in ("tf-idf", "embedding")]
         return "" if None in both else "{:.0%} / {:.0%}".format(*both)
 
-    lines = [
-        "| run | KL, global + local | perplexity | times lm's | source first | from z_t alone "
-        "| repeated trigrams | judge's perplexity |",
-        "|---" * 8 + "|",
+    header = ["run", "KL, global + local", "perplexity", "times lm's", "source first"]
+    header += ["from z_t alone", "repeated trigrams", "judge's perplexity"]
+    rows = [
+        [
+            name,
+            f"{r['kl_global'] / r['documents']:.1f} + {r['kl_local'] / r['documents']:.1f}",
+            f"{r['perplexity']:.2f}",
+            "{:.3f} ({:.3f} to {:.3f})".format(r["against"]["ratio"], *r["against"]["interval"]),
+            *(shares(r, keep) for keep in ("all", "global")),
+            *(f"{r['repeated']:.1%}", f"{r['judged']:.1f}"),
+        ]
+        for name, r in results.items()
     ]
-    for name, r in results.items():
-        n, (low, high) = r["documents"], r["against"]["interval"]
-        lines.append(
-            f"| {name} | {r['kl_global'] / n:.1f} + {r['kl_local'] / n:.1f} "
-            f"| {r['perplexity']:.2f} | {r['against']['ratio']:.3f} ({low:.3f} to {high:.3f}) "
-            f"| {shares(r, 'all')} | {shares(r, 'global')} | {r['repeated']:.1%} "
-            f"| {r['judged']:.1f} |"
-        )
-    return "\n".join(
-        [*lines, f"| real text {'| ' * 6}{real['repeated']:.1%} | {real['judged']:.1f} |"]
-    )
+    rows.append(["real text", *[""] * 5, f"{real['repeated']:.1%}", f"{real['judged']:.1f}"])
+    return markdown(header, rows)
 
 
 def plot(results: dict[str, dict], texts: int, chance: float) -> Figure:

@@ -2,43 +2,62 @@
 
 from typing import Any, ClassVar
 
-from torch import nn
-
 from ppl_models.errors import InputError
-from ppl_models.models.parameters import follow, register
-from ppl_models.nets.gaussian import GaussianHead
+from ppl_models.infer.mode import SelfRegistering, follow
+from ppl_models.run.protocol import settings_of
+from ppl_models.settings import set_arguments
+from ppl_models.text.layers import GaussianHead
+from ppl_models.text.pretrained import Source
 
 
-class EncoderGuide(nn.Module):
-    """A subclass makes its heads in `__init__`, and samples the latents in `forward(batch)`.
+class EncoderGuide(SelfRegistering):
+    """A base class for guides. A subclass makes its heads in `__init__`, and samples in `forward`.
 
-    encoder: batch -> the features of each sentence and of each document, `encoder.width` wide.
-        For Optimus and HVAE, those of each document alone.
-    model: is held unregistered, so its weights are not the guide's.
-    options: are saved with a run, and passed again on loading. Add a subclass's own.
-    look_ahead: a subclass sets it if a sentence's features are to know the rest of its document.
-    needs: an attribute that a model must have to take this guide.
+    Args:
+        model: It is held unregistered, so its weights are not the guide's.
+        encoder: "bag", "scratch", "flat", "cnn", or a pretrained encoder's hub name or folder. If
+            it is None, the model chooses.
+        encoder_width: That of the features.
+        encoder_layers: At each of the encoder's levels.
 
-    The arguments are `encoder` (bag, scratch, flat, cnn, a hub name or a folder),
-    `encoder_width` and `encoder_layers`.
+    Attributes:
+        encoder: Maps a batch to the features of each sentence and of each document, which are
+            `encoder.width` wide. For Optimus and HVAE, to those of each document alone.
+        options: They are saved with a run, and passed again on loading. Add a subclass's own.
+        look_ahead: A subclass sets it if a sentence's features are to know the whole document.
+        needs: An attribute that a model must have to take this guide.
+
+    Example:
+        >>> ppl.guides.EncoderGuide(model, encoder_width=8).head(3)(torch.zeros(8))[0].shape
+        torch.Size([3])
     """
 
     model: Any
     look_ahead: ClassVar[bool] = False
     needs: ClassVar[str] = "make_encoder"
 
-    def __init__(self, model: Any, **options: Any) -> None:
+    def __init__(
+        self,
+        model: Any,
+        *,
+        encoder: Source | None = None,
+        encoder_width: int | None = None,
+        encoder_layers: int | None = None,
+    ) -> None:
+        options = set_arguments(locals(), "model")
         super().__init__()
         if not hasattr(model, self.needs):
+            usual = settings_of(model).default_guide
             raise InputError(
-                f"{type(self).__name__} is not a guide for {type(model).__name__}. HTHVAE, HTVAE "
-                "and LinearGaussian take MeanField, Optimus and HVAE take DocumentGuide "
-                "(--guide document), and GMVAE takes GMVAEGuide."
+                f"{type(self).__name__} is not a guide for {type(model).__name__}. It needs a "
+                f"model that has {self.needs}."
+                + f" This one's usual guide is {usual}."
+                * bool(usual)
             )
         vars(self)["model"] = model
         self.options: dict[str, Any] = model.encoder_options(**options).model_dump()
         self.encoder = model.make_encoder(look_ahead=self.look_ahead, **self.options)
-        self.register_forward_pre_hook(_show_to_pyro)
+        self.register_forward_pre_hook(_follow_the_model, prepend=True)
 
     def head(self, dim: int, extra: int = 0) -> GaussianHead:
         """A new head of the kind that suits the encoder, for its features and `extra` more."""
@@ -46,6 +65,5 @@ class EncoderGuide(nn.Module):
         return GaussianHead(self.encoder.width + extra, dim, shortcut=shortcut)
 
 
-def _show_to_pyro(guide: EncoderGuide, _: object) -> None:
+def _follow_the_model(guide: EncoderGuide, _: object) -> None:
     follow(guide.model, guide)
-    register(guide)

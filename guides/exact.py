@@ -1,29 +1,38 @@
 """The linear-Gaussian model's posterior, written as a guide."""
 
+from typing import Any
+
 import pyro
 import torch
 from pyro.distributions import MultivariateNormal
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from ppl_models.data.vector_documents import VectorBatch
 from ppl_models.distributions.chain import MarkovChain
 from ppl_models.errors import InputError
-from ppl_models.models.linear_gaussian import LinearGaussian
 
 
 class Exact(nn.Module):
-    """Every importance weight under it is p(x). It has nothing to train."""
+    """Every importance weight under it is p(x). It has nothing to train.
 
-    model: LinearGaussian
+    Args:
+        model: A `LinearGaussian`.
 
-    def __init__(self, model: LinearGaussian) -> None:
+    Example:
+        >>> toy = ppl.LinearGaussian()
+        >>> round(ppl.Run(toy, ppl.guides.Exact(toy)).evaluate(toy.sample(3)).ess)
+        32
+    """
+
+    model: Any
+
+    def __init__(self, model: Any) -> None:
         super().__init__()
-        if not isinstance(model, LinearGaussian):
+        if not callable(getattr(model, "posterior", None)):
             raise InputError(f"Only LinearGaussian has an exact guide, not {type(model).__name__}.")
         vars(self)["model"] = model
 
-    def forward(self, batch: VectorBatch) -> None:
+    def forward(self, batch: Any) -> None:
         """p(z_t | x) prod_i p(z_i | z_{i-1}, z_t, x)"""
         width = batch.sentence_mask.shape[1]
         regressions = torch.stack([self._regressions(x, width) for x in batch.documents])

@@ -12,9 +12,10 @@ from pyro.nn import ConditionalAutoRegressiveNN
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from ppl_models.data.batch import Batch
 from ppl_models.distributions.padded import Padded
 from ppl_models.settings import Settings
+from ppl_models.text.batch import Batch
+from ppl_models.text.pretrained import Source
 
 from .base import EncoderGuide
 
@@ -29,13 +30,31 @@ class _Options(Settings):
 class Flow(EncoderGuide):
     """Noise passes through `flows` transforms, and is then scaled and shifted.
 
-    It starts as `MeanField`. The other options are those of `EncoderGuide`.
+    It starts as `MeanField`.
+
+    Args:
+        flows: The number of transforms.
+        model, encoder, encoder_width, encoder_layers: As for `EncoderGuide`.
+
+    Example:
+        >>> ppl.guides.Flow(model, flows=3).options["flows"]
+        3
     """
 
     needs = "local_dim"
 
-    def __init__(self, model: Any, flows: int = 2, **options: Any) -> None:
-        super().__init__(model, **options)
+    def __init__(
+        self,
+        model: Any,
+        flows: int = 2,
+        *,
+        encoder: Source | None = None,
+        encoder_width: int | None = None,
+        encoder_layers: int | None = None,
+    ) -> None:
+        super().__init__(
+            model, encoder=encoder, encoder_width=encoder_width, encoder_layers=encoder_layers
+        )
         flows = self.options["flows"] = _Options.parse({"flows": flows}).flows
         self.global_head = self.head(model.global_dim)
         self.local_head = self.head(model.local_dim)

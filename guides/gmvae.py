@@ -1,26 +1,34 @@
 """The NoRBERT paper's guide for a GMVAE: eq. 3, and for a conditional one appendix A."""
 
+from typing import Any
+
 import pyro
 import torch
 from pyro.distributions import Normal
 from torch import nn
 
-from ppl_models.data.rows import Rows
+from ppl_models.data.vectors import Rows
 from ppl_models.errors import InputError
-from ppl_models.models.gmvae import GMVAE
-from ppl_models.models.parameters import follow, register
-from ppl_models.nets.mlp import loc_and_scale
-from ppl_models.nets.pca import pca_posterior
+from ppl_models.infer.mode import SelfRegistering, follow
 
 
-class GMVAEGuide(nn.Module):
-    """Its networks have the model's size. q(y | w, z) is exact, so it needs no site."""
+class GMVAEGuide(SelfRegistering):
+    """q(w | x) q(z | x), with networks of the model's size. q(y | w, z) is exact, and has no site.
 
-    model: GMVAE
+    Args:
+        model: A `GMVAE`.
 
-    def __init__(self, model: GMVAE) -> None:
+    Example:
+        >>> mixture = ppl.GMVAE(8)
+        >>> ppl.check_guide(mixture, ppl.guides.GMVAEGuide(mixture), mixture.collate(vectors[:4]))
+        The guide passes. KL: w in closed form, z by Monte Carlo. SMC does not take it.
+    """
+
+    model: Any
+
+    def __init__(self, model: Any) -> None:
         super().__init__()
-        if not isinstance(model, GMVAE):
+        if not hasattr(model, "w_dim"):
             raise InputError(f"GMVAEGuide is a guide for GMVAE, not {type(model).__name__}.")
         vars(self)["model"] = model
         self.w_encoder = model.mlp(model.dim + model.h_for_w, 2 * model.w_dim)
@@ -29,22 +37,24 @@ class GMVAEGuide(nn.Module):
         self.to(model.device).start()
 
     def forward(self, batch: Rows) -> None:
-        """q(w | x) q(z | x)"""
-        follow(self.model, self)
-        register(self)
-        x, (h_w, h_z) = self.model.standard(batch.x), self.model.conditions(batch)
-        loc, scale = loc_and_scale(self.z_encoder(x, h_z))
-        if self.linear is not None:
-            loc = loc + self.linear(x)
+        q_w, q_z = self.posteriors(batch)
         with pyro.plate("vectors", len(batch)):
-            pyro.sample("w", Normal(*loc_and_scale(self.w_encoder(x, h_w))).to_event(1))
-            pyro.sample("z", Normal(loc, scale).to_event(1))
+            pyro.sample("w", q_w)
+            pyro.sample("z", q_z)
+
+    def posteriors(self, batch: Rows) -> tuple[Any, Any]:
+        """q(w | x) and q(z | x)"""
+        follow(self.model, self)
+        x, (h_w, h_z) = self.model.standard(batch.x), self.model.conditions(batch)
+        q_w = Normal(*self.w_encoder.gaussian(x, h_w)).to_event(1)
+        loc, scale = self.z_encoder.gaussian(x, h_z)
+        return q_w, Normal(loc if self.linear is None else loc + self.linear(x), scale).to_event(1)
 
     @torch.no_grad()
     def start(self) -> None:
         """Become the posterior of the model's linear part. `fit` calls this after `start_from`."""
         if self.linear is not None and self.model.linear is not None:
-            to_z, scale = pca_posterior(self.model.linear.weight, self.model.log_variance.exp())
+            to_z, scale = self.model.linear_posterior()
             self.linear.weight.copy_(to_z)
             self.z_encoder.clear()
             self.z_encoder.last.bias[self.model.z_dim :] = scale.log()

@@ -8,9 +8,10 @@ from pyro.distributions import LowRankMultivariateNormal
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from ppl_models.data.batch import Batch
 from ppl_models.distributions.padded import Padded
 from ppl_models.settings import Settings
+from ppl_models.text.batch import Batch
+from ppl_models.text.pretrained import Source
 
 from .base import EncoderGuide
 
@@ -22,13 +23,29 @@ class _Options(Settings):
 class LowRank(EncoderGuide):
     """Each covariance is a diagonal plus `rank` directions.
 
-    The other options are those of `EncoderGuide`.
+    Args:
+        rank: The number of directions.
+        model, encoder, encoder_width, encoder_layers: As for `EncoderGuide`.
+
+    Example:
+        >>> ppl.guides.LowRank(model, rank=2).options["rank"]
+        2
     """
 
     needs = "local_dim"
 
-    def __init__(self, model: Any, rank: int = 8, **options: Any) -> None:
-        super().__init__(model, **options)
+    def __init__(
+        self,
+        model: Any,
+        rank: int = 8,
+        *,
+        encoder: Source | None = None,
+        encoder_width: int | None = None,
+        encoder_layers: int | None = None,
+    ) -> None:
+        super().__init__(
+            model, encoder=encoder, encoder_width=encoder_width, encoder_layers=encoder_layers
+        )
         rank = self.options["rank"] = _Options.parse({"rank": rank}).rank
         self.global_head = self.head(model.global_dim)
         self.local_head = self.head(model.local_dim)

@@ -5,19 +5,37 @@ from typing import Any
 import pyro
 from pyro.distributions import Normal
 
-from ppl_models.data.batch import Batch
 from ppl_models.distributions.padded import Padded
+from ppl_models.text.batch import Batch
+from ppl_models.text.pretrained import Source
 
 from .base import EncoderGuide
 
 
 class MeanField(EncoderGuide):
-    """The options are those of `EncoderGuide`."""
+    """q(z_t | x) prod_i q(z_i | x_i), all diagonal Normals.
+
+    Args:
+        model, encoder, encoder_width, encoder_layers: As for `EncoderGuide`.
+
+    Example:
+        >>> ppl.check_guide(model, ppl.guides.MeanField(model), batch).closed_form
+        {'z_t': True, 'z': True}
+    """
 
     needs = "local_dim"
 
-    def __init__(self, model: Any, **options: Any) -> None:
-        super().__init__(model, **options)
+    def __init__(
+        self,
+        model: Any,
+        *,
+        encoder: Source | None = None,
+        encoder_width: int | None = None,
+        encoder_layers: int | None = None,
+    ) -> None:
+        super().__init__(
+            model, encoder=encoder, encoder_width=encoder_width, encoder_layers=encoder_layers
+        )
         self.global_head = self.head(model.global_dim)
         self.local_head = self.head(model.local_dim)
         self.to(model.device)

@@ -8,9 +8,10 @@ from pyro.distributions import Normal
 from torch import Tensor
 from torch.distributions import Distribution
 
-from ppl_models.data.batch import Batch
 from ppl_models.distributions.chain import MarkovChain
 from ppl_models.errors import InputError
+from ppl_models.text.batch import Batch
+from ppl_models.text.pretrained import Source
 
 from .base import EncoderGuide
 
@@ -18,15 +19,30 @@ from .base import EncoderGuide
 class Structured(EncoderGuide):
     """Each step is the prior's transition times a Gaussian factor for what the text says of z_i.
 
-    That is the exact posterior's form when the model is linear. The options are those of
-    `EncoderGuide`.
+    That is the exact posterior's form when the model is linear.
+
+    Args:
+        model, encoder, encoder_width, encoder_layers: As for `EncoderGuide`.
+
+    Example:
+        >>> ppl.check_guide(model, ppl.guides.Structured(model), batch).smc
+        True
     """
 
     look_ahead = True
     needs = "local_dim"
 
-    def __init__(self, model: Any, **options: Any) -> None:
-        super().__init__(model, **options)
+    def __init__(
+        self,
+        model: Any,
+        *,
+        encoder: Source | None = None,
+        encoder_width: int | None = None,
+        encoder_layers: int | None = None,
+    ) -> None:
+        super().__init__(
+            model, encoder=encoder, encoder_width=encoder_width, encoder_layers=encoder_layers
+        )
         self.global_head = self.head(model.global_dim)
         self.evidence = self.head(model.local_dim, extra=model.global_dim + model.local_dim)
         self.to(model.device)

@@ -4,119 +4,100 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ppl_models.data.corpus import Corpus
-    from ppl_models.data.vectors import Vectors
-    from ppl_models.distributions.chain import MarkovChain
-    from ppl_models.distributions.padded import Padded
-    from ppl_models.errors import InputError
-    from ppl_models.infer.check import check_guide
-    from ppl_models.infer.components import ComponentELBO
-    from ppl_models.infer.elbo import ELBO
-    from ppl_models.infer.estimators import estimate
-    from ppl_models.infer.faults import GuideError
-    from ppl_models.infer.iwae import IWAE
-    from ppl_models.infer.schedules import CyclicalSchedule, LinearSchedule
-    from ppl_models.metrics.texygen import bleu
-    from ppl_models.models.arae import ARAE
-    from ppl_models.models.gmvae import GMVAE
-    from ppl_models.models.ht_hvae import HTHVAE
-    from ppl_models.models.ht_vae import HTVAE
-    from ppl_models.models.hvae import HVAE
-    from ppl_models.models.linear_gaussian import LinearGaussian
-    from ppl_models.models.lm import LM
-    from ppl_models.models.optimus import Optimus
-    from ppl_models.models.priors import MixturePrior
-    from ppl_models.nets.gaussian import GaussianHead
-    from ppl_models.recipes.scores import LooseWarning
-    from ppl_models.regularize.norbert import NoRBERT
-    from ppl_models.regularize.record import record_states
-    from ppl_models.regularize.seq2seq import Seq2Seq
-    from ppl_models.runs.comparing import compare
-    from ppl_models.runs.fitting import fit
-    from ppl_models.runs.layers import Layer, add_layer
-    from ppl_models.runs.run import Run, load
-
-__all__ = [
-    "ARAE",
-    "ELBO",
-    "GMVAE",
-    "HTHVAE",
-    "HTVAE",
-    "HVAE",
-    "IWAE",
-    "LM",
-    "ComponentELBO",
-    "Corpus",
-    "CyclicalSchedule",
-    "GaussianHead",
-    "GuideError",
-    "InputError",
-    "Layer",
-    "LinearGaussian",
-    "LinearSchedule",
-    "LooseWarning",
-    "MarkovChain",
-    "MixturePrior",
-    "NoRBERT",
-    "Optimus",
-    "Padded",
-    "Run",
-    "Seq2Seq",
-    "Vectors",
-    "add_layer",
-    "bleu",
-    "check_guide",
-    "compare",
-    "estimate",
-    "fit",
-    "load",
-    "record_states",
-]
+    from ppl_models.data.corpus import Corpus as Corpus
+    from ppl_models.data.vectors import Vectors as Vectors
+    from ppl_models.distributions.chain import MarkovChain as MarkovChain
+    from ppl_models.distributions.hidden_markov import HiddenMarkovChain as HiddenMarkovChain
+    from ppl_models.distributions.padded import Padded as Padded
+    from ppl_models.errors import InputError as InputError
+    from ppl_models.infer.check.faults import GuideError as GuideError
+    from ppl_models.infer.check.guide import check_guide as check_guide
+    from ppl_models.infer.estimators import estimate as estimate
+    from ppl_models.infer.objectives import ELBO as ELBO
+    from ppl_models.infer.objectives import IWAE as IWAE
+    from ppl_models.infer.schedules import CyclicalSchedule as CyclicalSchedule
+    from ppl_models.infer.schedules import LinearSchedule as LinearSchedule
+    from ppl_models.models.baselines.arae import ARAE as ARAE
+    from ppl_models.models.baselines.hvae import HVAE as HVAE
+    from ppl_models.models.baselines.lm import LM as LM
+    from ppl_models.models.baselines.optimus import Optimus as Optimus
+    from ppl_models.models.gmvae.add_layer import Layer as Layer
+    from ppl_models.models.gmvae.add_layer import add_layer as add_layer
+    from ppl_models.models.gmvae.model import GMVAE as GMVAE
+    from ppl_models.models.gmvae.objective import ComponentELBO as ComponentELBO
+    from ppl_models.models.gmvae.record import record_states as record_states
+    from ppl_models.models.ht_hvae.model import HTHVAE as HTHVAE
+    from ppl_models.models.ht_hvae.model import HTVAE as HTVAE
+    from ppl_models.models.ht_hvae.priors import MixturePrior as MixturePrior
+    from ppl_models.models.linear_gaussian import LinearGaussian as LinearGaussian
+    from ppl_models.models.norbert.bert import NoRBERT as NoRBERT
+    from ppl_models.models.norbert.seq2seq import Seq2Seq as Seq2Seq
+    from ppl_models.run.compare import compare as compare
+    from ppl_models.run.fit import fit as fit
+    from ppl_models.run.job import TrainingJob as TrainingJob
+    from ppl_models.run.protocol import Model as Model
+    from ppl_models.run.protocol import ModelSettings as ModelSettings
+    from ppl_models.run.run import Run as Run
+    from ppl_models.run.run import load as load
+    from ppl_models.run.scores import LooseWarning as LooseWarning
+    from ppl_models.settings import Settings as Settings
+    from ppl_models.text.bleu import bleu as bleu
+    from ppl_models.text.layers import GaussianHead as GaussianHead
+    from ppl_models.train.optimizer import ParamGroup as ParamGroup
 
 # Each name is imported on first use, so that `ppl-models --help` does not wait for torch.
 _MODULES = {
-    "ARAE": "models.arae",
-    "ComponentELBO": "infer.components",
+    "ARAE": "models.baselines.arae",
+    "ComponentELBO": "models.gmvae.objective",
     "Corpus": "data.corpus",
     "CyclicalSchedule": "infer.schedules",
-    "ELBO": "infer.elbo",
-    "GMVAE": "models.gmvae",
-    "GaussianHead": "nets.gaussian",
-    "GuideError": "infer.faults",
-    "HTHVAE": "models.ht_hvae",
-    "HTVAE": "models.ht_vae",
-    "HVAE": "models.hvae",
-    "IWAE": "infer.iwae",
+    "ELBO": "infer.objectives",
+    "GMVAE": "models.gmvae.model",
+    "GaussianHead": "text.layers",
+    "GuideError": "infer.check.faults",
+    "HTHVAE": "models.ht_hvae.model",
+    "HTVAE": "models.ht_hvae.model",
+    "HVAE": "models.baselines.hvae",
+    "HiddenMarkovChain": "distributions.hidden_markov",
+    "IWAE": "infer.objectives",
     "InputError": "errors",
-    "LM": "models.lm",
-    "Layer": "runs.layers",
+    "LM": "models.baselines.lm",
+    "Layer": "models.gmvae.add_layer",
     "LinearGaussian": "models.linear_gaussian",
     "LinearSchedule": "infer.schedules",
-    "LooseWarning": "recipes.scores",
+    "LooseWarning": "run.scores",
     "MarkovChain": "distributions.chain",
-    "MixturePrior": "models.priors",
-    "NoRBERT": "regularize.norbert",
-    "Optimus": "models.optimus",
+    "MixturePrior": "models.ht_hvae.priors",
+    "Model": "run.protocol",
+    "ModelSettings": "run.protocol",
+    "NoRBERT": "models.norbert.bert",
+    "Optimus": "models.baselines.optimus",
     "Padded": "distributions.padded",
-    "Run": "runs.run",
-    "Seq2Seq": "regularize.seq2seq",
+    "ParamGroup": "train.optimizer",
+    "Run": "run.run",
+    "Seq2Seq": "models.norbert.seq2seq",
+    "Settings": "settings",
+    "TrainingJob": "run.job",
     "Vectors": "data.vectors",
-    "add_layer": "runs.layers",
-    "bleu": "metrics.texygen",
-    "check_guide": "infer.check",
-    "compare": "runs.comparing",
+    "add_layer": "models.gmvae.add_layer",
+    "bleu": "text.bleu",
+    "check_guide": "infer.check.guide",
+    "compare": "run.compare",
     "estimate": "infer.estimators",
-    "fit": "runs.fitting",
-    "load": "runs.run",
-    "record_states": "regularize.record",
+    "fit": "run.fit",
+    "load": "run.run",
+    "record_states": "models.gmvae.record",
 }
+__all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("analysis", "guides"):
+        return import_module(f"{__name__}.{name}")
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:
-    return list(__all__)
+    return [*__all__, "analysis", "guides"]

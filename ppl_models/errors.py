@@ -2,7 +2,17 @@
 
 
 class InputError(ValueError):
-    """A bad file, setting or argument. The command prints its message and exits with 2."""
+    """The `ValueError` for a bad file, setting or argument.
+
+    Its message names the cause and the way out. The command prints it and exits with 2.
+
+    Example:
+        >>> try:
+        ...     ppl.Corpus.read("missing.csv")
+        ... except ppl.InputError as error:
+        ...     print(error)
+        missing.csv does not exist.
+    """
 
 
 def counted(number: int, noun: str) -> str:

@@ -4,12 +4,20 @@ from collections.abc import Mapping
 from difflib import get_close_matches
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ppl_models.errors import InputError
 
 
 class Settings(BaseModel):
+    """A group of settings, as pydantic fields. The command makes a flag of each.
+
+    Example:
+        >>> class TopicConfig(ppl.Settings):
+        ...     topics: int = 20
+        >>> settings = ppl.ModelSettings(model=TopicConfig)  # gives the flag --topics
+    """
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
     @classmethod
@@ -29,6 +37,32 @@ class Settings(BaseModel):
         raise InputError(f"{name} is not a setting here. {hint}")
 
     @classmethod
+    def of_arguments(cls, arguments: Mapping[str, Any]) -> Self:
+        """From a function's `locals()`. An argument that is None takes this group's default."""
+        return cls.pick(set_arguments(arguments))
+
+    def changed(self, *names: str) -> list[str]:
+        """Those of these settings that this group has, and that are not at their defaults."""
+        fields = type(self).model_fields
+        return [
+            name for name in names if name in fields and getattr(self, name) != fields[name].default
+        ]
+
+    @classmethod
     def pick(cls, values: Mapping[str, Any]) -> Self:
         """Like `parse`, from those of `values` that belong to this group."""
         return cls.parse({name: values[name] for name in cls.model_fields if name in values})
+
+
+def with_default(group: type[Settings], name: str, value: object) -> Any:
+    """The group's field of this name, with another default."""
+    about = group.model_fields[name]
+    field: Any = Field(value, description=about.description)
+    field.metadata = about.metadata
+    return field
+
+
+def set_arguments(arguments: Mapping[str, Any], *others: str) -> dict[str, Any]:
+    """Those of a function's `locals()` that are not None, apart from `self` and `others`."""
+    left_out = {"self", "__class__", *others}
+    return {k: value for k, value in arguments.items() if value is not None and k not in left_out}

@@ -17,6 +17,21 @@ torch.set_num_threads(1)  # the networks are tiny
 gc.set_threshold(20_000)  # traces make many small objects, and few cycles
 
 
+# Whole trainings, other processes and the experiments. `make test-slow` runs them.
+SLOW = """
+    experiments/ analysis/ cli/test_kills cli/test_commands guides/test_exact models/test_imputers
+    runs/test_processes runs/test_steering runs/test_swap runs/test_safe_training
+    infer/test_pyros_own test_docs.py test_install test_other_machines
+"""
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.nodeid.removeprefix("tests/").startswith(tuple(SLOW.split())):
+            item.add_marker(pytest.mark.slow)
+
+
 def pytest_collection_finish():
     gc.freeze()  # or every full collection would walk all that torch and transformers define
 

@@ -26,9 +26,9 @@ from transformers import (
 
 import ppl_models as ppl
 from ppl_models import Corpus
-from ppl_models.data.batch import pad
-from ppl_models.runs.store import joined
-from ppl_models.train.optimiser import FusedAdamW
+from ppl_models.text.batch import pad
+from ppl_models.train.optimizer import FusedAdamW
+from ppl_models.train.weights import joined
 
 END = "<|endoftext|>"
 NOT_FIGURES = ("stage", "split", "seconds")

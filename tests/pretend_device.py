@@ -28,6 +28,8 @@ _ACROSS = {
 _UNTOUCHED = {"device", "_parse_to", "untyped_storage", "Generator"}
 # Operators that torch has no MPS kernel for, and that a model like ours might reach for.
 _NOT_ON_MPS = {"logspace", "linalg_eigh", "linalg_eig", "linalg_svd", "svd_lowrank"}
+# torch caches this, and must not first do so while transformers has patched torch.linspace.
+_device._device_constructors()
 
 
 def _tensors(tree):

@@ -13,6 +13,7 @@ from helpers import stories
 from ppl_models import analysis, guides
 from ppl_models.cli.main import main
 from ppl_models.cli.parser import build_parser
+from ppl_models.run.registry import installed_names
 
 ROOT = Path(__file__).parent.parent
 PAGES = {
@@ -49,7 +50,9 @@ def test_examples_run(page, tmp_path, monkeypatch, decoder, encoder, bert):
     shutil.copytree(decoder, "distilbert/distilgpt2")
     shutil.copytree(encoder, "sentence-transformers/all-MiniLM-L6-v2")
     shutil.copytree(bert, "google-bert/bert-base-uncased")
-    shutil.copy(ROOT / "examples/backward.py", ".")
+    for example in ROOT.glob("examples/*.py"):
+        shutil.copy(example, ".")
+    monkeypatch.syspath_prepend(ROOT / "examples")
     frame = pd.DataFrame({"body": stories(70), "title": "A review", "stars": 4})
     frame["category"] = ["math.AP", "cs.CV"] * 35
     frame.to_csv("reviews.csv", index=False)
@@ -65,8 +68,11 @@ def test_examples_run(page, tmp_path, monkeypatch, decoder, encoder, bert):
 
 
 def test_the_reference_has_every_flag():
-    (commands,) = (action for action in build_parser()._actions if action.dest == "command")
-    flags = {flag for each in commands.choices.values() for flag in each._option_string_actions}
+    parsers = [build_parser(model) for model in installed_names("model")]
+    commands = [
+        c for p in parsers for a in p._actions if a.dest == "command" for c in a.choices.values()
+    ]
+    flags = {flag for each in commands for flag in each._option_string_actions}
     assert set(re.findall(r"`(--?[a-z-]+)", PAGES["reference.md"])) == flags - {"-h", "--help"}
 
 
@@ -80,8 +86,12 @@ def test_the_manual_has_every_public_name():
         assert set(package.__all__) <= named
 
 
-def test_the_example_guide_is_shown_as_it_is():
-    assert (ROOT / "examples/backward.py").read_text() in PAGES["own-guide.md"]
+@pytest.mark.parametrize(
+    ("name", "page"),
+    [("backward", "own-guide"), ("prodlda", "own-model"), ("svi_script", "training")],
+)
+def test_an_example_is_shown_as_it_is(name, page):
+    assert (ROOT / f"examples/{name}.py").read_text() in PAGES[f"{page}.md"]
 
 
 def test_links_lead_to_headings():

@@ -8,14 +8,14 @@ import ppl_models as ppl
 ROOT = Path(__file__).parent.parent
 ORDER = [
     *("errors", "settings", "processes", "hardware", "seeding"),
-    *("data", "nets", "distributions", "models", "guides", "metrics", "infer", "train"),
-    *("regularize", "recipes", "runs", "analysis", "cli"),
+    *("data", "distributions", "infer", "train", "run", "text", "guides", "models"),
+    *("analysis", "cli"),
 ]
 
 
 def files_of(layer):
     folder = ROOT / "guides" if layer == "guides" else ROOT / "ppl_models" / layer
-    return list(folder.glob("*.py")) if folder.is_dir() else [folder.with_suffix(".py")]
+    return list(folder.rglob("*.py")) if folder.is_dir() else [folder.with_suffix(".py")]
 
 
 def imports_of(file):
@@ -39,10 +39,10 @@ def test_a_folder_imports_only_from_those_before_it():
             assert own <= set(ORDER[: place + 1]), file
 
 
-def test_nets_do_not_import_pyro():
-    names = [name for file in files_of("nets") for name in imports_of(file)]
-    assert "torch" in names
-    assert not [name for name in names if name.startswith("pyro")]
+def test_nothing_outside_its_folder_imports_norbert():
+    files = [file for layer in ORDER for file in files_of(layer) if "norbert" not in file.parts]
+    assert len(files) > 100
+    assert not [file for file in files if any("norbert" in name for name in imports_of(file))]
 
 
 def test_every_public_name_resolves():

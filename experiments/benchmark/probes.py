@@ -16,9 +16,9 @@ import torch
 import transformers
 from targets import GFLOPS, MEMORY, SECONDS
 
+from ppl_models.data.config import ReadConfig
 from ppl_models.data.corpus import Corpus, stream
 from ppl_models.data.document import Document
-from ppl_models.data.options import Reading
 from ppl_models.hardware import pick_device, pick_precision
 
 
@@ -40,7 +40,7 @@ def machine(args: Namespace) -> dict[str, Any]:
 
 
 def first_texts(args: Namespace, count: int) -> list[str]:
-    every = stream(Path(args.data), Reading.parse({}))
+    every = stream(Path(args.data), ReadConfig.parse({}))
     return list(islice((each.text for each in every if isinstance(each, Document)), count))
 
 

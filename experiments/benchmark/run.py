@@ -18,6 +18,8 @@ from typing import Any
 
 from targets import BENCHMARKS, DIGITS, PRESETS, TARGETS, Side
 
+from ppl_models.cli.printing import markdown
+
 Results = dict[str, list[dict[str, float]]]  # by side, the figures of each repeat
 
 
@@ -39,14 +41,6 @@ def spread(values: list[float], digits: int) -> str:
     return middle if len(values) == 1 else f"{middle} ({low} to {high})"
 
 
-def print_table(rows: list[list[str]]) -> None:
-    print(
-        *(f"| {' | '.join(row)} |" for row in (rows[0], ["---"] * len(rows[0]), *rows[1:])),
-        sep="\n",
-    )
-    print()
-
-
 def report(results: Results) -> None:
     print("Each figure is the median, least and most of its repeats.\n")
     for name, sides in BENCHMARKS.items():
@@ -62,7 +56,7 @@ def report(results: Results) -> None:
                 ]
                 for label, each in runs.items()
             )
-            print_table([[name, *figures], *rows])
+            print(markdown([name, *figures], rows))
     rows = [["", "target", "measured", ""]]
     for target in TARGETS:
         if all(side in results for side in target.sides):
@@ -74,7 +68,7 @@ def report(results: Results) -> None:
             rows.append(
                 [target.label, bound, spread(values, target.digits), "met" if met else "missed"]
             )
-    print_table(rows)
+    print(markdown(rows[0], rows[1:]))
 
 
 def main() -> None:

@@ -12,8 +12,8 @@ from probes import first_texts, now, peak
 from targets import MS, PADDING, SPEED
 
 import ppl_models as ppl
-from ppl_models.data.batch import shuffled_groups
 from ppl_models.seeding import derive_seed
+from ppl_models.train.loader import shuffled_groups
 
 WARM_UP = 2
 MOST_TOKENS = 500

@@ -15,10 +15,10 @@ from targets import GFLOPS, SPEED
 from torch import Tensor, nn
 
 import ppl_models as ppl
-from ppl_models.data.batch import Batch, pad
 from ppl_models.guides import MeanField
-from ppl_models.nets.decoding import Given
-from ppl_models.nets.precision import allow_precision
+from ppl_models.infer.mode import computing_in
+from ppl_models.text.batch import Batch, pad
+from ppl_models.text.decoders.base import Given
 
 BARE_STEPS = 40  # for each whole one, since they are short
 # In the decoder's place, it costs nothing.
@@ -65,7 +65,7 @@ def without_pyro(args: Namespace, bare: bool = False) -> dict[str, float]:
     weights = [*nn.ModuleList([model, guide]).to(args.device).parameters()]
     optimiser = torch.optim.AdamW(weights, 1e-4, fused=True)
     for _ in range(steps.count):
-        with allow_precision(getattr(torch, args.precision)):
+        with computing_in(getattr(torch, args.precision), nn.ModuleList([model, guide])):
             loss = plain_loss(model, guide, steps.collate(), NOTHING if bare else model.decoder)
         loss.backward()
         nn.utils.clip_grad_norm_(weights, 1.0)
@@ -84,7 +84,7 @@ def plain_loss(model: Any, guide: Any, batch: Batch, decoder: Any) -> Tensor:
     previous = nn.functional.pad(z[:, :-1], (0, 0, 1, 0))
     p = model.transition.head(torch.cat([previous, z_t[:, None].expand(-1, z.shape[1], -1)], -1))
     kl = _kl(*q_t, 0, 1).sum() + (_kl(*q, *p) * batch.sentence_mask[..., None]).sum()
-    given = Given(*pad(model._prompts(batch), batch.device), batch.counts)
+    given = Given(*pad(model.likelihood(batch).prompts, batch.device), batch.counts)
     plans = model.planner(z_t, z)
     return kl - decoder.token_log_probs(batch.tokens, plans, given).sum()
 

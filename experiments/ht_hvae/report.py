@@ -1,7 +1,7 @@
 """The paper's tables 1 to 7 and a plot, from the rows' results."""
 
 import textwrap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import cycle
 from typing import Any
 
@@ -9,7 +9,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from plan import LM, MIXED, OURS, OURS_MIXED, REFINED
 
-from ppl_models.metrics.intervals import Interval, bootstrap, perplexity_ratio
+from ppl_models.cli.printing import markdown
+from ppl_models.run.intervals import Interval, bootstrap, perplexity_ratio
 
 Results = dict[str, dict[str, Any]]
 _COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#555555")
@@ -27,14 +28,14 @@ _CONTRASTS = {
 }
 
 
-def markdown(data: dict[str, Any], searches: dict[str, Any], results: Results) -> str:
+def as_page(data: dict[str, Any], searches: dict[str, Any], results: Results) -> str:
     sizes = [f"{each:,}" for each in data["documents"]]
     averages = f"{data['tokens']:.0f}", f"{data['sentences']:.1f}"
     sections = {
-        "Table 1: the data": _table(
+        "Table 1: the data": markdown(
             ["training", "validation", "test", "tokens", "sentences"], [[*sizes, *averages]]
         ),
-        "The search: validation loss, in nats a token": _table(
+        "The search: validation loss, in nats a token": markdown(
             ["learning rate", *searches],
             (
                 [f"{rate:g}", *(f"{losses[rate]:.3f}" for losses in searches.values())]
@@ -99,8 +100,8 @@ def _likelihoods(results: Results) -> str:
         if {one, other} <= scored.keys()
     )
     tables = (
-        _table(header, (row(*each) for each in scored.items())),
-        _table(["", "ratio of perplexities"], contrasts),
+        markdown(header, (row(*each) for each in scored.items())),
+        markdown(["", "ratio of perplexities"], contrasts),
     )
     return "\n".join(tables)
 
@@ -112,7 +113,7 @@ def _bleu(data: dict[str, Any], results: Results) -> str:
         for name, own in _with(results, "writing")
     } | {"held-out text": data["real"]}
     header = [name.replace("bleu", "BLEU").replace("_", "-") for name in names]
-    return _table(
+    return markdown(
         ["", *header],
         (
             [row, *(f"{own[name]:.3f} ± {own['errors'][name]:.3f}" for name in names)]
@@ -130,7 +131,7 @@ def _interpolations(results: Results) -> str:
         stops = [f"{at:.2f}" for at in np.linspace(0, 1, len(own["texts"]))]
         texts.append(_quoted(f"{name}, between two draws from the prior", stops, own["texts"]))
     header = ["", "cosine to the end less that to the start, at each stop", "last less first"]
-    return "\n".join([_table(header, rows), *texts])
+    return "\n".join([markdown(header, rows), *texts])
 
 
 def _titles(results: Results) -> str:
@@ -139,7 +140,7 @@ def _titles(results: Results) -> str:
         [name, _interval(_mean(100 * np.array(own["first"])), 0), f"{100 / len(own['first']):.0f}"]
         for name, own in titled.items()
     )
-    table = _table(["", "nearest to its title's own document, %", "by chance"], rows)
+    table = markdown(["", "nearest to its title's own document, %", "by chance"], rows)
     return "\n".join(
         [table, *(_quoted(n, own["titles"], own["texts"]) for n, own in titled.items())]
     )
@@ -165,7 +166,3 @@ def _quoted(about: str, labels: Sequence[str], texts: Sequence[str]) -> str:
         for label, text in zip(labels, texts, strict=True)
     )
     return f"{about}:\n\n" + "\n\n".join(blocks) + "\n"
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    return "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))

@@ -20,14 +20,14 @@ import torch
 from plan import PRESETS, RESCORED, ROWS, SEARCHED, Rescoring, Row
 
 import ppl_models as ppl
+from ppl_models.data.config import LengthConfig
 from ppl_models.data.files import OutputFile
 from ppl_models.data.lengths import report_skipped
-from ppl_models.data.options import Lengths
-from ppl_models.data.tokenizer import Tokenizer
 from ppl_models.guides import DocumentGuide, MeanField
 from ppl_models.hardware import pick_device, pick_precision
-from ppl_models.nets.checkpoints import context_length
-from ppl_models.nets.pretrained import load_description
+from ppl_models.text.checkpoints import context_length
+from ppl_models.text.pretrained import load_description
+from ppl_models.text.tokenizer import Tokenizer
 
 DATASET = "dataset"
 
@@ -137,11 +137,11 @@ class Rows:
             "text_field": args.text_field,
             "title_field": args.title_field if titled else None,
         }
-        lengths = Lengths.parse({"min_tokens": args.min_tokens, "max_tokens": args.max_tokens})
+        lengths = LengthConfig.parse({"min_tokens": args.min_tokens, "max_tokens": args.max_tokens})
         parts = []
         for path in args.data:
             read = ppl.Corpus.read(path, **reading)
-            parts.append(self._tokenizer.fitting(read, titles=titled, lengths=lengths))
+            parts.append(self._tokenizer.filter_by_length(read, titles=titled, lengths=lengths))
             report_skipped(parts[-1])
         return parts if len(parts) == 3 else [*parts[0].split(86, 1, 13)]
 

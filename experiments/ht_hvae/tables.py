@@ -42,7 +42,7 @@ def main() -> None:
         rows.result(name)
     results = {name: rows.result(name) for name in NAMES if rows.file(name).exists()}
     searches = {name: rows.search(name) for name in SEARCHED if name in results}
-    text = report.markdown(data, searches, results)
+    text = report.as_page(data, searches, results)
     (rows.out / "tables.md").write_text(text, encoding="utf-8")
     report.plot(data, results).savefig(rows.out / "bleu.png", dpi=110)
     print(text)

@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from study import Study, cell, print_table
+from study import Study, cell
 
 import ppl_models as ppl
+from ppl_models.cli.printing import markdown
 
 
 class Preset(NamedTuple):
@@ -88,10 +89,12 @@ def scores(study: Study, masking: str, names: tuple[str, ...] = ()) -> dict[str,
 
 def print_by_rate(study: Study, measure: str) -> None:
     by_rate = {masking: scores(study, masking) for masking in ("low", "medium", "high")}
-    print_table(
-        [measure, *by_rate],
-        (
-            [name, *(cell(each[name], each["BERT"], measure) for each in by_rate.values())]
-            for name in by_rate["low"]
-        ),
+    print(
+        markdown(
+            [measure, *by_rate],
+            (
+                [name, *(cell(each[name], each["BERT"], measure) for each in by_rate.values())]
+                for name in by_rate["low"]
+            ),
+        )
     )

@@ -12,10 +12,11 @@ import berts
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
-from study import STYLES, Study, print_table, signed
+from study import STYLES, Study, signed
 
 import ppl_models as ppl
-from ppl_models.metrics.intervals import bootstrap
+from ppl_models.cli.printing import markdown
+from ppl_models.run.intervals import bootstrap
 
 SIZES = {"smoke": (6, 2), "cpu": (120, 3), "paper": (2000, 8)}  # sentences, and samples of each
 # Each curve's run, its layer's output, and its temperatures.
@@ -116,11 +117,19 @@ def plot(table: pd.DataFrame) -> Figure:
 if __name__ == "__main__":
     study = Study(__doc__)
     table = summarise(measure(study))
-    print_table(
-        ["", "temperature", "variety", "plausibility", "above BERT at the same variety"],
-        (
-            [curve, f"{temperature:g}", f"{x:.2f}", f"{y:.2f}", signed(lead) * (curve != "BERT")]
-            for curve, temperature, x, y, lead in table.itertuples(index=False)
-        ),
+    print(
+        markdown(
+            ["", "temperature", "variety", "plausibility", "above BERT at the same variety"],
+            (
+                [
+                    curve,
+                    f"{temperature:g}",
+                    f"{x:.2f}",
+                    f"{y:.2f}",
+                    signed(lead) * (curve != "BERT"),
+                ]
+                for curve, temperature, x, y, lead in table.itertuples(index=False)
+            ),
+        )
     )
     study.save("diversity", plot(table))

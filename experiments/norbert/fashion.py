@@ -11,13 +11,14 @@ import numpy as np
 import pandas as pd
 import torch
 from matplotlib.figure import Figure
-from study import STYLES, Study, health, print_table, signed
+from study import STYLES, Study, health, signed
 from torch import Tensor, nn
 from tqdm import trange
 
 import ppl_models as ppl
+from ppl_models.cli.printing import markdown
 from ppl_models.hardware import pick_device
-from ppl_models.metrics.intervals import bootstrap
+from ppl_models.run.intervals import bootstrap
 
 
 class Preset(NamedTuple):
@@ -156,10 +157,12 @@ def compare(study: Study, figure: str, names: Sequence[str]) -> None:
         return f"{test[measure].mean():.2f}" + ("" if test is baseline else f", {signed(interval)}")
 
     results["stopped early"] = pretrained(study)[0]
-    print_table(
-        ["", "loss", "accuracy", "explained variance; components in use"],
-        (
-            [name, cell(each.test, "loss"), cell(each.test, "accuracy"), each.health]
-            for name, each in results.items()
-        ),
+    print(
+        markdown(
+            ["", "loss", "accuracy", "explained variance; components in use"],
+            (
+                [name, cell(each.test, "loss"), cell(each.test, "accuracy"), each.health]
+                for name, each in results.items()
+            ),
+        )
     )

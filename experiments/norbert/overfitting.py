@@ -12,7 +12,8 @@ from matplotlib.figure import Figure
 from study import STYLES, Study, print_scores
 
 import ppl_models as ppl
-from ppl_models.regularize.record import weights_below
+from ppl_models.models.gmvae.record import weights_below
+from ppl_models.models.norbert.batch import MaskedGroup
 
 
 class Preset(NamedTuple):
@@ -42,7 +43,7 @@ RIVALS = {
 
 
 def freeze_below_layer_1(model: Any) -> None:
-    batch = model.collate((ppl.Corpus(["a"]), "low", 0))
+    batch = model.collate(MaskedGroup(ppl.Corpus(["a"]), "low", 0))
     for name in weights_below(model.network, model.network.submodule_for(1), batch, model.states):
         model.network.get_parameter(name).requires_grad_(False)
 
@@ -55,7 +56,7 @@ def measure(study: Study, name: str) -> tuple[Any, ...]:
         freeze_below_layer_1(model)
     if preset.same_holes:
         collate = model.collate
-        model.collate = lambda group: collate((*group[:2], 0))
+        model.collate = lambda group: collate(MaskedGroup(group, group.policy, 0))
     train, valid, test = (
         ppl.Corpus(each for each in part if len(each.text.split()) <= preset.words)
         for part in study.sentences("snli")

@@ -4,7 +4,7 @@ import argparse
 import pickle
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,8 +13,9 @@ from matplotlib.figure import Figure
 
 import ppl_models as ppl
 from ppl_models.cli.allocator import keep_freed_memory
+from ppl_models.cli.printing import markdown
 from ppl_models.data.files import OutputFile
-from ppl_models.metrics.intervals import Interval
+from ppl_models.run.intervals import Interval
 
 T = TypeVar("T")
 # They differ in greyscale too.
@@ -29,8 +30,11 @@ STYLES = [
 class Study:
     """Scripts with the same --out and --preset share their runs, and resume where they stopped."""
 
-    def __init__(self, about: str) -> None:
+    def __init__(self, about: str, results: Mapping[str, str] | None = None) -> None:
         parser = argparse.ArgumentParser(description=about)
+        if results:
+            each = "; ".join(f"{name}: {shows}" for name, shows in results.items())
+            parser.add_argument("result", choices=results, metavar="RESULT", help=each)
         parser.add_argument("data", type=Path, help="a folder: see docs/norbert-results.md")
         parser.add_argument("--preset", choices=["smoke", "cpu", "paper"], default="cpu")
         parser.add_argument("--out", type=Path, required=True)
@@ -87,12 +91,6 @@ class Study:
         print(f"Wrote {self.out / name}.png", file=sys.stderr)
 
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    for row in (header, ["---"] * len(header), *rows):
-        print(f"| {' | '.join(map(str, row))} |")
-    print()
-
-
 def signed(interval: Interval, scale: float = 1, digits: int = 2) -> str:
     estimate, low, high = (f"{scale * each:+.{digits}f}" for each in interval)
     return f"{estimate} ({low} to {high})"
@@ -120,16 +118,18 @@ def print_scores(scored: Mapping[str, Any], measures: Sequence[str]) -> None:
         f"{first.masking}: {first.documents:,} sentences with {first.masked:,} holes. "
         f"Copying scores {first.copy_accuracy:.2%}.\n"
     )
-    print_table(
-        ["", *measures, "explained variance; components in use"],
-        (
-            [
-                name,
-                *(cell(each, first, measure) for measure in measures),
-                health(each, each.components),
-            ]
-            for name, each in scored.items()
-        ),
+    print(
+        markdown(
+            ["", *measures, "explained variance; components in use"],
+            (
+                [
+                    name,
+                    *(cell(each, first, measure) for measure in measures),
+                    health(each, each.components),
+                ]
+                for name, each in scored.items()
+            ),
+        )
     )
 
 

@@ -2,47 +2,59 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 from torch.distributions import Normal, kl_divergence
 
 from ppl_models.analysis.sampling import (
-    LEVELS,
     Mean,
     kept_documents,
-    q_and_p,
+    latent_draws,
     sentence_log_probs,
     some_of,
     studying,
 )
-from ppl_models.distributions.chain import MarkovChain
+from ppl_models.distributions.forms import conditioned
 from ppl_models.errors import InputError, counted
-from ppl_models.infer.moments import site_moments
-from ppl_models.infer.terms import closed_forms
-from ppl_models.infer.traces import Site, Sites, exactly, log_density, run_sites
-from ppl_models.recipes.comparable import about_the_other_run
-from ppl_models.runs.run import Run
-from ppl_models.runs.views import Shown
+from ppl_models.infer.enumeration import depends_on_enumeration
+from ppl_models.infer.mode import collated, device_of
+from ppl_models.infer.terms import Draw, log_joint, log_probs
+from ppl_models.infer.traces import PARTICLES, Site, as_float64, site_moments, value_moments
+from ppl_models.run.comparable import about_the_other_run
+from ppl_models.run.run import Run
+from ppl_models.run.views import Shown
+from ppl_models.text.model import TextModel
 from ppl_models.train.logs import progress_bar
 
 _DRAWS = 64
 _ACTIVE = 0.01  # the variance of a posterior mean over the data (Burda et al., 2016)
 _NEGLIGIBLE, _SMALL = 0.1, 0.5  # nats a document
 _MOST_COMPARED = 4000  # vectors, for the mutual information
-_NAMES = {"z_t": "z_t", "z": "the z_i"}
 
 
 @dataclass(frozen=True)
 class Level:
-    """kl, shuffle_cost: in nats a document. information, ceiling: in nats a vector."""
+    """One latent site.
 
+    Attributes:
+        label: Its name in words.
+        kl, shuffle_cost: In nats a document.
+        kl_by_dimension: Between Normals with the moments of the posterior and the prior. It is
+            empty for a discrete site, and for one whose prior depends on an enumerated site.
+        active: How many of its `dimensions` vary with the document.
+        information, ceiling: In nats a vector. A discrete site has no `information`.
+    """
+
+    label: str
     kl: Mean
     kl_by_dimension: Tensor
     active: int
-    information: float
+    dimensions: int
+    information: float | None
     ceiling: float
     shuffle_cost: Mean
 
@@ -51,21 +63,28 @@ class Level:
 class Collapse(Shown):
     """`distortion`, `gain` and the levels' `shuffle_cost` are from a sample of `decoded` documents.
 
-    gain: the reconstruction gained over `lm`, in nats a document. It is None without one.
-    by_position: for each place in a document, from 0, the `kl` of its z_i, its `se` and `count`.
+    Attributes:
+        levels: By site. Each is also an attribute, such as `z_t`.
+        by_position: For each place in a document, from 0, the `kl` of its sentence's latent, its
+            `se` and `count`. It is empty if no site has a term for each sentence.
+        gain: The reconstruction gained over `lm`, in nats a document, or None without one.
     """
 
     documents: int
     decoded: int
     rate: Mean
     distortion: Mean
-    z_t: Level
-    z: Level
+    levels: dict[str, Level]
     by_position: pd.DataFrame
     gain: Mean | None
     gain_per_nat: float | None
 
     title = "Is it collapsed?"
+
+    def __getattr__(self, name: str) -> Level:
+        if name in vars(self).get("levels", ()):
+            return self.levels[name]
+        raise AttributeError(f"This result has no site {name}.")
 
     @property
     def collapsed(self) -> bool:
@@ -78,12 +97,12 @@ class Collapse(Shown):
                 f"Yes. The latents hold {self.rate.value:z.2f} nats a document, so the posterior "
                 "is the prior and says nothing of the text. Train with a rate."
             )
-        used = {_is_used(getattr(self, name)) for name in LEVELS}
+        used = set(map(_is_used, self.levels.values()))
         if True in used:
             opening = "Partly." if False in used else "No."
         else:
             opening = "Unclear." if None in used else "In effect, yes."
-        parts = [opening, *(_about(name, getattr(self, name)) for name in LEVELS)]
+        parts = [opening, *(_about(level, len(self.levels) > 1) for level in self.levels.values())]
         if self.gain is not None and self.gain.exceeds(_NEGLIGIBLE):
             pay = "pay" if (self.gain_per_nat or 0) >= 1 else "do not pay"
             parts.append(
@@ -96,15 +115,19 @@ class Collapse(Shown):
 
     def figures(self) -> dict[str, str]:
         def both(describe: Any) -> str:
-            return "; ".join(f"{_NAMES[name]} {describe(getattr(self, name))}" for name in LEVELS)
+            return "; ".join(f"{level.label} {describe(level)}" for level in self.levels.values())
 
         rows = {
             "rate": f"{self.rate} nats a document, over {self.documents:,}",
             "distortion": f"{self.distortion} nats a document, over {self.decoded:,}",
             "KL": both(lambda level: level.kl),
-            "active units": both(lambda level: f"{level.active} of {len(level.kl_by_dimension)}"),
+            "active units": both(lambda level: f"{level.active} of {level.dimensions}"),
             "mutual information": both(
-                lambda level: f"{level.information:z.2f} nats (ceiling {level.ceiling:.2f})"
+                lambda level: (
+                    "not measured"
+                    if level.information is None
+                    else f"{level.information:z.2f} nats (ceiling {level.ceiling:.2f})"
+                )
             ),
             "cost of shuffling": both(lambda level: level.shuffle_cost),
         }
@@ -119,8 +142,11 @@ def _is_used(level: Level) -> bool | None:
     return cost.exceeds(_NEGLIGIBLE) or None
 
 
-def _about(name: str, level: Level) -> str:
-    subject, holds, it = ("z_t", "holds", "it") if name == "z_t" else ("The z_i", "hold", "them")
+def _about(level: Level, has_others: bool) -> str:
+    is_plural = level.label.startswith("the ")
+    subject, holds, it = (
+        (f"T{level.label[1:]}", "hold", "them") if is_plural else (level.label, "holds", "it")
+    )
     if level.kl.value < _NEGLIGIBLE:
         return f"{subject} {holds} next to nothing."
     held = f"{subject} {holds} {level.kl.value:.1f} nats in {counted(level.active, 'active unit')}"
@@ -128,7 +154,8 @@ def _about(name: str, level: Level) -> str:
         return f"{held}; whether the decoder uses {it} takes more documents to tell."
     if used:
         return f"{held}, and the decoder loses {level.shuffle_cost.value:.1f} with another text's."
-    return f"{held}, but the decoder does about as well without {it}, given the other level."
+    given = ", given the other level" * has_others
+    return f"{held}, but the decoder does about as well without {it}{given}."
 
 
 def collapse(
@@ -140,9 +167,22 @@ def collapse(
     seed: int = 0,
     progress: bool = True,
 ) -> Collapse:
-    """lm: a run of the plain decoder, trained for as long.
+    """Is it collapsed? What each latent site holds, and whether the likelihood uses that.
 
-    decoded: the most documents that go through the decoder, three times each.
+    Args:
+        run: Of any model with a guide.
+        texts: A corpus, or whatever else the model takes as data.
+        lm: A run of the plain decoder that was trained for as long, to measure the `gain` over.
+        decoded: The most documents that go through the decoder: once, and again for each site.
+        seed: Of every random draw.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        The figures, with a `verdict` in words.
+
+    Example:
+        >>> list(ppl.analysis.collapse(run, corpus[:4]).levels)
+        ['z_t', 'z']
     """
     documents = kept_documents(run, texts, least=2)
     if decoded < 2:
@@ -150,67 +190,96 @@ def collapse(
     places, some = some_of(documents, decoded, seed)
     plain = None if lm is None else _plain_scores(run, lm, some, progress)
     with studying(run, seed):
-        found = [
-            _columns(q, {name: p[name] for name in LEVELS})
-            for q, p in q_and_p(run, documents, _DRAWS, seed)
-        ]
-        each = {name: [columns[name][0] for columns in found] for name in found[0]}
-        z_t, z = ([each[f"{name} draw"][at] for at in places] for name in LEVELS)
-        scores = _reconstructions(run, some, z_t, z, progress)
-        levels = {name: _level(name, each, scores.own - scores[name]) for name in LEVELS}
-    rates = torch.stack(each["z_t kl"]) + torch.stack(each["z kl"])
-    gain = None if plain is None else Mean.of(scores.own - plain)
+        found = [_summaries(draws) for draws in latent_draws(run, documents, _DRAWS, seed)]
+        for name in {name for each in found for name in each.keys() ^ found[0].keys()}:
+            raise InputError(
+                f'collapse takes the same sites in all documents, and some lack "{name}".'
+            )
+        by_site = {name: [each[name] for each in found] for name in found[0]}
+        values = [{name: own.value for name, own in found[at].items()} for at in places]
+        own, shuffled = _reconstructions(run, some, values, progress)
+        levels = {name: _level(name, each, own - shuffled[name]) for name, each in by_site.items()}
+    rates = np.array([sum(site.kl for site in each.values()) for each in found])
+    gain = None if plain is None else Mean.of(own - plain)
     spent = float(rates[places].mean())
-    by_position = pd.DataFrame([dict(enumerate(kl.tolist())) for kl in each["kl by position"]])
+    positions = [[site.by_position for site in each] for each in by_site.values()]
+    by_position = pd.DataFrame(next((each for each in positions if all(each)), []))
     return Collapse(
         documents=len(documents),
         decoded=len(some),
         rate=Mean.of(rates),
-        distortion=Mean.of(-scores.own),
-        by_position=by_position.agg(["mean", "sem", "count"]).T.set_axis(
-            ["kl", "se", "count"], axis=1
+        distortion=Mean.of(-own),
+        levels=levels,
+        by_position=pd.DataFrame(
+            {"kl": by_position.mean(), "se": by_position.sem(), "count": by_position.count()}
         ),
         gain=gain,
         gain_per_nat=gain.value / spent if gain is not None and spent > 0 else None,
-        **levels,
     )
 
 
-def _columns(q: Sites, p: Sites) -> dict[str, Tensor]:
-    """Each is [documents, ...]."""
-    columns = {"kl by position": sentence_log_probs(q["z"]) - sentence_log_probs(p["z"])}
-    closed = closed_forms(p, q)
-    for name in LEVELS:
-        by_element = exactly(kl_divergence(_normal(q[name]), _normal(p[name]))).mean(0)
-        sampled = exactly(log_density({name: q[name]}) - log_density({name: p[name]})).mean(0)
-        columns[f"{name} kl"] = by_element.flatten(1).sum(1) if name in closed else sampled
-        columns[f"{name} by dimension"] = by_element.sum(1) if name == "z" else by_element
-        columns[f"{name} mean"], columns[f"{name} scale"] = map(exactly, site_moments(q[name]))
-        columns[f"{name} draw"] = q[name]["value"][0].clone()
-    return columns
+class _Summary(NamedTuple):
+    """One site of one document."""
+
+    kl: float
+    by_dimension: Tensor
+    by_position: list[float]
+    mean: Tensor  # [vectors, dim]
+    scale: Tensor
+    value: Tensor  # one draw, as the model takes it
+    is_discrete: bool
+    has_rows: bool  # a vector for each sentence, or the like
+
+
+def _summaries(draws: list[Draw]) -> dict[str, _Summary]:
+    kls, found = [draw.kl(log_probs(draw.model)) for draw in draws], {}
+    for name in draws[0].latents:
+        q, p = draws[0].guide[name], draws[0].model[name]
+        is_one, event = len(draws) == 1, q["fn"].event_shape
+        values = (
+            q["value"] if is_one else torch.stack([each.guide[name]["value"] for each in draws])
+        )
+        dim = event[-1] if event else 1
+        moments = site_moments(q) if is_one else value_moments(values)
+        is_discrete, by_dimension = q["fn"].support.is_discrete, torch.zeros(0)
+        if not (is_discrete or depends_on_enumeration(p)):
+            each = [kl_divergence(_normal(d.guide[name]), _normal(d.model[name])) for d in draws]
+            by_dimension = as_float64(torch.stack(each)).reshape(-1, dim).sum(0) / len(values)
+        terms = sentence_log_probs(draws, name)
+        found[name] = _Summary(
+            float(np.mean([float(as_float64(kl[name]).mean()) for kl in kls])),
+            by_dimension,
+            [] if terms is None else (terms[0] - terms[1]).tolist(),
+            as_float64(moments.mean).reshape(-1, dim),
+            as_float64(moments.scale).reshape(-1, dim),
+            values[0].clone(),
+            is_discrete,
+            has_rows=len(event) > 1,
+        )
+    return found
 
 
 def _normal(site: Site) -> Normal:
     """For each element, a Normal with the site's moments, given its parents where it knows them."""
-    distribution, value = site["fn"], site["value"]
-    if isinstance(distribution, MarkovChain):
-        distribution = distribution.conditionals(value)
+    distribution, value = conditioned(site["fn"], site["value"]), site["value"]
     try:
         loc, scale = distribution.mean, distribution.variance.sqrt()
     except NotImplementedError:
-        drawn = distribution.sample()
-        loc, scale = drawn.mean(0), drawn.std(0)
+        has_particles = any(frame.name == PARTICLES for frame in site["cond_indep_stack"])
+        loc, scale = value_moments(distribution.sample(() if has_particles else (_DRAWS,)))
     return Normal(loc.expand_as(value), scale.expand_as(value), validate_args=False)
 
 
-def _level(name: str, each: dict[str, list[Tensor]], costs: pd.Series) -> Level:
-    mean, scale = (torch.vstack(each[f"{name} {moment}"]) for moment in ("mean", "scale"))
+def _level(name: str, each: list[_Summary], costs: pd.Series) -> Level:
+    mean, scale = torch.cat([one.mean for one in each]), torch.cat([one.scale for one in each])
     chosen = torch.randperm(len(mean), device="cpu")[:_MOST_COMPARED]
     return Level(
-        kl=Mean.of(torch.stack(each[f"{name} kl"])),
-        kl_by_dimension=torch.stack(each[f"{name} by dimension"]).mean(0),
+        label=f"the {name}_i" if each[0].has_rows else name,
+        kl=Mean.of([one.kl for one in each]),
+        kl_by_dimension=torch.stack([one.by_dimension for one in each]).mean(0),
         active=int((mean.var(0) > _ACTIVE).sum()),
-        information=_information(mean[chosen], scale[chosen]),
+        dimensions=mean.shape[1],
+        information=None if each[0].is_discrete else _information(mean[chosen], scale[chosen]),
         ceiling=math.log(len(chosen)),
         shuffle_cost=Mean.of(costs),
     )
@@ -225,28 +294,35 @@ def _information(mean: Tensor, scale: Tensor) -> float:
 
 
 def _reconstructions(
-    run: Run, documents: Any, z_t: list[Tensor], z: list[Tensor], progress: bool
-) -> pd.DataFrame:
-    """log p(x | latents): its `own`, and with `z_t` or `z` taken from another document."""
-    order = torch.randperm(len(documents)).tolist()
+    run: Run, documents: Any, values: list[dict[str, Tensor]], progress: bool
+) -> tuple[pd.Series, pd.DataFrame]:
+    """log p(x | latents) with each document's own, and with one site from another document."""
+    order, device = torch.randperm(len(documents)).tolist(), device_of(run.model, run.guide)
     donors, rows = dict(zip(order, order[1:] + order[:1], strict=True)), []
     with progress_bar(total=len(order), desc="decoding", unit="doc", disable=not progress) as bar:
-        for at, document in enumerate(documents):
-            other = donors[at]
-            borrowed = z[other][torch.arange(len(z[at])) % len(z[other])]  # repeated, if too few
-            given = {
-                "z_t": torch.stack([z_t[at], z_t[other], z_t[at]])[:, None],
-                "z": torch.stack([z[at], z[at], borrowed])[:, None],
-            }
-            sites = run_sites(run.model, run.model.collate([document]), 3, given)
-            observed = {name: site for name, site in sites.items() if name not in LEVELS}
-            rows.append(log_density(observed).flatten().tolist())
+        for at, (document, own) in enumerate(zip(documents, values, strict=True)):
+            batch, other = collated(run.model, [document], device), values[donors[at]]
+            choices = [own, *(own | {name: _fitted(other[name], own[name])} for name in own)]
+            rows.append([float(log_joint(run.model, batch, given)[1]) for given in choices])
             bar.update()
-    return pd.DataFrame(rows, columns=["own", *LEVELS])
+    table = pd.DataFrame(rows)
+    return table.pop(0), table.set_axis(list(values[0]), axis=1)
+
+
+def _fitted(borrowed: Tensor, own: Tensor) -> Tensor:
+    """In the shape of `own`: cut if it has too many sentences, and repeated if too few."""
+    for dim, size in enumerate(own.shape):
+        borrowed = borrowed.index_select(
+            dim, torch.arange(size, device=own.device) % borrowed.shape[dim]
+        )
+    return borrowed
 
 
 def _plain_scores(run: Run, lm: Run, documents: Any, progress: bool) -> pd.Series:
-    if not isinstance(lm, Run) or lm.model.kind != "lm" or not hasattr(run.model, "decoder"):
+    is_plain = (
+        isinstance(lm, Run) and isinstance(lm.model, TextModel) and lm.model.code_site is None
+    )
+    if not is_plain or not isinstance(run.model, TextModel):
         raise InputError(f"lm is a loaded run of the plain decoder, for a text model; not {lm!r}.")
     if len({each.model.decoder.tokenizer.fingerprint for each in (run, lm)}) > 1:
         raise InputError("The two runs have different tokenizers, so their nats do not compare.")

@@ -10,13 +10,12 @@ import torch
 from scipy.stats import spearmanr
 
 from ppl_models.analysis.sampling import studying
-from ppl_models.data.rows import Rows
 from ppl_models.errors import InputError
-from ppl_models.infer.reconstruct import component_shares, health, reconstruct
-from ppl_models.metrics.intervals import Interval, bootstrap
-from ppl_models.runs.abilities import Imputes, ModelsVectors, require, require_guide
-from ppl_models.runs.run import Run
-from ppl_models.runs.views import Shown
+from ppl_models.models.gmvae.reconstruct import component_shares, health, reconstruct
+from ppl_models.run.intervals import Interval, bootstrap
+from ppl_models.run.protocol import HasLayer, ModelsVectors, require, require_guide
+from ppl_models.run.run import Run
+from ppl_models.run.views import Shown
 
 _AT_ONCE = 256
 _TYPICAL = 8  # tokens shown for a component
@@ -79,13 +78,28 @@ class Components(Shown):
 def components(
     run: Run, data: Any, *, tokens: Sequence[str] | None = None, seed: int = 0
 ) -> Components:
-    """For a GMVAE's run, `data` is vectors, and `tokens` may name each one.
+    """Is the GMVAE collapsed? The use of its components, and the noise that it gives each token.
 
-    For NoRBERT or seq2seq, `data` is texts, and the GMVAE is their layer.
+    Args:
+        run: Of a GMVAE, or of a model that has one as its layer.
+        data: Vectors for the first, and texts for the second.
+        tokens: For vectors, the name of each.
+        seed: Of every random draw.
+
+    Returns:
+        Tables of `components` and `tokens`, with a `verdict` in words.
+
+    Example:
+        >>> len(ppl.analysis.components(gmvae_run, vectors).components)
+        2
     """
     with studying(run, seed):
-        if isinstance(run.model, Imputes):
-            model, guide, batches, tokens = _layer_and_inputs(run.model, data, tokens, seed)
+        if isinstance(run.model, HasLayer):
+            if tokens is not None:
+                raise InputError(
+                    "tokens is for vectors. This model finds its texts' tokens itself."
+                )
+            model, guide, batches, tokens = run.model.layer_and_inputs(data, seed)
         else:
             model, guide = require(run.model, ModelsVectors), require_guide(run.guide)
             batches = [model.collate(part) for part in model.keep(data).parts(_AT_ONCE)]
@@ -107,19 +121,6 @@ def components(
         rarity = _rarity(by_token["count"], pd.Series(noise).rank().groupby(names).mean(), seed)
     table = table.sort_values("share", ascending=False)
     return Components(count, *found, table, by_token, rarity)
-
-
-def _layer_and_inputs(model: Any, texts: Any, tokens: object, seed: int) -> tuple[Any, ...]:
-    if not model.has_active_layer:
-        raise InputError("This run has no GMVAE layer in use.")
-    if tokens is not None:
-        raise InputError("tokens is for vectors. This model finds the tokens of its texts itself.")
-    holes = [model.collate(group) for group in model.epoch(model.keep(texts), 16, "low", seed)]
-    batches: list[Rows] = []
-    model.layer_inputs(holes, batches.append)
-    ids = [model.layer_tokens(batch) for batch in holes]
-    names = None if ids[0] is None else [model.tokenizer.words[at] for at in torch.cat(ids)]
-    return model.layer.model, model.layer.guide, [each for each in batches if len(each)], names
 
 
 def _typical(counts: pd.DataFrame) -> pd.Series:

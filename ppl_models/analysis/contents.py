@@ -14,8 +14,8 @@ from sklearn.preprocessing import StandardScaler, normalize
 from ppl_models.analysis.sampling import Mean
 from ppl_models.data.pieces import first_pieces
 from ppl_models.errors import InputError
-from ppl_models.runs.posterior import Posterior, mended
-from ppl_models.runs.views import Shown
+from ppl_models.run.posterior import Posterior, mended
+from ppl_models.run.views import Shown
 
 _FOLDS = 5
 MISSING = "(none)"
@@ -26,10 +26,11 @@ class Neighbours(Shown):
     """table: the `row`, `cosine` and `text` of the document itself, and then of the nearest."""
 
     table: pd.DataFrame
+    site: str
 
     @property
     def title(self) -> str:
-        return f"Nearest to row {self.table.row.iloc[0]}, by z_t"
+        return f"Nearest to row {self.table.row.iloc[0]}, by {self.site}"
 
     def tables(self) -> dict[str, pd.DataFrame]:
         return {self.title: self.table}
@@ -40,8 +41,9 @@ class Neighbours(Shown):
 
 @dataclass(frozen=True, repr=False)
 class Probe(Shown):
-    """From 0 to 1: the held-out accuracy from z_t, and that of guessing the commonest value."""
+    """From 0 to 1: the held-out accuracy from a site, and that of guessing the commonest value."""
 
+    site: str
     field: str
     classes: int
     documents: int
@@ -53,8 +55,8 @@ class Probe(Shown):
     @property
     def verdict(self) -> str:
         return (
-            f'z_t predicts "{self.field}" for {self.accuracy.value:.0%} of held-out documents, '
-            f"where guessing the commonest of its {self.classes} values gets "
+            f'{self.site} predicts "{self.field}" for {self.accuracy.value:.0%} of held-out '
+            f"documents, where guessing the commonest of its {self.classes} values gets "
             f"{self.commonest.value:.0%}."
         )
 
@@ -62,8 +64,9 @@ class Probe(Shown):
         def percent(mean: Mean) -> str:
             return f"{mean.value:.1%} ± {mean.se:.1%}"
 
+        over = f"over {self.documents:,} documents"
         return {
-            "accuracy from z_t": f"{percent(self.accuracy)}, over {self.documents:,} documents",
+            f"accuracy from {self.site}": f"{percent(self.accuracy)}, {over}",
             "of the commonest value": percent(self.commonest),
         }
 
@@ -71,10 +74,18 @@ class Probe(Shown):
 def place_of(posterior: Posterior, row: int | None) -> int:
     if row is None:
         return 0
-    rows = posterior.labels("z_t").row.tolist()
+    rows = posterior.labels().row.tolist()
     if (count := len({*first_pieces(rows)[np.equal(rows, row)]})) != 1:
         raise InputError(f"{count} documents of this posterior have the row {row}.")
     return rows.index(row)  # of a split document, its first piece
+
+
+def global_means(posterior: Posterior) -> tuple[str, np.ndarray]:
+    """The site z_t, or else the first with one value for a document, and its means as a matrix."""
+    if not (sites := posterior.by_document):
+        raise InputError("This takes a site with one value for each document, and there is none.")
+    mean = posterior[site := "z_t" if "z_t" in sites else sites[0]].mean
+    return site, mean.reshape(len(mean), -1).numpy()
 
 
 def field_values(posterior: Posterior, field: str) -> pd.Series:
@@ -95,23 +106,48 @@ def as_labels(values: pd.Series) -> pd.Series:
 
 
 def nearest(posterior: Posterior, row: int | None = None, n: int = 5) -> Neighbours:
-    """By the cosine of z_t's means, taken from their centre. By default, to the first."""
-    at, means = place_of(posterior, row), posterior.z_t.mean.numpy()
+    """The documents nearest to one, by the cosine of their means of z_t, taken from the centre.
+
+    Args:
+        posterior: From `Run.posterior`. Without a z_t, its first site for whole documents is used.
+        row: The document's row in its file, if it is not the first document.
+        n: How many neighbours.
+
+    Returns:
+        A `table` of the document itself and then its neighbours.
+
+    Example:
+        >>> len(ppl.analysis.nearest(run.posterior(corpus[:5]), n=2).table)
+        3
+    """
+    at, (site, means) = place_of(posterior, row), global_means(posterior)
     directions = normalize(means - means.mean(0))
-    table = posterior.labels("z_t").assign(cosine=directions @ directions[at])
+    table = posterior.labels().assign(cosine=directions @ directions[at])
     others = table.drop(at).nlargest(n, "cosine")
-    return Neighbours(pd.concat([table.loc[[at]], others])[["row", "cosine", "text"]])
+    return Neighbours(pd.concat([table.loc[[at]], others])[["row", "cosine", "text"]], site)
 
 
 def probe(posterior: Posterior, field: str, *, seed: int = 0) -> Probe:
     """Logistic regression from z_t's mean to the field's value, over the documents that have one.
 
     Copies of a text and the pieces of a split one count once, since one would give away another.
+
+    Args:
+        posterior: From `Run.posterior`. Without a z_t, its first site for whole documents is used.
+        field: A column of the data whose values repeat.
+        seed: Of the folds.
+
+    Returns:
+        The cross-validated `accuracy`, and that of guessing the `commonest` value.
+
+    Example:
+        >>> ppl.analysis.probe(run.posterior(labelled), "kind").classes
+        2
     """
     labels = as_labels(field_values(posterior, field))
-    about = posterior.labels("z_t")
+    about, (site, means) = posterior.labels(), global_means(posterior)
     used = ((labels != MISSING) & ~about.text.duplicated() & (about.row.diff() != 0)).to_numpy()
-    x, y = posterior.z_t.mean.numpy()[used], labels[used].to_numpy(dtype=str)
+    x, y = means[used], labels[used].to_numpy(dtype=str)
     counts = labels[used].value_counts()
     if (counts >= _FOLDS).sum() < 2 or len(y) < 4 * _FOLDS or len(counts) > len(y) / 2:
         raise InputError(
@@ -125,4 +161,4 @@ def probe(posterior: Posterior, field: str, *, seed: int = 0) -> Probe:
         make_pipeline(StandardScaler(), tuned), x[order], y[order], cv=folds
     )
     accuracy, commonest = Mean.of(guesses == y[order]), Mean.of(y == counts.idxmax())
-    return Probe(field, len(counts), len(y), accuracy, commonest)
+    return Probe(site, field, len(counts), len(y), accuracy, commonest)

@@ -12,8 +12,8 @@ from sklearn.preprocessing import scale
 
 from ppl_models.analysis.sampling import Mean
 from ppl_models.errors import InputError
-from ppl_models.runs.posterior import Posterior
-from ppl_models.runs.views import Shown
+from ppl_models.run.posterior import Posterior
+from ppl_models.run.views import Shown
 
 _FOLDS = 5
 _LEAST = 2 * _FOLDS  # documents
@@ -56,11 +56,24 @@ class Dependence(Shown):
 
 
 def dependence(posterior: Posterior) -> Dependence:
-    """The predictors are linear, with Gaussian noise. Documents of one sentence play no part.
+    """How well z_t and z_{i-1} predict z_i, in draws from the posterior.
 
-    Copies of a text count once, since one would give away another.
+    The predictors are linear, with Gaussian noise. Documents of one sentence play no part. Copies
+    of a text count once, since one would give away another.
+
+    Args:
+        posterior: With the sites "z_t" and "z", of 10 or more documents of several sentences.
+
+    Returns:
+        What each predictor adds, with a `verdict` in words.
+
+    Example:
+        >>> ppl.analysis.dependence(run.posterior(labelled)).title
+        'What depends on what?'
     """
-    texts, rows = posterior.labels("z_t").text, []
+    if "z_t" not in posterior.by_document or "z" not in posterior.by_sentence:
+        raise InputError('dependence takes a "z_t" for each document and a "z" for each sentence.')
+    texts, rows = posterior.labels().text, []
     copies = texts.duplicated() & (texts != "")
     for z_t, z, is_copy in zip(
         posterior.z_t.draws.unbind(1), posterior.z.draws, copies, strict=True

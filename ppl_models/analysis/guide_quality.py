@@ -7,11 +7,12 @@ from typing import Any
 import pandas as pd
 
 from ppl_models.analysis.sampling import Mean
+from ppl_models.data.vectors import Vectors
 from ppl_models.errors import InputError, counted
-from ppl_models.recipes.scores import LooseWarning
-from ppl_models.runs.abilities import ModelsVectors, require_guide
-from ppl_models.runs.run import Run
-from ppl_models.runs.views import Shown
+from ppl_models.run.protocol import kept_by, kind_of, require_guide
+from ppl_models.run.run import Run
+from ppl_models.run.scores import LooseWarning
+from ppl_models.run.views import Shown
 
 _SMALL = 0.5  # nats
 
@@ -69,14 +70,32 @@ def guide_quality(
     seed: int = 0,
     progress: bool = True,
 ) -> GuideQuality:
-    """The decoder reads each text about 2 * (particles + refine) times, so give it a few."""
-    if "refine" not in run.recipe.scoring.model_fields or run.model.kind == "lm":
-        raise InputError(f"A model of the kind {run.model.kind} has no guide to judge.")
+    """Is the guide good? The gap from the ELBO to log p(x), and how much of it is amortisation.
+
+    The decoder reads each text about 2 * (particles + refine) times, so give it a few.
+
+    Args:
+        run: Of any model with a guide.
+        texts: A corpus, or whatever else the model takes as data.
+        particles: For each estimate of log p(x).
+        refine: The steps for which the guide is fitted to each document.
+        seed: Of every random draw.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        The `gap`, its two parts, and a `verdict` in words.
+
+    Example:
+        >>> len(ppl.analysis.guide_quality(run, corpus[:2], particles=2, refine=1).per_document)
+        2
+    """
+    if run.guide is None and not run.lacks_its_guide:
+        raise InputError(f"A model of the kind {kind_of(run.model)} has no guide to judge.")
     require_guide(run.guide)
-    documents = run.model.keep(texts)[:]
+    documents = kept_by(run.model, texts)[:]
     if len(documents) < 2 or refine < 1:
         raise InputError("This takes 2 documents or more, and refine is 1 or more.")
-    options = {"particles": particles, "seed": seed, "progress": progress}
+    options: dict[str, Any] = {"particles": particles, "seed": seed, "progress": progress}
     with warnings.catch_warnings(action="ignore", category=LooseWarning):  # it has a column
         plain, refined = (
             run.evaluate(documents, refine=steps, **options).per_document for steps in (0, refine)
@@ -91,6 +110,6 @@ def guide_quality(
         amortisation=Mean.of(table.refined_elbo - table.elbo),
         approximation=Mean.of(log_p - table.refined_elbo),
         particles=particles,
-        noun="vector" if isinstance(run.model, ModelsVectors) else "document",
+        noun="vector" if isinstance(documents, Vectors) else "document",
         per_document=table,
     )

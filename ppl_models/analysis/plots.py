@@ -1,6 +1,7 @@
 """Each plot draws on `ax`, or on a new figure of pyplot's, and returns the axes."""
 
 import textwrap
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,12 @@ from sklearn.decomposition import PCA
 
 from ppl_models.analysis.collapse import Collapse
 from ppl_models.analysis.components import Components
-from ppl_models.analysis.contents import MISSING, as_labels, field_values, place_of
+from ppl_models.analysis.contents import MISSING, as_labels, field_values, global_means, place_of
 from ppl_models.analysis.guide_quality import GuideQuality
 from ppl_models.errors import InputError
-from ppl_models.runs.posterior import Posterior
-from ppl_models.runs.run import Run
+from ppl_models.run.posterior import Posterior
+from ppl_models.run.protocol import HasLayer, ModelsVectors
+from ppl_models.run.run import Run
 
 # Okabe and Ito's colours. Each has its own marker and line too.
 _COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000")
@@ -26,7 +28,20 @@ _MANY = 12  # values, above which numbers are shown on a scale
 def plot_training(
     run: Run, metric: str = "loss", *, stage: str | None = None, ax: Axes | None = None
 ) -> Axes:
-    """metric: "loss", or "kl" for each level's. stage: the last, if it is not given."""
+    """A run's training and validation curves.
+
+    Args:
+        run: With a history.
+        metric: "loss", or "kl" for each site's.
+        stage: Its name, if not the last.
+        ax: The axes to draw on, if not those of a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> ax = ppl.analysis.plot_training(run, "kl")
+    """
     history = pd.DataFrame(run.history, columns=None if run.history else ["stage"])
     stages = list(history.stage.unique())
     if not stages or stage not in (None, *stages):
@@ -44,7 +59,14 @@ def plot_training(
         if len(valid):
             style: Any = {"color": colour, "marker": marker, "fillstyle": "none", "linestyle": ""}
             ax.plot(valid.step, valid[name], label=f"{level}validation", **style)
-    unit = "vector" if stage == "gmvae" else "token" if metric == "loss" else "document"
+    # In a stage that trains on vectors or counts no tokens, each document counts as one token.
+    counts_tokens = (train.tokens != train.documents).any()
+    noun = (
+        "vector"
+        if isinstance(run.model, ModelsVectors | HasLayer) and not counts_tokens
+        else "document"
+    )
+    unit = "token" if metric == "loss" and counts_tokens else noun
     averaged = f" (training: means of {window})" if window > 1 else ""
     ax.set(xlabel=f'step in "{stage}"{averaged}')
     ax.set(ylabel=f"{'KL' if metric == 'kl' else 'negative ELBO'}, nats a {unit}")
@@ -54,11 +76,34 @@ def plot_training(
 
 
 def plot_kl_by_dimension(result: Collapse, *, ax: Axes | None = None) -> Axes:
-    ax = _axes(ax)
-    for at, (label, level) in enumerate((("z_t", result.z_t), ("all z_i", result.z))):
-        kl = level.kl_by_dimension.sort(descending=True).values
-        style: Any = {"color": _COLOURS[at], "marker": _MARKERS[at], "markersize": 3}
-        ax.plot(range(1, len(kl) + 1), kl, _LINES[at], label=label, **style)
+    """Each site's KL in each of its dimensions, from the largest down.
+
+    Args:
+        result: Of `collapse`.
+        ax: The axes to draw on, if not those of a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> ax = ppl.analysis.plot_kl_by_dimension(ppl.analysis.collapse(run, corpus[:4]))
+    """
+    ax, styles = _axes(ax), cycle(zip(_COLOURS, _MARKERS, cycle(_LINES)))
+    for level, (colour, marker, line) in zip(result.levels.values(), styles, strict=False):
+        kl, label = (
+            level.kl_by_dimension.sort(descending=True).values,
+            level.label.replace("the ", "all "),
+        )
+        if len(kl):
+            ax.plot(
+                range(1, len(kl) + 1),
+                kl,
+                line,
+                label=label,
+                color=colour,
+                marker=marker,
+                markersize=3,
+            )
     ax.set(xlabel="dimension, in order of its KL", ylabel="KL, nats a document", ylim=0)
     ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
     ax.legend()
@@ -66,7 +111,18 @@ def plot_kl_by_dimension(result: Collapse, *, ax: Axes | None = None) -> Axes:
 
 
 def plot_kl_by_position(result: Collapse, *, ax: Axes | None = None) -> Axes:
-    """With standard errors, for the positions that two documents or more reach."""
+    """The KL at each sentence that two documents or more reach, with standard errors.
+
+    Args:
+        result: Of `collapse`.
+        ax: The axes to draw on, if not those of a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> ax = ppl.analysis.plot_kl_by_position(ppl.analysis.collapse(run, corpus[:4]))
+    """
     ax, table = _axes(ax), result.by_position.dropna()
     ax.errorbar(table.index + 1, table.kl, table.se, color=_COLOURS[0], marker="o", capsize=3)
     ax.set(xlabel="sentence of the document", ylabel="KL of z_i, nats")
@@ -76,7 +132,18 @@ def plot_kl_by_position(result: Collapse, *, ax: Axes | None = None) -> Axes:
 
 
 def plot_weights(result: GuideQuality, *, ax: Axes | None = None) -> Axes:
-    """Each document's effective sample size and Pareto k, before and after refinement."""
+    """Each document's effective sample size and Pareto k, before and after refinement.
+
+    Args:
+        result: Of `guide_quality`, with over 20 particles.
+        ax: The axes to draw on, if not those of a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> ax = ppl.analysis.plot_weights(ppl.analysis.guide_quality(run, corpus[:2], refine=1))
+    """
     ax, table = _axes(ax), result.per_document
     if not table.pareto_k.count():
         raise InputError("There is no Pareto k to plot: it takes over 20 particles.")
@@ -90,9 +157,22 @@ def plot_weights(result: GuideQuality, *, ax: Axes | None = None) -> Axes:
 
 
 def plot_map(posterior: Posterior, by: str | None = None, *, ax: Axes | None = None) -> Axes:
-    """The means of z_t on their first two principal axes, coloured by a field of the data."""
+    """The means of z_t on their first two principal axes.
+
+    Args:
+        posterior: Without a z_t, its first site for whole documents is used.
+        by: A field of the data to colour by.
+        ax: The axes to draw on, if not those of a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> ax = ppl.analysis.plot_map(run.posterior(labelled), "kind")
+    """
     values = None if by is None else field_values(posterior, by)
-    ax, points = _project(posterior.z_t.mean.numpy(), "z_t", ax)
+    site, means = global_means(posterior)
+    ax, points = _project(means, site, ax)
     if values is None:
         ax.scatter(**_xy(points), s=14, color=_COLOURS[0])
         return ax
@@ -121,10 +201,25 @@ def plot_map(posterior: Posterior, by: str | None = None, *, ax: Axes | None = N
 
 
 def plot_path(posterior: Posterior, row: int | None = None, *, ax: Axes | None = None) -> Axes:
-    """One document's z_i, numbered from 1, among all the sentences'. By default, the first's."""
+    """One document's z_i, numbered from 1, among those of all the sentences.
+
+    Args:
+        posterior: With a site that has a vector for each sentence.
+        row: The document's row in its file, if it is not the first document.
+        ax: The axes to draw on, if not those of a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> ax = ppl.analysis.plot_path(run.posterior(corpus[:5]))
+    """
+    if not (sites := posterior.by_sentence):
+        raise InputError("This takes a site with a vector for each sentence, and there is none.")
+    site = "z" if "z" in sites else sites[0]
     at = place_of(posterior, row)
-    ax, points = _project(np.vstack(posterior.z.mean), "z_i", ax)
-    own = points[(labels := posterior.labels("z")).index == at]
+    ax, points = _project(posterior.joined(site).mean.flatten(1).numpy(), f"{site}_i", ax)
+    own = points[(labels := posterior.labels(site)).index == at]
     ax.scatter(**_xy(points), s=5, color=_GREY, label="all sentences")
     ax.plot(
         *own.T, color=_COLOURS[0], marker="o", markersize=4, label=f"row {labels.row[[at]].iloc[0]}"
@@ -136,6 +231,18 @@ def plot_path(posterior: Posterior, row: int | None = None, *, ax: Axes | None =
 
 
 def plot_components(result: Components, *, ax: Axes | None = None) -> Axes:
+    """Each component's share of the responsibility.
+
+    Args:
+        result: Of `components`.
+        ax: The axes to draw on, if not those of a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> ax = ppl.analysis.plot_components(ppl.analysis.components(gmvae_run, vectors))
+    """
     ax, table = _axes(ax), result.components.sort_index()
     ax.bar(table.index, 100 * table.share, color=_COLOURS[0])
     ax.axhline(100 / len(table), color="grey", linestyle=":", label="the prior's share")
@@ -146,6 +253,19 @@ def plot_components(result: Components, *, ax: Axes | None = None) -> Axes:
 
 
 def plot_noise(result: Components, *, ax: Axes | None = None) -> Axes:
+    """Each token's noise against how common it is.
+
+    Args:
+        result: Of `components`, with tokens.
+        ax: The axes to draw on, if not those of a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> found = ppl.analysis.components(gmvae_run, vectors[:4], tokens=["a", "b", "a", "b"])
+        >>> ax = ppl.analysis.plot_noise(found)
+    """
     if (tokens := result.tokens) is None:
         raise InputError("These vectors have no tokens. Pass tokens= to components.")
     ax = _axes(ax)

@@ -14,18 +14,19 @@ from matplotlib.figure import Figure
 from ppl_models.analysis import plots
 from ppl_models.analysis.collapse import collapse
 from ppl_models.analysis.components import components
-from ppl_models.analysis.contents import as_labels, field_values, nearest, probe
+from ppl_models.analysis.contents import as_labels, field_values, global_means, nearest, probe
 from ppl_models.analysis.dependence import dependence
 from ppl_models.analysis.guide_quality import guide_quality
 from ppl_models.analysis.sampling import some_of
 from ppl_models.analysis.surprise import surprise
 from ppl_models.data.files import OutputFile
 from ppl_models.errors import InputError, counted
-from ppl_models.recipes.options import Reporting
-from ppl_models.runs.abilities import Imputes, ModelsVectors, require_sentences
-from ppl_models.runs.posterior import Posterior
-from ppl_models.runs.run import Run
-from ppl_models.runs.views import Shown, render
+from ppl_models.infer.mode import count_trained_on
+from ppl_models.run.config import ReportConfig
+from ppl_models.run.posterior import Posterior
+from ppl_models.run.protocol import Generates, HasLayer, Imputes, ModelsVectors, kept_by, kind_of
+from ppl_models.run.run import Run
+from ppl_models.run.views import Shown, render
 
 _SAMPLES = 3
 _SAMPLE_TOKENS = 120
@@ -53,20 +54,39 @@ def report(
     out: str | os.PathLike[str],
     *,
     lm: Run | None = None,
+    by: str | None = None,
+    guide_documents: int = 0,
     overwrite: bool = False,
-    **options: Any,
+    seed: int = 0,
+    progress: bool = True,
 ) -> dict[str, str]:
-    """Write the page, and return its verdicts by their questions.
+    """Write the diagnostics of a run as one HTML file.
 
-    lm: a run of the plain decoder, for `collapse`.
-    options: `by`, `guide_documents`, `seed` and `progress`.
+    Args:
+        run: Of any model with latents.
+        data: A corpus, or whatever else the model takes.
+        out: The file.
+        lm: A run of the plain decoder, for `collapse`.
+        by: The field to map and predict, if not the first whose values repeat.
+        guide_documents: Run `guide_quality` on this many documents.
+        overwrite: Whether to replace an existing file.
+        seed: Of every random draw.
+        progress: Whether to show progress bars.
+
+    Returns:
+        The verdicts, by their questions.
+
+    Example:
+        >>> "Is it collapsed?" in ppl.analysis.report(run, corpus[:4], "report.html")
+        True
     """
+    parsed = ReportConfig.pick(locals())
     inputs = [*getattr(data, "files", ()), *run.files, *getattr(lm, "files", ())]
-    file, parsed = OutputFile(out, overwrite, inputs), Reporting.parse(options)
-    is_gmvae = isinstance(run.model, ModelsVectors | Imputes)
+    file, kind = OutputFile(out, overwrite, inputs), kind_of(run.model)
+    is_gmvae = isinstance(run.model, ModelsVectors | HasLayer)
     if is_gmvae and (lm is not None or parsed.by is not None):
-        raise InputError(f"lm and by are for a model of text with latents, not {run.model.kind}.")
-    kept = (run.model if is_gmvae else require_sentences(run.model)).keep(data)
+        raise InputError(f"lm and by are for a model of text with latents, not {kind}.")
+    kept = kept_by(run.model, data)
     if len(kept) < 2 or parsed.guide_documents == 1:
         raise InputError("A report takes 2 documents or more, and so does guide_documents.")
     about = _about(run, kept)
@@ -75,7 +95,7 @@ def report(
     else:
         sections = _of_a_text_model(run, kept[:], lm, parsed)
     sections = [*_training(run), *sections]
-    page = render("report.html", title=f"A run of {run.model.kind}", about=about, sections=sections)
+    page = render("report.html", title=f"A run of {kind}", about=about, sections=sections)
     file.write_text(page)
     results = [each.result for each in sections if each.result is not None]
     return {each.title: each.verdict for each in results if each.verdict}
@@ -84,7 +104,7 @@ def report(
 def _about(run: Run, kept: Any) -> str:
     if isinstance(run.model, ModelsVectors):
         return f"On {counted(len(kept), 'vector')}."
-    seen = sum(document.digest in run.model.trained_on for document in kept)
+    seen = count_trained_on(run.model, kept)
     return (
         f"On {counted(len(kept), 'document')}"
         + f"; {len(kept.skipped):,} more were skipped" * bool(kept.skipped)
@@ -102,10 +122,12 @@ def _training(run: Run) -> list[Section]:
     return [section] if section.plots else []
 
 
-def _of_a_text_model(run: Run, corpus: Any, lm: Run | None, options: Reporting) -> list[Section]:
+def _of_a_text_model(run: Run, corpus: Any, lm: Run | None, options: ReportConfig) -> list[Section]:
     how: dict[str, Any] = {"seed": options.seed, "progress": options.progress}
     posterior = run.posterior(corpus, draws=8, seed=options.seed)
-    contents = _contents(posterior, options)  # first, since `by` may be mistyped
+    contents = (
+        _contents(posterior, options) if posterior.by_document else []
+    )  # first, since `by` may be mistyped
     found = collapse(run, corpus, lm=lm, **how)
     first = Section(
         found.title,
@@ -114,32 +136,36 @@ def _of_a_text_model(run: Run, corpus: Any, lm: Run | None, options: Reporting) 
         "cost of shuffling is what the decoder loses when one level comes from another document. "
         "Mutual information cannot be measured above its ceiling, the log of the sample's size.",
     )
-    first.draw("The KL of each dimension", plots.plot_kl_by_dimension, found)
+    if any(len(level.kl_by_dimension) for level in found.levels.values()):
+        first.draw("The KL of each dimension", plots.plot_kl_by_dimension, found)
     if found.by_position.kl.count():
         first.draw("The KL at each sentence", plots.plot_kl_by_position, found)
-    shaded = _if_possible("Sentence by sentence", lambda: surprise(run, corpus, seed=options.seed))
+    return [
+        first,
+        _guide(run, corpus, options),
+        *(_sentences(run, posterior, options.seed) if posterior.by_sentence else []),
+        *contents,
+        *([_samples(run, corpus, options.seed)] if isinstance(run.model, Generates) else []),
+    ]
+
+
+def _sentences(run: Run, posterior: Posterior, seed: int) -> list[Section]:
+    shaded = _if_possible(
+        "Sentence by sentence", lambda: surprise(run, posterior.corpus, seed=seed)
+    )
     shaded.note = shaded.note or (
         "The most and then the least coherent documents. A sentence is darker, and its number "
         "higher, the further its latent is from what the chain expected, in nats."
     )
-    return [
-        first,
-        _guide(run, corpus, options),
-        _if_possible("What depends on what?", lambda: dependence(posterior)),
-        shaded,
-        *contents,
-        _samples(run, corpus, options.seed),
-    ]
+    return [_if_possible("What depends on what?", lambda: dependence(posterior)), shaded]
 
 
-def _guide(run: Run, data: Any, options: Reporting) -> Section:
+def _guide(run: Run, data: Any, options: ReportConfig) -> Section:
     title = "Is the guide good?"
     if not options.guide_documents:
         return Section(title, note="Not measured, since it is slow. Pass --guide-documents 8.")
-    some = data.sample(options.guide_documents, options.seed)
-    found = guide_quality(
-        run, some[: options.guide_documents], seed=options.seed, progress=options.progress
-    )
+    _, some = some_of(data, options.guide_documents, options.seed)
+    found = guide_quality(run, some, seed=options.seed, progress=options.progress)
     section = Section(
         title,
         found,
@@ -151,14 +177,15 @@ def _guide(run: Run, data: Any, options: Reporting) -> Section:
     return section
 
 
-def _contents(posterior: Posterior, options: Reporting) -> list[Section]:
+def _contents(posterior: Posterior, options: ReportConfig) -> list[Section]:
     by, title = options.by or _a_category(posterior), "What do the latents hold?"
     section = Section(title)
     if by is not None:
         field_values(posterior, by)
         section = _if_possible(title, lambda: probe(posterior, by, seed=options.seed))
-    section.draw("A map of z_t", plots.plot_map, posterior, by)
-    section.draw("The first document's path through the z_i", plots.plot_path, posterior)
+    section.draw(f"A map of {global_means(posterior)[0]}", plots.plot_map, posterior, by)
+    if posterior.by_sentence:
+        section.draw("The first document's path through the z_i", plots.plot_path, posterior)
     return [section, Section("Nearest documents", nearest(posterior, n=3))]
 
 
@@ -175,10 +202,12 @@ def _samples(run: Run, corpus: Any, seed: int) -> Section:
     how: dict[str, Any] = {"seed": seed, "max_length": _SAMPLE_TOKENS}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*had not ended")  # the note says so
-        like, free = (
-            run.generate(like=sources, **how),
-            run.generate(len(sources), title=titles, **how),
-        )
+        try:
+            like = run.generate(like=sources, **how)
+            fields = [each.fields for each in sources]
+            free = run.generate(len(sources), title=titles, fields=fields, **how)
+        except InputError as reason:
+            return Section("Samples", note=f"None. {reason}")
     texts = []
     for source, text in zip(sources, like, strict=True):
         texts += [(f"Row {source.row}.", source.text), ("From its latents.", text)]
@@ -186,7 +215,7 @@ def _samples(run: Run, corpus: Any, seed: int) -> Section:
     return Section("Samples", note=f"Unselected, and cut at {_SAMPLE_TOKENS} tokens.", texts=texts)
 
 
-def _of_a_gmvae(run: Run, data: Any, options: Reporting) -> list[Section]:
+def _of_a_gmvae(run: Run, data: Any, options: ReportConfig) -> list[Section]:
     found = components(run, data, seed=options.seed)
     first = Section(found.title, found)
     first.draw("The use of each component", plots.plot_components, found)

@@ -8,18 +8,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ppl_models.data.corpus import Corpus
-from ppl_models.distributions.by_sentence import by_sentence
+from ppl_models.distributions.forms import by_sentence
 from ppl_models.errors import InputError, counted
-from ppl_models.infer.check import require_valid
-from ppl_models.infer.mode import evaluating, in_mode
-from ppl_models.infer.traces import Site, Sites, exactly, run_sites
-from ppl_models.runs.abilities import HasChain, require, require_guide
-from ppl_models.runs.posterior import seeded_by
-from ppl_models.runs.run import Run
+from ppl_models.infer.check.guide import require_valid
+from ppl_models.infer.check.sites import takes_particles
+from ppl_models.infer.enumeration import depends_on_enumeration
+from ppl_models.infer.mode import collated, device_of, evaluating
+from ppl_models.infer.terms import Draw
+from ppl_models.infer.traces import as_float64
+from ppl_models.run.job import sampled_latents
+from ppl_models.run.posterior import seeded_by
+from ppl_models.run.protocol import ScoresItself, kept_by, kind_of, require_guide
+from ppl_models.run.run import Run
 from ppl_models.seeding import sample_places
-
-LEVELS = ("z_t", "z")
 
 
 class Mean(NamedTuple):
@@ -43,11 +44,15 @@ class Mean(NamedTuple):
 
 def kept_documents(run: Run, texts: Any, least: int) -> Any:
     """Those that the model takes. A guide that would give wrong numbers is refused."""
-    documents = require(run.model, HasChain).keep(texts)[:]
+    model, guide = run.model, run.guide
+    documents = kept_by(model, texts)[:]
+    first = collated(model, documents[:1], device_of(model, guide))
+    if isinstance(model, ScoresItself) or not sampled_latents(model, guide, first):
+        raise InputError(f"A model of the kind {kind_of(model)} has no guide's latents to study.")
     if len(documents) < least:
         raise InputError(f"This takes {counted(least, 'document')} or more, not {len(documents)}.")
-    with in_mode(run.model, require_guide(run.guide), training=False):
-        require_valid(run.model, run.guide, run.model.collate(documents[:1]))
+    with evaluating(model, guide, 0):
+        require_valid(model, guide, first)
     return documents
 
 
@@ -57,27 +62,37 @@ def studying(run: Run, seed: int) -> Iterator[None]:
         yield
 
 
-def q_and_p(run: Run, documents: Any, draws: int, seed: int) -> Iterator[tuple[Sites, Sites]]:
-    """For each document, the guide's sites and the model's at those values.
+def latent_draws(run: Run, documents: Any, count: int, seed: int) -> Iterator[list[Draw]]:
+    """For each document, one `Draw` of `count` particles, or else that many of none.
 
     Until the next is asked for, random numbers come from the document's own stream.
     """
+    model, guide, device = run.model, require_guide(run.guide), device_of(run.model, run.guide)
+    sizes = (
+        [count]
+        if takes_particles(model, guide, collated(model, documents[:1], device))
+        else [None] * count
+    )
     for document in documents:
-        with seeded_by(document, seed, run.model.device):
-            q = run_sites(run.guide, batch := run.model.collate([document]), draws)
-            given = {name: q[name]["value"] for name in LEVELS}
-            yield q, run_sites(run.model, batch, draws, given)
+        with seeded_by(document, seed, device):
+            batch = collated(model, [document], device)
+            yield [Draw.of_latents(model, guide, batch, size) for size in sizes]
 
 
 def some_of(documents: Any, most: int, seed: int) -> tuple[list[int], Any]:
     """A seeded sample, with its places."""
     places = sample_places(len(documents), most, seed).tolist()
-    chosen = [documents[at] for at in places]
-    return places, Corpus(chosen) if isinstance(documents, Corpus) else chosen
+    return places, documents.take(places)[:]
 
 
-def sentence_log_probs(site: Site) -> Tensor:
-    """[documents, sentences], averaged over draws. NaN if the site has no term for each."""
-    each = by_sentence(site["fn"], value := site["value"])
-    terms = torch.full_like(value[..., 0], torch.nan) if each is None else each.log_prob(value)
-    return exactly(terms).mean(0)
+def sentence_log_probs(draws: list[Draw], site: str) -> Tensor | None:
+    """[2, sentences]: the mean log q and log p of each, or None if they have no term for each."""
+    found = []
+    for draw in draws:
+        value = draw.guide[site]["value"]
+        each = [by_sentence(sites[site]["fn"], value) for sites in (draw.guide, draw.model)]
+        if None in each or depends_on_enumeration(draw.model[site]):
+            return None
+        terms = torch.stack([one.log_prob(value) for one in each if one is not None])
+        found.append(as_float64(terms).reshape(2, -1, value.shape[-2]))
+    return torch.cat(found, 1).mean(1)

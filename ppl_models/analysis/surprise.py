@@ -6,10 +6,16 @@ from typing import Any
 import pandas as pd
 import torch
 
-from ppl_models.analysis.sampling import Mean, kept_documents, q_and_p, sentence_log_probs, studying
+from ppl_models.analysis.sampling import (
+    Mean,
+    kept_documents,
+    latent_draws,
+    sentence_log_probs,
+    studying,
+)
 from ppl_models.errors import InputError
-from ppl_models.runs.run import Run
-from ppl_models.runs.views import Shown
+from ppl_models.run.run import Run
+from ppl_models.run.views import Shown
 
 _DRAWS = 128
 _SHOWN = 3  # documents from each end
@@ -53,15 +59,33 @@ class Surprise(Shown):
 
 
 def surprise(run: Run, texts: Any, *, seed: int = 0) -> Surprise:
-    """No decoder runs."""
+    """How far each sentence's latent "z" is from what the model's prior expected. No decoder runs.
+
+    Args:
+        run: Of a model whose site "z" has a vector for each sentence.
+        texts: A corpus or strings.
+        seed: Of the guide's draws.
+
+    Returns:
+        A table of `sentences`, and each document's `coherence`.
+
+    Example:
+        >>> len(ppl.analysis.surprise(run, corpus[:3]).coherence)
+        3
+    """
     documents = kept_documents(run, texts, least=1)
     found = []
     with studying(run, seed):
-        for q, p in q_and_p(run, documents, _DRAWS, seed):
-            log_q, log_p = sentence_log_probs(q["z"]), sentence_log_probs(p["z"])
-            if log_q.isnan().any():
-                raise InputError("This takes a guide whose z is a MarkovChain, or Padded.")
-            found.append(torch.stack([log_q - log_p, -log_p], -1)[0])
+        for draws in latent_draws(run, documents, _DRAWS, seed):
+            terms = sentence_log_probs(draws, "z") if "z" in draws[0].guide else None
+            if terms is None:
+                raise InputError(
+                    f'surprise takes a "z" with a term for each sentence, as a MarkovChain, '
+                    f"HiddenMarkovChain or Padded has. {type(run.model).__name__} with "
+                    f"{type(run.guide).__name__} has none."
+                )
+            log_q, log_p = terms
+            found.append(torch.stack([log_q - log_p, -log_p], -1))
     kl, cross_entropy = torch.cat(found).T.numpy()
     labels = run.posterior(documents, draws=1).labels("z")
     return Surprise(labels.assign(surprise=kl, cross_entropy=cross_entropy))

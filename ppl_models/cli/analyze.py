@@ -5,15 +5,15 @@ from typing import Any
 from ppl_models.analysis import report
 from ppl_models.cli.opening import open_run, output_of, read_for
 from ppl_models.cli.printing import verdicts
-from ppl_models.recipes.options import Reporting
-from ppl_models.runs.abilities import ModelsVectors
+from ppl_models.run.config import ReportConfig
+from ppl_models.run.protocol import ModelsVectors
 
 _DOCUMENTS, _VECTORS = 200, 20_000
 
 
 def run(given: dict[str, Any]) -> dict[str, Any]:
-    options, out, loaded = Reporting.pick(given), output_of(given), open_run(given)
-    lm = open_run(given, "lm", "no guide", needs_guide=False) if "lm" in given else None
+    options, out, loaded = ReportConfig.pick(given), output_of(given), open_run(given)
+    lm = open_run(given, "lm", needs_guide=False) if "lm" in given else None
     of_vectors = isinstance(loaded.model, ModelsVectors)
     most = given.pop("limit", _VECTORS if of_vectors else _DOCUMENTS)
     data = read_for([each for each in (loaded, lm) if each is not None], given["data"], given)

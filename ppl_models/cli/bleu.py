@@ -4,15 +4,15 @@ from pathlib import Path
 from typing import Any
 
 from ppl_models.cli.printing import table
+from ppl_models.data.config import ReadConfig
 from ppl_models.data.corpus import Corpus
 from ppl_models.data.lengths import report_skipped
-from ppl_models.data.options import Reading
 from ppl_models.data.prepared import part_names
-from ppl_models.metrics.texygen import bleu
+from ppl_models.text.bleu import bleu
 
 
 def run(given: dict[str, Any]) -> dict[str, Any]:
-    reading = Reading.pick(given).model_dump()
+    reading = ReadConfig.pick(given).model_dump()
     own: dict[str, Any] = {
         "text_field": given.get("candidate_field", reading["text_field"]),
         "part": None,

@@ -9,17 +9,18 @@ import torch
 
 from ppl_models.cli.opening import open_run, read_for
 from ppl_models.errors import InputError, counted
-from ppl_models.recipes.options import Scoring
-from ppl_models.runs.comparing import compare
-from ppl_models.runs.run import Run
-from ppl_models.runs.store import StoredRun
+from ppl_models.run.compare import compare
+from ppl_models.run.config import EvalConfig
+from ppl_models.run.protocol import options_of
+from ppl_models.run.run import Run
+from ppl_models.run.storage import StoredRun
 from ppl_models.train.weights import weights_of
 
 _HEADINGS = {"elbo": "ELBO", "log_likelihood": "log p(x)", "ess": "ESS"}
 
 
 def run(given: dict[str, Any]) -> dict[str, Any]:
-    scoring = Scoring.pick(given).model_dump()
+    scoring = EvalConfig.pick(given).model_dump()
     abouts = {folder: StoredRun(folder).index["guide"] for folder in given["runs"]}
     for folder in (folder for folder, about in abouts.items() if about is None):
         raise InputError(f"{folder} has no guide to compare. See `evaluate --against`.")
@@ -61,9 +62,9 @@ def _files_by_run(abouts: dict[str, Any], choices: list[str]) -> dict[str, str]:
 
 def _same_model(one: Run, other: Run) -> bool:
     ours, theirs = weights_of(one.model), weights_of(other.model)
-    return ((one.model.options, ours.keys()) == (other.model.options, theirs.keys())) and all(
-        torch.equal(ours[name], theirs[name]) for name in ours
-    )
+    return (
+        (options_of(one.model), ours.keys()) == (options_of(other.model), theirs.keys())
+    ) and all(torch.equal(ours[name], theirs[name]) for name in ours)
 
 
 def show(result: dict[str, Any]) -> str:

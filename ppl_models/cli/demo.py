@@ -7,15 +7,17 @@ from typing import Any
 import torch
 
 from ppl_models.analysis import report
-from ppl_models.cli.printing import kl_levels, numbered, table, verdicts
+from ppl_models.cli.demo_corpus import python_docs
+from ppl_models.cli.origins import build_pair
+from ppl_models.cli.printing import numbered, table, verdicts
 from ppl_models.data.files import OutputFile
-from ppl_models.data.python_docs import python_docs
 from ppl_models.hardware import pick_device
-from ppl_models.recipes import recipe_named
-from ppl_models.runs.fitting import fit
-from ppl_models.runs.run import Run
+from ppl_models.run.fit import fit
+from ppl_models.run.protocol import settings_of
+from ppl_models.run.registry import installed_class
+from ppl_models.run.run import Run
+from ppl_models.run.scores import kl_levels
 from ppl_models.seeding import seeded
-from ppl_models.train.options import Training
 
 _PARTICLES = 4
 _SCORED, _STUDIED = 40, 200
@@ -28,20 +30,21 @@ _SOURCES = (
 
 
 def run(given: dict[str, Any]) -> dict[str, Any]:
-    options = Training.pick(_SETTINGS | given)
+    model_class = installed_class("model", "ht-hvae")
+    options = settings_of(model_class).training.pick(_SETTINGS | given)
     device, seed = pick_device(options.device), options.seed
     page = OutputFile(given["report"], overwrite=False).path if "report" in given else None
     corpus = python_docs()
     train, test = corpus.split(0.97, 0.03)
     print(f"{len(corpus):,} paragraphs of Python's documentation; {len(test)} are held out.")
     with seeded(seed, torch.device("cpu")):
-        model, guide = recipe_named("ht-hvae").build(given, train)
+        model, guide = build_pair(model_class, given, train)
     print("Training HT-HVAE: first its latents alone, then with the decoder.")
     trained = fit(model, guide, train, out=given.get("out"), **options.model_dump())
     print("Scoring held-out paragraphs under HT-HVAE, then under the untrained decoder.")
     studied, test = (test[:: max(1, len(test) // most)] for most in (_STUDIED, _SCORED))
     scores = trained.evaluate(test, particles=_PARTICLES, seed=seed)
-    plain, _ = recipe_named("lm").build(given, train)
+    plain, _ = build_pair(installed_class("model", "lm"), given, train)
     untrained = Run(plain.to(device)).evaluate(test)
     writing: dict[str, Any] = {"seed": seed, "max_length": 160}
     steered = trained.generate(like=_SOURCES, **writing)

@@ -5,11 +5,12 @@ from typing import Any
 
 from ppl_models import processes
 from ppl_models.cli.opening import open_run, output_of, read_for
+from ppl_models.cli.parser import SCORING_FLAGS
 from ppl_models.cli.printing import table
-from ppl_models.cli.score_rows import score_rows
 from ppl_models.errors import InputError
-from ppl_models.recipes.comparable import about_the_other_run, require_same_conditions
-from ppl_models.recipes.options import SCORING_FLAGS
+from ppl_models.run.comparable import about_the_other_run, require_same_conditions
+from ppl_models.run.evaluate import conditions, measure_of
+from ppl_models.run.protocol import kept_by, kind_of, settings_of
 
 
 def run(given: dict[str, Any]) -> dict[str, Any]:
@@ -17,14 +18,19 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
         raise InputError("--overwrite goes with --out.")
     out, ours = output_of(given) if "out" in given else None, open_run(given)
     scoring = {name: given[name] for name in SCORING_FLAGS if name in given}
-    options = ours.recipe.scoring.parse(scoring)  # before the data is read
-    theirs = open_run(given, "against", "against_guide") if "against" in given else None
-    if theirs is not None and theirs.recipe.measures != ours.recipe.measures:
-        raise InputError(f"Runs of {ours.model.kind} and {theirs.model.kind} do not compare.")
+    options = settings_of(ours.model).evaluation.parse(scoring)  # before the data is read
+    theirs = open_run(given, "against") if "against" in given else None
+    if theirs is not None and measure_of(theirs.model) != measure_of(ours.model):
+        raise InputError(
+            f"Runs of {kind_of(ours.model)} and {kind_of(theirs.model)} do not compare."
+        )
     data = read_for([each for each in (ours, theirs) if each is not None], given["data"], given)
     if theirs is not None:
         require_same_conditions(
-            *(r.recipe.conditions(r.model, data, options) for r in (ours, theirs))
+            *(
+                conditions(r.model, r.guide, kept_by(r.model, data[:]), options)
+                for r in (ours, theirs)
+            )
         )
     evaluation = ours.evaluate(data, **scoring)
     result = evaluation.to_dict() | {
@@ -40,8 +46,11 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
     if theirs is not None:
         with about_the_other_run(given["against"]):
             result["against"] = evaluation.versus(theirs.evaluate(data[:], **scoring))
-    return result | {"measures": ours.recipe.measures}
+    return result | {
+        "measures": evaluation.measures,
+        "_rows": evaluation.rows(result.get("against")),
+    }
 
 
 def show(result: dict[str, Any]) -> str:
-    return table(score_rows(result))
+    return table(result["_rows"])

@@ -4,21 +4,22 @@ from typing import Any
 
 from torch import Tensor
 
-from ppl_models.cli.opening import open_run, output_of, read_for
+from ppl_models.cli.opening import fields_of, open_run, output_of, read_for
 from ppl_models.cli.printing import numbered
 from ppl_models.data.corpus import Corpus
 from ppl_models.data.table_writing import json_lines
 from ppl_models.errors import InputError, counted
-from ppl_models.nets.options import Sampling
-from ppl_models.runs.run import Run
-from ppl_models.train.options import Training
+from ppl_models.run.config import GenerationConfig
+from ppl_models.run.protocol import kept_by
+from ppl_models.run.run import Run
+from ppl_models.train.config import TrainConfig
 
 _DIRECTION = ("groups", "by", "from", "to")
 _NEEDS = {"limit": "like", "keep": "like", "strength": "groups", "overwrite": "out"}
 
 
 def run(given: dict[str, Any]) -> dict[str, Any]:
-    sampling, seed = Sampling.pick(given).model_dump(), Training.pick(given).seed
+    sampling, seed = GenerationConfig.pick(given).model_dump(), TrainConfig.pick(given).seed
     for flag, needed in _NEEDS.items():
         if flag in given and needed not in given:
             raise InputError(f"--{flag} goes with --{needed}.")
@@ -32,6 +33,7 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
     texts = loaded.generate(
         given.get("n", 3 if like is None else None),
         title=given.get("title"),
+        fields=fields_of(given),
         like=like,
         keep=given.get("keep", "all"),
         opening=given.get("opening"),
@@ -48,7 +50,7 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
 
 def _shift(loaded: Run, given: dict[str, Any]) -> Tensor:
     reading = {name: value for name, value in given.items() if name != "limit"}
-    corpus = loaded.model.keep(read_for([loaded], given["groups"], reading))
+    corpus = kept_by(loaded.model, read_for([loaded], given["groups"], reading))
     start, end = (_group(corpus, given["by"], given[side]) for side in ("from", "to"))
     return given.get("strength", 1.0) * loaded.direction(start, end)
 

@@ -6,22 +6,22 @@ from typing import Any
 
 from ppl_models.cli.opening import open_run, output_of, read_whole
 from ppl_models.cli.printing import printable
-from ppl_models.data.options import Reading
+from ppl_models.data.config import ReadConfig
 from ppl_models.data.table_writing import TableCopy
 from ppl_models.errors import counted
-from ppl_models.recipes.options import Imputing
-from ppl_models.runs.abilities import Imputes, require
+from ppl_models.run.config import ImputeConfig
+from ppl_models.run.protocol import Imputes, require
 
 
 def run(given: dict[str, Any]) -> dict[str, Any]:
-    options = Imputing.pick(given)
+    options = ImputeConfig.pick(given)
     out, loaded = output_of(given) if "out" in given else None, open_run(given)
     require(loaded.model, Imputes)
     corpus, reading = read_whole([loaded], given["data"], given | {"title_field": None})
     corpus = corpus.head(given.get("limit", len(corpus)))
     copy = None
     if out is not None:
-        copy = TableCopy(out, Path(given["data"]).expanduser(), Reading.pick(reading), corpus)
+        copy = TableCopy(out, Path(given["data"]).expanduser(), ReadConfig.pick(reading), corpus)
     filled = loaded.impute(corpus, **options.model_dump(exclude_unset=True))
     if copy is not None:
         copy.write([each.row for each in filled], [each.text for each in filled])

@@ -11,7 +11,7 @@ from contextlib import redirect_stdout
 from importlib import import_module
 
 from ppl_models.cli.allocator import keep_freed_memory
-from ppl_models.cli.parser import build_parser
+from ppl_models.cli.parser import parse
 from ppl_models.errors import InputError
 
 _SHARED = ("train", "evaluate", "compare", "encode")
@@ -28,11 +28,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # whose encoding, such as cp1252, may lack letters
             stream.reconfigure(errors="backslashreplace")
-    given = vars(build_parser().parse_args(argv))
-    name, as_json = given.pop("command"), given.pop("json", False)
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if sys.stderr.isatty() else "1")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     keep_freed_memory()
+    try:
+        given = parse(sys.argv[1:] if argv is None else argv)
+    except (InputError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    name, as_json = given.pop("command"), given.pop("json", False)
     from ppl_models import processes  # it imports torch, which --help does without
 
     speaks = processes.is_first()
@@ -47,7 +51,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             command = import_module(f"ppl_models.cli.{name}")
             result = command.run(given)
         if speaks:
-            print(json.dumps(result) if as_json else command.show(result), flush=True)
+            public = {key: value for key, value in result.items() if key[0] != "_"}  # `show`'s own
+            print(json.dumps(public) if as_json else command.show(result), flush=True)
     except (InputError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2

@@ -3,45 +3,61 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
+from ppl_models.data.config import LengthConfig, MatrixConfig, ReadConfig
+from ppl_models.data.corpus import Corpus
 from ppl_models.data.files import OutputFile
-from ppl_models.data.options import Lengths, MatrixReading, Reading
 from ppl_models.data.prepared import part_names
 from ppl_models.data.sources import MissingColumn
+from ppl_models.data.vectors import Vectors
 from ppl_models.errors import InputError
-from ppl_models.recipes.guide_lookup import find_guide
-from ppl_models.runs.run import Run, load
-from ppl_models.runs.store import StoredRun
+from ppl_models.run.protocol import filtered_by_length, kind_of, options_of, settings_of
+from ppl_models.run.registry import Role, find_class
+from ppl_models.run.run import Run, load
+from ppl_models.run.storage import StoredRun
 from ppl_models.train.snapshots import files_of_run
 
 T = TypeVar("T")
 
 # The arguments that name what a command reads.
 _READ = ("data", "valid", "like", "groups", "condition", "config", "decoder", "encoder")
-_GUIDES, _RUNS = ("guide", "against_guide"), ("run", "against", "lm")
+_CODE, _RUNS = ("model", "guide", "against_model", "against_guide"), ("run", "against", "lm")
 
 
-def open_run(
-    given: Mapping[str, Any], run: str = "run", guide: str = "guide", *, needs_guide: bool = True
-) -> Run:
-    """`run` and `guide` name the arguments that hold the folder and any custom guide."""
-    about = StoredRun(given[run]).index["guide"]
-    if needs_guide and about and about["custom"] and guide not in given:
-        raise InputError(
-            f"{given[run]} has the custom guide {about['name']}, whose code a run does not keep. "
-            f"Pass --{guide.replace('_', '-')} FILE.py:{about['name']}."
-        )
-    guide_class = find_guide(given[guide]) if guide in given else None
-    return load(given[run], guide=guide_class, device=given.get("device", "auto"))
+def open_run(given: Mapping[str, Any], run: str = "run", *, needs_guide: bool = True) -> Run:
+    """`run` names the argument that holds the folder. That of "against" has its own flags."""
+    index, classes = StoredRun(given[run]).index, {}
+    for role in get_args(Role):
+        flag, about = role if run == "run" else f"{run}_{role}", index[role]
+        if flag in given:
+            classes[role] = find_class(role, given[flag])
+        elif about and about["custom"] and (needs_guide or role == "model"):
+            name = about.get("name") or about.get("class", "Class")
+            raise InputError(
+                f"{given[run]} has the custom {role} {name}, whose code a run does not keep. "
+                f"Pass --{flag.replace('_', '-')} FILE.py:{name}."
+            )
+    return load(given[run], **classes, device=given.get("device", "auto"))
+
+
+def read_data(model: Any, path: str, settings: Mapping[str, Any]) -> Any:
+    """As this model, or model's class, takes a file."""
+    if settings_of(model).reading is MatrixConfig or Path(path).suffix.lower() == ".npy":
+        return Vectors.read(path, **MatrixConfig.pick(settings).model_dump())
+    return Corpus.read(path, **ReadConfig.pick(settings).model_dump())
 
 
 def inputs_of(given: Mapping[str, Any]) -> list[Path]:
     """Every file and folder that a command's arguments may name for reading."""
     named = [given[name] for name in _READ if name in given]
-    named += [given[name].rpartition(":")[0] for name in _GUIDES if name in given]
+    named += [given[name].rpartition(":")[0] for name in _CODE if name in given]
     runs = [file for name in _RUNS for file in files_of_run(given.get(name))]
     return [*(Path(each).expanduser() for each in named if each), *runs]
+
+
+def fields_of(given: Mapping[str, Any]) -> dict[str, str] | None:
+    return dict(given["field"]) if "field" in given else None
 
 
 def output_of(given: Mapping[str, Any]) -> OutputFile:
@@ -52,10 +68,12 @@ def output_of(given: Mapping[str, Any]) -> OutputFile:
 def read_for(runs: Sequence[Run], path: str, given: Mapping[str, Any]) -> Any:
     """The documents as every run takes them. Columns default to those that the runs trained on."""
     corpus, _ = read_whole(runs, path, given)
-    lengths = Lengths.pick(given)
-    corpus = runs[0].model.fitting(corpus, lengths)
+    lengths = LengthConfig.pick(given)
+    corpus = filtered_by_length(runs[0].model, corpus, lengths)
     for other in runs[1:]:
-        corpus = other.model.fitting(corpus, Lengths.parse({"skip_long": lengths.skip_long}))
+        corpus = filtered_by_length(
+            other.model, corpus, LengthConfig.parse({"skip_long": lengths.skip_long})
+        )
     return corpus.head(given.get("limit", len(corpus)))
 
 
@@ -64,14 +82,21 @@ def read_whole(
 ) -> tuple[Any, dict[str, Any]]:
     """All the data, and the settings that it was read with."""
     defaults: dict[str, Any] = {"part": "test"} if part_names(Path(path)) else {}
-    for each in reversed(runs):
-        defaults |= trained_columns(each.settings, each.model.options, given)
-    foreign = {*Reading.model_fields, *MatrixReading.model_fields} - {
-        *runs[0].recipe.reading.model_fields
+    for each in runs:
+        for name, column in trained_columns(each.settings, options_of(each.model), given).items():
+            if defaults.setdefault(name, column) != column and name not in given:
+                raise InputError(
+                    f'One run trained on the column "{defaults[name]}", and the other on '
+                    f'"{column}". Choose with --{name.replace("_", "-")}.'
+                )
+    foreign = {*ReadConfig.model_fields, *MatrixConfig.model_fields} - {
+        *settings_of(runs[0].model).reading.model_fields
     }
     for name in sorted(foreign & given.keys()):
-        raise InputError(f"{name} is not a setting for the data of {runs[0].model.kind}.")
-    return read_by_default(lambda settings: runs[0].recipe.read(path, settings), defaults, given)
+        raise InputError(f"{name} is not a setting for the data of {kind_of(runs[0].model)}.")
+    return read_by_default(
+        lambda settings: read_data(runs[0].model, path, settings), defaults, given
+    )
 
 
 def read_by_default(

@@ -1,56 +1,76 @@
-"""The pair that `train` takes from a saved run: with --resume, or with --from."""
+"""The pair that `train` starts with: a new one, or that of a run, with --resume or --from."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ppl_models.errors import InputError
 from ppl_models.guides import EncoderGuide
-from ppl_models.models.options import EncoderOptions
-from ppl_models.recipes import recipe_named
-from ppl_models.recipes.guide_lookup import find_guide
-from ppl_models.recipes.recipe import Recipe
-from ppl_models.runs.fitting import changed
-from ppl_models.runs.store import StoredRun
+from ppl_models.run.fit import changed
+from ppl_models.run.protocol import require_model, settings_of
+from ppl_models.run.registry import build_guide, build_model, find_class
+from ppl_models.run.storage import StoredRun
+from ppl_models.text.config import EncoderConfig
 from ppl_models.train.weights import copy_matching_parts
 
 
-def reopen(stored: StoredRun, kind: str, settings: Mapping[str, Any]) -> tuple[Any, Any]:
+def build_pair(model_class: Any, settings: Mapping[str, Any], data: Any) -> tuple[Any, Any]:
+    """Only the settings that were given are passed, since a subclass may have other defaults."""
+    arguments = model_class.options_from(data) if hasattr(model_class, "options_from") else {}
+    arguments |= settings_of(model_class).model.pick(settings).model_dump(include=set(settings))
+    model = build_model(model_class, arguments | (settings.get("model_options") or {}))
+    require_model(model)
+    return model, _new_guide(model, settings)
+
+
+def _new_guide(model: Any, settings: Mapping[str, Any]) -> Any:
+    groups = settings_of(model)
+    if not (choice := settings.get("guide") or groups.default_guide):
+        return None
+    options = groups.guide.pick(settings).model_dump(include=set(settings))
+    return build_guide(
+        find_class("guide", choice), model, options | (settings.get("guide_options") or {})
+    )
+
+
+def reopen(stored: StoredRun, choice: str, settings: Mapping[str, Any]) -> tuple[Any, Any]:
     """The stored pair, unless the flags describe another."""
     about_guide = stored.index["guide"] or {"options": {}}
     asked = {**settings, **(settings.get("guide_options") or {})}
-    for name, before, now in _differences(stored, kind, asked, about_guide["options"]):
+    for name, before, now in _differences(stored, choice, asked, about_guide["options"]):
         raise changed(stored, name, before, now)
-    return stored.build(None, find_guide(settings["guide"]) if "guide" in settings else None, "cpu")
+    guide = find_class("guide", settings["guide"]) if "guide" in settings else None
+    return stored.build(_own_class(choice), guide, "cpu")
 
 
-def start_from(
-    origin: StoredRun, kind: str, recipe: Recipe, settings: Mapping[str, Any]
-) -> tuple[Any, Any]:
+def start_from(origin: StoredRun, choice: str, settings: Mapping[str, Any]) -> tuple[Any, Any]:
     """The stored model, and a guide that starts from what it has in common with the stored one."""
     changes = {}
-    for name, before, now in _differences(origin, kind, settings, {}):
-        if name in recipe.changeable:
-            changes[name] = now
-            continue
-        raise InputError(
-            f"--from keeps the model of {origin.folder}, whose {name} is {before}, not {now}."
-        )
+    for name, before, now in _differences(origin, choice, settings, {}):
+        if name not in settings_of(find_class("model", choice)).changeable:
+            raise InputError(
+                f"--from keeps the model of {origin.folder}, whose {name} is {before}, not {now}."
+            )
+        changes[name] = now
     about = origin.index["guide"]
     if about is not None and about["custom"] and "guide" not in settings:
         raise InputError(
             f"{origin.folder} has the custom guide {about['name']}, whose code a run does not "
             f"keep. Pass --guide FILE.py:{about['name']}, or another guide."
         )
-    model = origin.build_model(None)
+    model = origin.build_model(_own_class(choice))
     origin.load_weights(model, None)
     if changes:
-        model = recipe.changed(model, changes)
+        model = model.with_options(**changes)
     defaults = {} if about is None else _guide_defaults(about, settings)
-    guide = recipe.new_guide(model, {**settings, **defaults})
+    guide = _new_guide(model, {**settings, **defaults})
     if guide is not None:
         copied = copy_matching_parts(origin.guide_weights(), guide)
         print(f"From the guide of {origin.folder}: {', '.join(copied) or 'nothing fits'}.")
     return model, guide
+
+
+def _own_class(choice: str) -> Any:
+    return find_class("model", choice) if ":" in choice else None
 
 
 def _guide_defaults(about: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -58,25 +78,36 @@ def _guide_defaults(about: Mapping[str, Any], settings: Mapping[str, Any]) -> di
     choice = settings.get("guide", about["name"])
     if choice.rpartition(":")[2] == about["name"]:
         kept = about["options"]
-    elif "encoder" in settings or EncoderGuide not in getattr(find_guide(choice), "__mro__", ()):
+    elif "encoder" in settings or EncoderGuide not in getattr(
+        find_class("guide", choice), "__mro__", ()
+    ):
         kept = {}
     else:
         kept = {
             name: value
             for name, value in about["options"].items()
-            if name in EncoderOptions.model_fields
+            if name in EncoderConfig.model_fields
         }
     own = {name: value for name, value in kept.items() if name not in settings}
     return {"guide": choice, "guide_options": own | (settings.get("guide_options") or {})}
 
 
 def _differences(
-    stored: StoredRun, kind: str, settings: Mapping[str, Any], guide: Mapping[str, Any]
+    stored: StoredRun, choice: str, settings: Mapping[str, Any], guide: Mapping[str, Any]
 ) -> Iterator[tuple[str, Any, Any]]:
+    about, fields = (
+        stored.index["model"],
+        settings_of(find_class("model", choice)).model.model_fields,
+    )
     # A run from before an option existed has its default.
-    own = recipe_named(stored.kind).groups[:1]
-    defaults = {name: about.default for each in own for name, about in each.model_fields.items()}
-    before = {"model": stored.kind, **defaults, **stored.index["model"]["options"], **guide}
-    for name, value in {"model": kind, **settings}.items():
+    before = {name: field.default for name, field in fields.items()}
+    before |= {**about["options"], **(about.get("arguments") or {}), **guide}
+    before["model"] = about.get("class", stored.kind)
+    asked = {
+        "model": choice.rpartition(":")[2],
+        **settings,
+        **(settings.get("model_options") or {}),
+    }
+    for name, value in asked.items():
         if before.get(name, value) != value:
             yield name, before[name], value

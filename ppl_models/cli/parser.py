@@ -1,58 +1,32 @@
 """The commands and their flags. Only flags that were typed reach a command. No torch here."""
 
+import sys
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from contextlib import redirect_stdout
 from typing import Any, NoReturn
 
-from ppl_models.data.options import Lengths, MatrixReading, Reading
-from ppl_models.models.options import (
-    ARAEOptions,
-    Conditioning,
-    EncoderOptions,
-    GMVAEOptions,
-    HVAEOptions,
-    LatentOptions,
-    NoRBERTOptions,
-    OptimusOptions,
-    Seq2SeqOptions,
+from ppl_models.cli.settings import training_groups
+from ppl_models.data.config import LengthConfig, MatrixConfig, ReadConfig
+from ppl_models.run.config import (
+    EvalConfig,
+    GenerationConfig,
+    ImputeConfig,
+    MaskEvalConfig,
+    ReportConfig,
+    SamplingConfig,
 )
-from ppl_models.nets.options import Sampling
-from ppl_models.recipes import MODELS
-from ppl_models.recipes.options import (
-    SCORING_FLAGS,
-    DocumentGuideChoice,
-    Drawing,
-    GuideChoice,
-    HoleScoring,
-    Imputing,
-    Reporting,
-    Scoring,
-    VectorGuideChoice,
-)
+from ppl_models.run.registry import find_class, installed_names
 from ppl_models.settings import Settings
-from ppl_models.train.options import (
-    ARAETraining,
-    GMVAETraining,
-    HVAETraining,
-    ImputerTraining,
-    OptimusTraining,
-    Seq2SeqTraining,
-    Training,
-)
+from ppl_models.text.config import DecoderConfig
+from ppl_models.train.config import TrainConfig
 
+SCORING_FLAGS = ("particles", "estimator", "refine", "seed", "masking", "output")
 _DATA = (
     "a .jsonl, .json, .csv, .tsv, .xlsx, .parquet or .txt file (or .gz), a folder of texts, or a "
     "prepared corpus"
 )
-_BASELINES: dict[str, tuple[type[Settings], ...]] = {
-    "optimus": (OptimusOptions, DocumentGuideChoice, OptimusTraining),
-    "hvae": (HVAEOptions, DocumentGuideChoice, HVAETraining),
-    "arae": (ARAEOptions, ARAETraining),
-}
-_IMPUTERS: dict[str, tuple[type[Settings], ...]] = {
-    "norbert": (NoRBERTOptions, ImputerTraining),
-    "seq2seq": (Seq2SeqOptions, Seq2SeqTraining),
-}
+_CLASS = "FILE.py:Class"
 
 
 class _Parser(ArgumentParser):
@@ -60,7 +34,40 @@ class _Parser(ArgumentParser):
         self.exit(2, f"error: {message}. See `{self.prog} --help`.\n")
 
 
-def build_parser() -> ArgumentParser:
+def parse(argv: Sequence[str]) -> dict[str, Any]:
+    """The flags that were typed. `train` has the flags of the model that is named."""
+    model = _model_named(argv[1:]) if "train" in argv[:1] else None
+    parser = build_parser(
+        model, is_positional=model is None or _flag_value(argv, "--model") is None
+    )
+    if model is None:
+        return vars(parser.parse_args(argv))
+    given, unknown = parser.parse_known_args(argv)
+    flags = [each[2:].partition("=")[0] for each in unknown if each.startswith("--")]
+    if unknown and not flags:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    # The model's settings refuse these, and name the nearest of their own.
+    return vars(given) | {flag.replace("-", "_"): None for flag in flags}
+
+
+def _flag_value(argv: Sequence[str], flag: str) -> str | None:
+    peek = ArgumentParser(add_help=False, allow_abbrev=False)
+    peek.add_argument(flag, dest="value", nargs="?")
+    return peek.parse_known_args(argv)[0].value
+
+
+def _model_named(argv: Sequence[str]) -> str | None:
+    """--model, or else MODEL, which may stand after flags whose values look like it."""
+    if (own := _flag_value(argv, "--model")) is not None:
+        return own
+    if argv and not argv[0].startswith("-"):
+        return argv[0]
+    names = installed_names("model")
+    places = [at for at, each in enumerate(argv) if each in names or ".py:" in each]
+    return argv[min(places, key=lambda at: argv[at - 1].startswith("-"))] if places else None
+
+
+def build_parser(model: str | None = None, is_positional: bool = True) -> ArgumentParser:
     parser = _Parser(prog="ppl-models", description="Latent-variable models of text, in Pyro.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     writing = (_generate, _interpolate, _rewrite)
@@ -74,6 +81,8 @@ def build_parser() -> ArgumentParser:
             allow_abbrev=False,
         )
         add_flags(command)
+        if add_flags is _train:
+            _add_model(command, model, is_positional)
         command.add_argument("--json", action="store_true", help="print one JSON object")
     return parser
 
@@ -85,8 +94,8 @@ def _demo(command: ArgumentParser) -> None:
     command.add_argument(
         "--report", metavar="FILE.html", help="(default: report.html in RUN, or in a new folder)"
     )
-    _add(command, LatentOptions, only=["decoder"])
-    _add(command, Training, only=["seed", "device"])
+    _add(command, DecoderConfig, only=["decoder"])
+    _add(command, TrainConfig, only=["seed", "device"])
 
 
 def _prepare(command: ArgumentParser) -> None:
@@ -97,14 +106,12 @@ def _prepare(command: ArgumentParser) -> None:
     command.add_argument(
         "--split", type=_shares, metavar="90,5,5", help="shares of train,valid,test or train,test"
     )
-    _add(command, LatentOptions, only=["decoder", "splitter"])
+    _add(command, DecoderConfig, only=["decoder", "splitter"])
     _add_reading(command)
 
 
 def _train(command: ArgumentParser) -> None:
     """train a model"""
-    command.add_argument("model", metavar="MODEL", choices=MODELS, help=", ".join(MODELS))
-    command.add_argument("data", metavar="DATA", help=_DATA)
     command.add_argument("--out", metavar="RUN", required=True, help="the run's folder")
     command.add_argument("--valid", metavar="DATA", help="if not set, a small part is held out")
     command.add_argument("--resume", action="store_true", help="go on from RUN's last checkpoint")
@@ -113,45 +120,51 @@ def _train(command: ArgumentParser) -> None:
         "--from", metavar="RUN", help="start from this run's model, and what fits of its guide"
     )
     command.add_argument("--config", metavar="FILE.toml", help="any settings below; flags win")
-    training = command.add_argument_group("training")
-    _add(training, Training)
-    _add(training, GMVAETraining, whose="gmvae")
-    model = command.add_argument_group("ht-hvae, ht-vae and lm")
-    for group in (LatentOptions, GuideChoice, EncoderOptions):
-        _add(model, group)
-    baselines = command.add_argument_group("optimus, hvae and arae")
-    for whose, groups in _BASELINES.items():
-        for own in groups:
-            _add(baselines, own, whose=whose)
-    gmvae = command.add_argument_group("gmvae, whose DATA is a .npy or HDF5 file")
-    for each in (GMVAEOptions, Conditioning, VectorGuideChoice, MatrixReading):
-        _add(gmvae, each, whose="gmvae")
-    imputers = command.add_argument_group("norbert and seq2seq, which take gmvae's sizes too")
-    for whose, groups in _IMPUTERS.items():
-        for own in groups:
-            _add(imputers, own, whose=whose)
-    _add_reading(command)
+
+
+def _add_model(command: ArgumentParser, model: str | None, is_positional: bool) -> None:
+    """The flags of this model's settings, or with None those that every model has."""
+    if is_positional:
+        names = ", ".join(installed_names("model"))
+        command.add_argument("model", metavar="MODEL", help=f"{names}, or {_CLASS}")
+    command.add_argument("data", metavar="DATA", help=f"{_DATA}; for vectors, .npy or HDF5")
+    command.add_argument("--model", metavar=_CLASS, help="a model of your own, in place of MODEL")
+    if model is None:
+        command.epilog = "Each model has more settings. See `ppl-models train MODEL --help`."
+        _add(command.add_argument_group("training"), TrainConfig)
+        return
+    with redirect_stdout(sys.stderr):  # whatever a user's file prints is no part of the result
+        model_class = find_class("model", model)
+    command.description = f"train {model}"
+    for title, groups in training_groups(model_class).items():
+        section = command.add_argument_group(title)
+        for group in groups:
+            _add(section, group)
 
 
 def _evaluate(command: ArgumentParser) -> None:
-    """score a run: its likelihood and perplexity, or how well it fills holes"""
+    """score a run: its likelihood and perplexity, or how well it fills masks"""
     command.add_argument("run", metavar="RUN", help="a run's folder")
     _add_scoring(command)
-    _add(command.add_argument_group("norbert and seq2seq"), HoleScoring, only=["masking", "output"])
+    _add(
+        command.add_argument_group("for a model that fills masks"),
+        MaskEvalConfig,
+        only=["masking", "output"],
+    )
     command.add_argument("--out", metavar="FILE.csv", help="write a row for each document")
     command.add_argument("--overwrite", action="store_true", help="replace that file")
     command.add_argument("--against", metavar="RUN", help="compare, with a paired interval")
-    command.add_argument("--guide", metavar="FILE.py:Class", help="the run's custom guide")
-    command.add_argument("--against-guide", metavar="FILE.py:Class", help="the other run's")
+    _add_custom_code(command)
+    command.add_argument("--against-model", metavar=_CLASS, help="the other run's custom model")
+    command.add_argument("--against-guide", metavar=_CLASS, help="the other run's custom guide")
 
 
 def _compare(command: ArgumentParser) -> None:
     """score the guides of runs that have one model, in one table"""
     command.add_argument("runs", metavar="RUN", nargs="+", help="a run's folder")
     _add_scoring(command)
-    command.add_argument(
-        "--guide", metavar="FILE.py:Class", action="append", help="for each custom guide"
-    )
+    command.add_argument("--model", metavar=_CLASS, help="the runs' custom model")
+    command.add_argument("--guide", metavar=_CLASS, action="append", help="for each custom guide")
 
 
 def _generate(command: ArgumentParser) -> None:
@@ -200,7 +213,8 @@ def _rewrite(command: ArgumentParser) -> None:
 def _encode(command: ArgumentParser) -> None:
     """write the posterior of each document and sentence to HDF5"""
     _add_studying(command, "FILE.h5", "the first N that are kept")
-    _add(command, Drawing)
+    _add(command, SamplingConfig)
+    _add(command.add_argument_group("reading a matrix"), MatrixConfig)
 
 
 def _analyze(command: ArgumentParser) -> None:
@@ -209,8 +223,8 @@ def _analyze(command: ArgumentParser) -> None:
         command, "FILE.html", "a random sample of N (default: 200 documents, or 20,000 vectors)"
     )
     command.add_argument("--lm", metavar="RUN", help="the plain decoder, trained for as long")
-    _add(command, Reporting, only=Reporting.model_fields.keys() - {"progress"})
-    _add(command.add_argument_group("reading a matrix, for gmvae"), MatrixReading)
+    _add(command, ReportConfig, only=ReportConfig.model_fields.keys() - {"progress"})
+    _add(command.add_argument_group("reading a matrix"), MatrixConfig)
 
 
 def _add_studying(command: ArgumentParser, file: str, limit: str) -> None:
@@ -219,24 +233,24 @@ def _add_studying(command: ArgumentParser, file: str, limit: str) -> None:
     command.add_argument("--out", metavar=file, required=True, help="the file to write")
     command.add_argument("--overwrite", action="store_true", help="replace that file")
     command.add_argument("--limit", type=_count, metavar="N", help=f"use {limit}")
-    command.add_argument("--guide", metavar="FILE.py:Class", help="the run's custom guide")
-    _add(command, Training, only=["device"])
+    _add_custom_code(command)
+    _add(command, TrainConfig, only=["device"])
     _add_reading(command)
 
 
 def _impute(command: ArgumentParser) -> None:
     """fill each [MASK] in texts, or hide words and fill those"""
-    command.add_argument("run", metavar="RUN", help="a run of norbert or seq2seq")
+    command.add_argument("run", metavar="RUN", help="a run of a model that fills masks")
     command.add_argument("data", metavar="DATA", help=_DATA)
-    _add(command, Imputing, only=Imputing.model_fields.keys() - {"progress"})
+    _add(command, ImputeConfig, only=ImputeConfig.model_fields.keys() - {"progress"})
     command.add_argument("--limit", type=_count, metavar="N", help="use the first N texts")
     command.add_argument("--out", metavar="FILE", help="write the texts, with DATA's other columns")
     command.add_argument("--overwrite", action="store_true", help="replace that file")
-    _add(command, Training, only=["device"])
+    _add(command, TrainConfig, only=["device"])
     _add(
         command.add_argument_group("reading DATA"),
-        Reading,
-        only=Reading.model_fields.keys() - {"title_field"},
+        ReadConfig,
+        only=ReadConfig.model_fields.keys() - {"title_field"},
     )
 
 
@@ -247,60 +261,76 @@ def _bleu(command: ArgumentParser) -> None:
     command.add_argument(
         "--candidate-field", metavar="FIELD", help="the candidates' column, if not --text-field"
     )
-    _add(command, Reading, only=Reading.model_fields.keys() - {"title_field"})
+    _add(command, ReadConfig, only=ReadConfig.model_fields.keys() - {"title_field"})
 
 
 def _add_scoring(command: ArgumentParser) -> None:
     command.add_argument("data", metavar="DATA", help=_DATA)
-    _add(command, Scoring, only=SCORING_FLAGS)
+    _add(command, EvalConfig, only=SCORING_FLAGS)
     command.add_argument(
         "--limit", type=_count, metavar="N", help="score the first N that are kept"
     )
-    _add(command, Training, only=["device"])
+    _add(command, TrainConfig, only=["device"])
     _add_reading(command)
-    _add(command.add_argument_group("reading a matrix, for gmvae"), MatrixReading)
+    _add(command.add_argument_group("reading a matrix"), MatrixConfig)
 
 
 def _add_writing(command: ArgumentParser) -> None:
     writing = command.add_argument_group("writing")
     writing.add_argument("--title", help="for a run that was trained with --title-field")
-    writing.add_argument("--guide", metavar="FILE.py:Class", help="the run's custom guide")
-    _add(writing, Sampling)
-    _add(writing, Training, only=["seed", "device"])
+    writing.add_argument(
+        "--field",
+        type=_field,
+        action="append",
+        metavar="NAME=VALUE",
+        help="for a prior that reads it",
+    )
+    _add_custom_code(writing)
+    _add(writing, GenerationConfig)
+    _add(writing, TrainConfig, only=["seed", "device"])
+
+
+def _add_custom_code(command: Any) -> None:
+    command.add_argument("--model", metavar=_CLASS, help="the run's custom model")
+    command.add_argument("--guide", metavar=_CLASS, help="the run's custom guide")
 
 
 def _add_reading(command: ArgumentParser) -> None:
     reading = command.add_argument_group("reading DATA")
-    _add(reading, Reading)
-    _add(reading, Lengths)
+    _add(reading, ReadConfig)
+    _add(reading, LengthConfig)
 
 
-def _add(
-    command: Any, group: type[Settings], only: Collection[str] | None = None, whose: str = ""
-) -> None:
-    """A flag for each setting. Values stay strings: the group converts and checks them.
-
-    If another model has the flag already, its help gains what differs for `whose`.
-    """
+def _add(command: Any, group: type[Settings], only: Collection[str] | None = None) -> None:
+    """A flag for each setting. Values stay strings: the group converts and checks them."""
     for name, about in group.model_fields.items():
         if only is not None and name not in only:
             continue
-        flag = f"--{name.replace('_', '-')}"
-        default = "" if about.default is None else f" (default: {about.default})"
-        if (shared := command._option_string_actions.get(flag)) is not None:
-            new = [part for part in (about.description or "", default) if part not in shared.help]
-            shared.help += f". For {whose}: {''.join(new).strip(' ()')}" * bool(new)
-        elif about.annotation is bool:
-            command.add_argument(flag, action="store_true", help=about.description)
-        else:
-            metavar = name.rpartition("_")[2].upper()
-            command.add_argument(flag, metavar=metavar, help=f"{about.description}{default}")
+        flag, words = f"--{name.replace('_', '-')}", about.description or ""
+        words += (
+            ""
+            if about.default is None or about.annotation is bool or about.is_required()
+            else f" (default: {about.default})"
+        )
+        kind: Any = (
+            {"action": "store_true"}
+            if about.annotation is bool
+            else {"metavar": name.rpartition("_")[2].upper()}
+        )
+        command.add_argument(flag, help=words.replace("%", "%%"), **kind)
 
 
 def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise ArgumentTypeError(f"{text} is not a whole number of 1 or more")
     return int(text)
+
+
+def _field(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not (name and equals):
+        raise ArgumentTypeError(f"{text} is not NAME=VALUE")
+    return name, value
 
 
 def _shares(text: str) -> list[float]:

@@ -12,17 +12,17 @@ import numpy as np
 
 from ppl_models.cli.opening import output_of
 from ppl_models.cli.printing import table
+from ppl_models.data.config import LengthConfig, ReadConfig
 from ppl_models.data.corpus import Corpus, Fingerprint, split_places, stream
 from ppl_models.data.document import Document, Skip, blocks
 from ppl_models.data.lengths import report_skips
-from ppl_models.data.options import Lengths, Reading
 from ppl_models.data.pieces import first_pieces
 from ppl_models.data.prepared import PreparedWriter, is_prepared, part_names, read_prepared
-from ppl_models.data.tokenizer import Tokenizer
 from ppl_models.errors import InputError
-from ppl_models.models.options import DecoderOptions
-from ppl_models.nets.checkpoints import context_length
-from ppl_models.nets.pretrained import load_description
+from ppl_models.text.checkpoints import context_length
+from ppl_models.text.config import DecoderConfig
+from ppl_models.text.pretrained import load_description
+from ppl_models.text.tokenizer import Tokenizer
 from ppl_models.train.logs import progress_bar
 
 
@@ -33,15 +33,15 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
             f"{out.path} exists already, and is no prepared corpus. Choose another --out."
         )
     lengths, reading, data = (
-        Lengths.pick(given),
-        Reading.pick(given),
+        LengthConfig.pick(given),
+        ReadConfig.pick(given),
         Path(given["data"]).expanduser(),
     )
     if "split" in given:
         split_places([], given["split"])  # a mistake in it is found before the work
     records = stream(data, reading)
     stored = Corpus.read(data) if is_prepared(data) else Corpus([])
-    titles, options = bool(reading.title_field) or stored.has_titles, DecoderOptions.pick(given)
+    titles, options = bool(reading.title_field) or stored.has_titles, DecoderConfig.pick(given)
     config, backend = load_description(options.decoder)
     tokenizer, fingerprint = Tokenizer(backend, context_length(config)), Fingerprint()
     tokenizer.chosen_splitter = options.splitter or stored.origin.splitter
@@ -99,7 +99,7 @@ def _parts(
     else:
         parts = {}
         for name in [] if "part" in given else part_names(data):
-            documents, _ = read_prepared(data, Reading.parse({"part": name}))
+            documents, _ = read_prepared(data, ReadConfig.parse({"part": name}))
             parts[name] = np.flatnonzero(np.isin(rows, documents.rows))
     for name, part in parts.items():
         if not len(part):

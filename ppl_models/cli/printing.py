@@ -2,8 +2,7 @@
 
 import re
 import textwrap
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -29,7 +28,7 @@ def verdicts(by_question: Mapping[str, str]) -> str:
     return "\n\n".join(textwrap.fill(text, 100) for text in each)
 
 
-def kl_levels(result: Mapping[str, Any], count: int, noun: str) -> str:
-    """Each KL in `result`, over `count`. Empty if it has none."""
-    levels = [f"{kl / count:.2f} {name[3:]}" for name, kl in result.items() if name[:3] == "kl_"]
-    return f"{' + '.join(levels)} nats a {noun}" if levels else ""
+def markdown(header: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
+    """A table, as the experiments print theirs for the docs."""
+    lines = (header, ["---"] * len(header), *rows)
+    return "".join(f"| {' | '.join(map(str, cells))} |\n" for cells in lines)

@@ -2,19 +2,20 @@
 
 from typing import Any
 
-from ppl_models.cli.opening import open_run
+from ppl_models.cli.opening import fields_of, open_run
 from ppl_models.cli.printing import numbered
-from ppl_models.nets.options import Sampling
-from ppl_models.train.options import Training
+from ppl_models.run.config import GenerationConfig
+from ppl_models.train.config import TrainConfig
 
 
 def run(given: dict[str, Any]) -> dict[str, Any]:
-    sampling, seed = Sampling.pick(given).model_dump(), Training.pick(given).seed
+    sampling, seed = GenerationConfig.pick(given).model_dump(), TrainConfig.pick(given).seed
     texts = open_run(given).rewrite(
         given["text"],
         given["sentence"],
         n=given["n"],
         title=given.get("title"),
+        fields=fields_of(given),
         seed=seed,
         **sampling,
     )

@@ -1,1 +1,1 @@
-"""Files become documents, then tokens and sentences, then batches."""
+"""Files become a Corpus or Vectors."""

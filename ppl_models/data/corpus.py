@@ -8,13 +8,13 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, chain, islice
 from pathlib import Path
-from typing import Any, Self, overload
+from typing import Any, Literal, Self, overload
 
 import numpy as np
 
+from ppl_models.data.config import ReadConfig
 from ppl_models.data.document import Document, Origin, Skip
 from ppl_models.data.formats import read_records
-from ppl_models.data.options import Reading
 from ppl_models.data.pieces import first_pieces
 from ppl_models.data.prepared import StoredDocuments, is_prepared, read_prepared
 from ppl_models.data.records import to_documents
@@ -24,11 +24,19 @@ from ppl_models.seeding import sample_places
 
 
 class Corpus(Sequence[Document]):
-    """Documents from any iterable of strings, or from a file with `Corpus.read`.
+    """A sequence of documents, each with `text`, `title`, `fields` and `row`.
 
-    A text may also be a list of its sentences.
-    An empty or missing text is left out and listed in `skipped`. Documents of other corpora are
-    taken as they are, with their titles, fields and rows. A prepared corpus stays on disk.
+    `Corpus.read` reads one from a file. An empty or missing text is left out and listed in
+    `skipped`.
+
+    Args:
+        texts: Strings, lists of sentences, or documents of other corpora, which keep their titles,
+            fields and rows.
+        titles: One for each text.
+
+    Example:
+        >>> ppl.Corpus(["A first text.", "", "A second one."])
+        <Corpus of 2 documents, 1 skipped>
     """
 
     documents: Sequence[Document]
@@ -56,13 +64,42 @@ class Corpus(Sequence[Document]):
         self.documents, self.skipped = _apart(to_documents(records, "text", title_field, origin))
 
     @classmethod
-    def read(cls, path: str | os.PathLike[str], text_field: str = "text", **options: Any) -> Self:
-        """Read a file, a folder of text files or a prepared corpus.
+    def read(
+        cls,
+        path: str | os.PathLike[str],
+        text_field: str | int = "text",
+        *,
+        title_field: str | int | None = None,
+        no_header: bool = False,
+        whole_lines: bool = False,
+        encoding: str | None = None,
+        separator: str | None = None,
+        no_quotes: bool = False,
+        sheet: str | None = None,
+        part: Literal["train", "valid", "test", "all"] | None = None,
+    ) -> Self:
+        """Read a file, a folder of text files or a prepared corpus, which stays on disk.
 
-        The options are `title_field`, `no_header`, `whole_lines`, `encoding`, `separator`,
-        `no_quotes`, `sheet` and `part`.
+        Args:
+            path: docs/data.md lists the formats.
+            text_field: The column that holds the text, or a list of its sentences.
+            title_field: The column that holds the title.
+            no_header: A table's first row is data, and its columns are numbered from 1.
+            whole_lines: Each line of a .txt file is one text, even if it looks like a table's row.
+            encoding: Of a text file that is not Unicode, such as "cp1252".
+            separator: Between a table's cells, if its header does not show it.
+            no_quotes: Quote marks in a table are ordinary text.
+            sheet: Of a workbook in which several have the text's column.
+            part: Of a corpus that was prepared with --split.
+
+        Returns:
+            The documents, with the other columns as their `fields`.
+
+        Example:
+            >>> ppl.Corpus.read("reviews.csv", text_field="body")[0].fields["stars"]
+            '4'
         """
-        reading = Reading.parse({"text_field": text_field, **options})
+        reading = ReadConfig.pick(locals())
         path = Path(path).expanduser()
         if is_prepared(path):
             return cls._of(*read_prepared(path, reading))
@@ -75,7 +112,7 @@ class Corpus(Sequence[Document]):
         corpus.skipped = sorted(skipped)
         return corpus
 
-    def _take(self, places: Any, skipped: Iterable[Skip] = ()) -> Self:
+    def take(self, places: Any, skipped: Iterable[Skip] = ()) -> Self:
         if isinstance(self.documents, StoredDocuments):
             return self._of(self.documents[np.asarray(places, dtype=int)], skipped)
         return self._of([self.documents[at] for at in places], skipped)
@@ -85,9 +122,18 @@ class Corpus(Sequence[Document]):
 
         A hash of its text places each document, so duplicates stay together, and a document
         stays in its part when others are added. So do the pieces of a split document.
+
+        Args:
+            shares: Two or more numbers, such as 90, 5, 5.
+
+        Returns:
+            A corpus for each share.
+
+        Example:
+            >>> train, test = corpus.split(0.9, 0.1)
         """
-        digests = self._digests[first_pieces(self._rows)]
-        return tuple(map(self._take, split_places(digests, shares)))
+        digests = self.digests[first_pieces(self.rows)]
+        return tuple(map(self.take, split_places(digests, shares)))
 
     def head(self, n: int) -> Self:
         """The first `n` documents, each with all its pieces, and what was skipped on the way."""
@@ -99,7 +145,7 @@ class Corpus(Sequence[Document]):
         """Up to `n` documents at random, each with all its pieces, in their order."""
         numbers = self._source_numbers
         chosen = sample_places(self.source_count, n, seed)
-        return self._take(np.flatnonzero(np.isin(numbers, chosen)), self.skipped)
+        return self.take(np.flatnonzero(np.isin(numbers, chosen)), self.skipped)
 
     @property
     def source_count(self) -> int:
@@ -140,20 +186,20 @@ class Corpus(Sequence[Document]):
         return str(fingerprint)
 
     @property
-    def _digests(self) -> np.ndarray:
+    def digests(self) -> np.ndarray:
         if isinstance(self.documents, StoredDocuments):
             return self.documents.digests
         return np.array([document.digest for document in self.documents], dtype=np.int64)
 
     @property
-    def _rows(self) -> np.ndarray:
+    def rows(self) -> np.ndarray:
         if isinstance(self.documents, StoredDocuments):
             return self.documents.rows
         return np.array([document.row for document in self.documents], dtype=np.int64)
 
     @property
     def _source_numbers(self) -> np.ndarray:
-        return np.unique(first_pieces(self._rows), return_inverse=True)[1]
+        return np.unique(first_pieces(self.rows), return_inverse=True)[1]
 
     def __iter__(self) -> Iterator[Document]:
         return iter(self.documents)
@@ -188,7 +234,7 @@ class Fingerprint:
         return self._hash.hexdigest()
 
 
-def stream(path: Path, reading: Reading) -> Iterator[Document | Skip]:
+def stream(path: Path, reading: ReadConfig) -> Iterator[Document | Skip]:
     """What `Corpus.read` would hold, one at a time."""
     if not path.exists():
         raise InputError(f"{path} does not exist.")

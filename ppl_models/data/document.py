@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from ppl_models.data.options import Splitter
+from ppl_models.data.config import Splitter
 from ppl_models.data.sentences import sentence_breaks
 
 T = TypeVar("T")
@@ -54,6 +54,7 @@ class Document:
     row: int = 0
     breaks: tuple[int, ...] | None = field(default=None, repr=False)
     origin: Origin = field(default=Origin(), repr=False, compare=False)
+    source_digest: int | None = field(default=None, repr=False, compare=False)  # of a piece
     # By tokenizer and splitter, so that slices and epochs tokenise a text only once.
     encodings: dict[tuple[str, Splitter], Encoding] = field(
         default_factory=dict, init=False, repr=False, compare=False
@@ -61,11 +62,20 @@ class Document:
 
     @cached_property
     def digest(self) -> int:
-        """A 63-bit hash of the text alone."""
-        return int.from_bytes(hashlib.blake2b(self.text.encode(), digest_size=8).digest()) >> 1
+        return text_digest(self.text)
+
+    @property
+    def digests(self) -> list[int]:
+        """Its own, and for a piece also that of the whole document."""
+        return [self.digest] if self.source_digest is None else [self.digest, self.source_digest]
 
     def sentence_breaks(self, splitter: Splitter) -> Sequence[int]:
         return sentence_breaks(self.text, splitter) if self.breaks is None else self.breaks
+
+
+def text_digest(text: str) -> int:
+    """A 63-bit hash."""
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()) >> 1
 
 
 def blocks(items: Iterable[T], size: int = 512) -> Iterator[list[T]]:

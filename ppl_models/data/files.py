@@ -31,7 +31,12 @@ class OutputFile:
     def __init__(self, path: PathLike, overwrite: bool, inputs: Iterable[PathLike] = ()) -> None:
         self.path, self.overwrite = Path(path).expanduser(), overwrite
         self._target = Path(os.path.realpath(self.path))
-        refuse_inputs(self.path, inputs)
+        refuse_inputs(self.path, inputs := list(inputs))
+        folders = (Path(os.path.realpath(Path(each).expanduser())) for each in inputs)
+        if self.path.suffix.lower() in ("", ".txt") and {*folders} & {*self._target.parents}:
+            raise InputError(
+                f"{self.path} would become one of its input's documents. Choose another --out."
+            )
         if self.path.is_dir():
             raise InputError(f"{self.path} is a folder. Name a file.")
         if self.path.exists() and not self.path.is_file():

@@ -7,8 +7,8 @@ from pathlib import Path
 import pyarrow
 import pyarrow.parquet
 
+from ppl_models.data.config import ReadConfig
 from ppl_models.data.json_records import json_file, json_lines
-from ppl_models.data.options import Reading
 from ppl_models.data.plain_text import folder, text_file
 from ppl_models.data.sources import MOST_CHARACTERS, Record, extension, opened, too_large
 from ppl_models.data.tables import delimited
@@ -17,7 +17,7 @@ from ppl_models.errors import InputError
 _PARQUET_ROWS = 64  # in memory at a time
 
 
-def read_records(path: Path, reading: Reading) -> Iterator[Record]:
+def read_records(path: Path, reading: ReadConfig) -> Iterator[Record]:
     reader = folder if path.is_dir() else _READERS.get(extension(path))
     if reader is None:
         raise InputError(
@@ -32,13 +32,13 @@ def read_records(path: Path, reading: Reading) -> Iterator[Record]:
     return chain([first], records)
 
 
-def _workbook(path: Path, reading: Reading) -> Iterator[Record]:
-    from ppl_models.data.workbooks import workbook  # other formats need not wait for openpyxl
+def _workbook(path: Path, reading: ReadConfig) -> Iterator[Record]:
+    from ppl_models.data.workbooks import workbook
 
     return workbook(path, reading)
 
 
-def _parquet(path: Path, reading: Reading) -> Iterator[Record]:
+def _parquet(path: Path, reading: ReadConfig) -> Iterator[Record]:
     with opened(path, pyarrow.ArrowException) as file:
         table = pyarrow.parquet.ParquetFile(file)
         for group in map(table.metadata.row_group, range(table.num_row_groups)):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from statistics import mode
 
-from ppl_models.data.options import Reading
+from ppl_models.data.config import ReadConfig
 from ppl_models.data.sources import MissingColumn
 from ppl_models.errors import InputError
 
@@ -28,7 +28,7 @@ def filled(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def find_header(head: list[Row], reading: Reading) -> tuple[list[str], int]:
+def find_header(head: list[Row], reading: ReadConfig) -> tuple[list[str], int]:
     """The columns' names, and how many of the table's first rows come before its data."""
     if reading.no_header:
         return _numbered(head, reading)
@@ -64,7 +64,7 @@ def _no_such_column(head: list[Row], name: str) -> InputError:
     return MissingColumn(f'{place} has no column "{name}" (it has: {names}). {advice}', name)
 
 
-def _numbered(head: list[Row], reading: Reading) -> tuple[list[str], int]:
+def _numbered(head: list[Row], reading: ReadConfig) -> tuple[list[str], int]:
     """The names are "1", "2" and so on. With no number given, the one of prose is the text."""
     # The commonest, so that a row with a stray separator is an error, and does not lose its end.
     width = mode(len(row) for _, row in head)
@@ -87,8 +87,11 @@ def _numbered(head: list[Row], reading: Reading) -> tuple[list[str], int]:
                 f'{place} has no column "{name}": they count from 1. {advice}', name
             )
     chosen = columns[names.index(reading.text_field)]
-    if prose and reading.text_field not in prose and all(map(_NUMBER.fullmatch, chosen)):
-        raise InputError(f"{place}: column {reading.text_field} holds numbers. {advice}")
+    if prose and reading.text_field not in prose:
+        if all(map(_NUMBER.fullmatch, chosen)):
+            raise InputError(f"{place}: column {reading.text_field} holds numbers. {advice}")
+        if 2 * len({*chosen}) <= len(chosen):
+            raise InputError(f"{place}: column {reading.text_field} holds labels. {advice}")
     return names, 0
 
 
@@ -100,7 +103,7 @@ def _is_a_label(name: str, below: list[str]) -> bool:
     """Whether a column's supposed name stands over labels or numbers, and is like them."""
     if any(map(_PROSE.search, below)):
         return False
-    return bool(_NUMBER.fullmatch(name)) or name in below
+    return bool(_NUMBER.fullmatch(name)) or (name in below and 2 * len({*below}) <= len(below) + 1)
 
 
 def _is_title(row: list[str], header: list[str]) -> bool:

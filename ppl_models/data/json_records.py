@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from ppl_models.data.options import Reading
+from ppl_models.data.config import ReadConfig
 from ppl_models.data.sources import MOST_CHARACTERS, Record, lines, opened_as_text, too_large
 from ppl_models.errors import InputError, first_line
 
@@ -14,7 +14,7 @@ MOST_DEPTH = 100
 _SPACE = re.compile(r"[ \t\n]*")
 
 
-def json_lines(path: Path, reading: Reading) -> Iterator[Record]:
+def json_lines(path: Path, reading: ReadConfig) -> Iterator[Record]:
     for number, line in enumerate(lines(path, reading), start=1):
         if line.strip():
             place = f"{path}, line {number}"
@@ -30,7 +30,7 @@ def json_lines(path: Path, reading: Reading) -> Iterator[Record]:
             yield _record(place, value)
 
 
-def json_file(path: Path, reading: Reading) -> Iterator[Record]:
+def json_file(path: Path, reading: ReadConfig) -> Iterator[Record]:
     """An array, or JSON Lines, which Yelp's files call .json too."""
     with opened_as_text(path, reading) as file:
         if (window := _Window(file)).takes("["):
@@ -63,7 +63,7 @@ class _Window:
         return found
 
 
-def _array(path: Path, window: _Window, reading: Reading) -> Iterator[Record]:
+def _array(path: Path, window: _Window, reading: ReadConfig) -> Iterator[Record]:
     decoder, ended = json.JSONDecoder(), window.takes("]")
     while not ended:
         place, limit = f"{path}, line {window.line}", window.at + MOST_CHARACTERS

@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
+from ppl_models.data.config import LengthConfig, Splitter
 from ppl_models.data.corpus import Corpus
 from ppl_models.data.document import Document, Skip
-from ppl_models.data.options import Lengths, Splitter
 from ppl_models.data.pieces import pieces
 from ppl_models.errors import InputError, counted
 
@@ -30,7 +30,9 @@ class Measure(Protocol):
         """Whether short enough pieces of it would fit."""
 
 
-def fitted(document: Document, measure: Measure, lengths: Lengths) -> Iterator[Document | Skip]:
+def fitted(
+    document: Document, measure: Measure, lengths: LengthConfig
+) -> Iterator[Document | Skip]:
     """The document itself, or its pieces, or why it is left out."""
 
     def filtered(each: Document) -> str | None:

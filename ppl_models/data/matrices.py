@@ -10,7 +10,6 @@ import h5py
 import numpy as np
 
 from ppl_models.data.files import OutputFile, append_rows
-from ppl_models.data.rows import Rows
 from ppl_models.errors import InputError, first_line
 
 KIND = "ppl-models states"
@@ -90,12 +89,12 @@ def _choose(path: Path, names: list[str], dataset: str | None) -> StoredMatrix:
 
 
 @contextmanager
-def writing_states(out: OutputFile) -> Iterator[Callable[[Rows], None]]:
+def writing_states(out: OutputFile) -> Iterator[Callable[[Any], None]]:
     """Yields a function that appends rows. The file appears whole, or not at all."""
     with out.writing_hdf5() as file:
         file.attrs.update(kind=KIND, format=FORMAT)
 
-        def append(rows: Rows) -> None:
+        def append(rows: Any) -> None:
             for name, new in (("x", rows.x), ("condition", rows.condition)):
                 if new is not None:
                     append_rows(file, name, new.cpu().float().numpy(), _CHUNK_ROWS)

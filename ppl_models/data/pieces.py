@@ -7,8 +7,8 @@ import numpy as np
 import regex
 from numpy.typing import ArrayLike
 
+from ppl_models.data.config import Splitter
 from ppl_models.data.document import Document
-from ppl_models.data.options import Splitter
 
 _WORD_END, _CHARACTER = regex.compile(r"\S(?=\s)"), regex.compile(r"\X")
 
@@ -31,19 +31,19 @@ def pieces(
     long by itself is cut between words, and such a word between characters.
     """
 
-    def halve(start: int, breaks: np.ndarray, end: int) -> Iterator[Document]:
-        text = whole.text[start:end].lstrip()
+    def halve(begin: int, breaks: np.ndarray, end: int) -> Iterator[Document]:
+        text = whole.text[begin:end].lstrip()
         start = end - len(text)
         own = None if whole.breaks is None else tuple((breaks - start).tolist())
-        piece = replace(whole, text=text.rstrip(), breaks=own)
+        piece = replace(whole, text=text.rstrip(), breaks=own, source_digest=whole.digests[-1])
         cuts = breaks
         if len(piece.text) < len(whole.text) and not too_long(piece):
             cuts = breaks[:0]
         elif inside_sentences and not len(breaks):
             cuts = start + _cuts_in_a_sentence(piece.text)
         if len(cuts):
-            cut = cuts[np.abs(cuts - (start + end) / 2).argmin()]
-            yield from halve(start, breaks[breaks < cut], cut)
+            cut = cuts[np.abs(cuts - (begin + end) / 2).argmin()]
+            yield from halve(begin, breaks[breaks < cut], cut)
             yield from halve(cut, breaks[breaks > cut], end)
         elif piece.text:
             yield piece

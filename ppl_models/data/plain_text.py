@@ -5,28 +5,43 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
+from ppl_models.data.config import ReadConfig
 from ppl_models.data.headers import find_column
-from ppl_models.data.options import Reading
-from ppl_models.data.sources import MOST_CHARACTERS, Record, extension, lines, too_large
-from ppl_models.data.tables import HEAD, delimited, table_records
+from ppl_models.data.sources import MOST_CHARACTERS, Record, extension, lines, opened, too_large
+from ppl_models.data.tables import HEAD, delimited, separator_of_data, table_records
 from ppl_models.errors import InputError
 
 # What a line looks like if it is a table's row, by the separator. A comma in prose has a space.
+_LABEL = r"[^\W\u2e80-\uffff][\w.+-]{0,39}|[-+][\d.]{1,39}"  # CJK prose has no space after a comma
 _ROWS = {
     "\t": re.compile(r"\S.*\t\s*\S"),
-    **{mark: re.compile(rf"(?a:[\w.+-]{{1,40}}) ?\{mark}(?!\d{{3}}\b)\S") for mark in ",;"},
-    "|": re.compile(r"(?a:[\w.+-]{1,40}) ?\|"),
+    **{
+        mark: re.compile(
+            rf"""(?:{_LABEL}|"[^"]*") ?{mark}(?!\d{{3}}\b)\S"""  # a label first
+            rf"|.*{mark}(?!\d{{3}}$)(?:{_LABEL})(?<!\.)$"  # or last
+        )
+        for mark in ",;"
+    },
+    "|": re.compile(rf"(?:{_LABEL}) ?\||.*\|\|\||.*\|(?:{_LABEL})$"),
 }
+_JSON = re.compile(r'\{\s*".*\}$')
 _FASTTEXT = re.compile(r"((?:__label__\S+\s+)+)(.*)")
 _ABOUT_THE_FOLDER = re.compile(r"read_?me|licen[cs]e|copying", re.IGNORECASE)
 
 
-def text_file(path: Path, reading: Reading) -> Iterator[Record]:
+def text_file(path: Path, reading: ReadConfig) -> Iterator[Record]:
     """A document on each line, unless the lines are a table's rows."""
     numbered = ((n, line) for n, line in enumerate(lines(path, reading), 1) if line.strip())
     head = [line.strip() for line in islice(filter(str.strip, lines(path, reading)), HEAD)]
     labelled = _most(_FASTTEXT, head)
     separator = reading.separator or next((s for s in _ROWS if _most(_ROWS[s], head)), None)
+    if _most(_JSON, head) and not reading.whole_lines:
+        raise InputError(f"{path} looks like JSON lines. Name it .jsonl, or pass --whole-lines.")
+    if reading.no_header and not (separator or labelled):
+        separator = separator_of_data(head, "") if len(head) > 1 else None
+    asks_for_a_column = reading.text_field.isdecimal() and int(reading.text_field) > 1
+    if asks_for_a_column and not (separator or labelled or reading.whole_lines):
+        raise InputError(f"{path} shows no columns. Pass --separator and --no-header.")
     if reading.whole_lines or not (separator or labelled):
         return (Record(f"{path}, line {n}", {reading.text_field: line}) for n, line in numbered)
     if labelled and reading.no_header:
@@ -58,7 +73,7 @@ def _label_and_text(line: str) -> list[str]:
     return [found[1].strip(), found[2]] if found else ["", line]
 
 
-def folder(path: Path, reading: Reading) -> Iterator[Record]:
+def folder(path: Path, reading: ReadConfig) -> Iterator[Record]:
     """A document in each text file. Every other file that is not hidden is counted as skipped."""
     names = sorted(each.relative_to(path) for each in path.rglob("*"))
     reasons = {
@@ -93,4 +108,8 @@ def _reason_to_skip(file: Path) -> str | None:
         return "a README or licence"
     suffix = extension(file)
     is_text = suffix in ("", ".", ".txt") or suffix[1:].isdecimal()  # as in "post.17"
+    if is_text and suffix != ".txt":
+        with opened(file) as content:
+            if b"\0\0\0\0" in content.read(4096):  # which no text has, in any encoding
+                return "not text"
     return None if is_text else f"ending in {suffix}, not .txt"

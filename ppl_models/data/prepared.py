@@ -10,9 +10,9 @@ from typing import Any
 import h5py
 import numpy as np
 
+from ppl_models.data.config import ReadConfig, Splitter
 from ppl_models.data.document import Document, Encoding, Origin, Skip
 from ppl_models.data.files import append_rows
-from ppl_models.data.options import Reading, Splitter
 from ppl_models.errors import InputError, first_line
 
 KIND = "ppl-models corpus"
@@ -150,7 +150,7 @@ def part_names(path: Path) -> list[str]:
         return [name for name in file.attrs["parts"] if name != "all"] if is_corpus else []
 
 
-def read_prepared(path: Path, reading: Reading) -> tuple[StoredDocuments, list[Skip]]:
+def read_prepared(path: Path, reading: ReadConfig) -> tuple[StoredDocuments, list[Skip]]:
     store = _Store(path)
     documents = StoredDocuments(store, np.arange(len(store.rows)))
     if reading.title_field and documents[0].title is None:

@@ -14,7 +14,7 @@ from ppl_models.data.sources import MissingColumn, Record
 from ppl_models.errors import InputError
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_WORDS = 6  # a list of this many items with no space in any is of words, not of sentences
+_WORD = re.compile(r"[!-~]*[A-Za-z0-9]|[!-/:-@]+")  # or a mark, but not a sentence such as "Yes."
 
 
 def to_documents(
@@ -54,7 +54,11 @@ def _text_and_breaks(value: Any, place: str) -> tuple[str, tuple[int, ...] | Non
     if not isinstance(value, list | tuple | np.ndarray):
         return _text(value, place), None
     sentences = [text for each in value if (text := _text(each, f"{place} has an item that"))]
-    if len(sentences) >= _WORDS and all(each.isascii() and " " not in each for each in sentences):
+    if (
+        len(sentences) > 2
+        and all(" " not in each for each in sentences)
+        and 2 * sum(bool(_WORD.fullmatch(each)) for each in sentences) > len(sentences)
+    ):
         raise InputError(
             f"{place} is a list of words: {value!r:.60}. A text is a string, or a list of its "
             "sentences. Join the words with spaces."

@@ -8,7 +8,7 @@ from typing import Any
 
 import sentencex
 
-from ppl_models.data.options import Splitter
+from ppl_models.data.config import Splitter
 
 # Words that often end a sentence too, such as "no" and "etc", are left out. Runs that split with
 # Punkt depend on this list as it is.
@@ -21,15 +21,18 @@ _ABBREVIATIONS = """
 # takes an accent or a "<" for an opening mark, after which it misses the next ends of sentences.
 _NOT_PROSE = re.compile(
     r"""
-    \$\$[^$]{1,500}\$\$ | (?<!\\)\$(?!\s)[^$]{1,500}(?<!\s)\$(?!\d)     # mathematics, not prices
+    \$\$[^$]{1,500}\$\$ | (?<!\\)\$(?!\s|\d[^$]{0,500}[.!?]\s+[A-Z])[^$]{1,500}(?<!\s)\$(?!\d)
+                                                                        # mathematics, not prices
     | \\\([^\n]{1,500}?\\\) | \\\[[^\n]{1,500}?\\\]
     | (?P<mark> \\["'`] | `` | '' | [<>] | /(?=[a-z]\.)                 # as in "km/s."
+      | (?<=\s)[:;]-?[()] | (?<=\d)'\d\d?"(?!")                         # as in :( and 5'10"
       | \((?:\d\d?|[ivx]{1,4}|[a-z])\)
       | (?:(?<=[:;,]\ )|(?<=\band\ ))(?:\d\d?|[ivx]{1,4})\) )
     """,
     re.VERBOSE,
 )
 _ENDS_IN_A_STOP = re.compile(r"\.\s*(?:\$\$?|\\[)\]])$")
+_SPACED_MARK = re.compile(r"(?<= )[?!](?= +\w)")  # in text that has been tokenised
 _BLANK_LINE = re.compile(r"\n\s*\n")
 # What a scientific text cites by, which sentencex does not know.
 _CITING = re.compile(r"(?i)\b(?:approx|ch|eqs?|figs?|lett|phys|pp|refs?|resp|sect?|vol)\.$")
@@ -45,8 +48,9 @@ def _by_sentencex(text: str) -> list[int]:
     plain = _NOT_PROSE.sub(_as_a_word, text)
     plain = _BLANK_LINE.sub(lambda found: "\n" * len(found[0]), plain)
     sentences = sentencex.get_sentence_boundaries("en", plain)
-    ends = (each["start_index"] + len(each["text"].rstrip()) for each in sentences[:-1])
-    return _with_words(text, (end for end in ends if _can_end(text, end)))
+    ends = {each["start_index"] + len(each["text"].rstrip()) for each in sentences[:-1]}
+    ends |= {found.end() for found in _SPACED_MARK.finditer(plain)}
+    return _with_words(text, (end for end in sorted(ends) if _can_end(text, end)))
 
 
 def _as_a_word(found: re.Match[str]) -> str:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from ppl_models.data.options import Reading
+from ppl_models.data.config import ReadConfig
 from ppl_models.errors import InputError, first_line
 
 MOST_CHARACTERS = 10_000_000  # in a record. A long novel has 3 million
@@ -49,7 +49,7 @@ def opened(path: Path, fault: type[Exception] = OSError) -> Iterator[Any]:
 
 
 @contextmanager
-def opened_as_text(path: Path, reading: Reading) -> Iterator[IO[str]]:
+def opened_as_text(path: Path, reading: ReadConfig) -> Iterator[IO[str]]:
     with opened(path) as file:
         # UTF-8, 16 or 32, which the first bytes of any text tell apart.
         encoding = reading.encoding or json.detect_encoding(file.peek(4)[:4])
@@ -62,7 +62,7 @@ def opened_as_text(path: Path, reading: Reading) -> Iterator[IO[str]]:
             ) from error
 
 
-def lines(path: Path, reading: Reading) -> Iterator[str]:
+def lines(path: Path, reading: ReadConfig) -> Iterator[str]:
     with opened_as_text(path, reading) as file:
         for number, line in enumerate(iter(lambda: file.readline(MOST_CHARACTERS + 1), ""), 1):
             if len(line) > MOST_CHARACTERS:

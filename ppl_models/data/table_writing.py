@@ -9,11 +9,11 @@ from typing import Any
 import pandas as pd
 import pyarrow.parquet
 
+from ppl_models.data.config import ReadConfig
 from ppl_models.data.corpus import Corpus
 from ppl_models.data.files import OutputFile
 from ppl_models.data.formats import read_records
 from ppl_models.data.headers import find_column
-from ppl_models.data.options import Reading
 from ppl_models.data.prepared import is_prepared
 from ppl_models.data.tables import as_cell
 from ppl_models.errors import InputError, first_line
@@ -28,7 +28,7 @@ def json_lines(records: Iterable[object]) -> str:
 class TableCopy:
     """`corpus` was read from `source` by `reading`. Make one before the work: it checks `out`."""
 
-    def __init__(self, out: OutputFile, source: Path, reading: Reading, corpus: Corpus) -> None:
+    def __init__(self, out: OutputFile, source: Path, reading: ReadConfig, corpus: Corpus) -> None:
         self.out, self.path, self.source, self.reading = out, out.path, source, reading
         self.suffix = self.path.suffix.lower()
         if self.suffix not in _SUFFIXES:

@@ -10,8 +10,8 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from ppl_models.data.config import ReadConfig
 from ppl_models.data.headers import Row, filled, find_column, find_header
-from ppl_models.data.options import Reading
 from ppl_models.data.sources import MOST_CHARACTERS, Record, extension, lines, too_large
 from ppl_models.errors import InputError
 
@@ -19,7 +19,9 @@ HEAD = 20  # rows among which the header is
 
 # What a spreadsheet would run as a formula. We write an apostrophe before it, and read without.
 _FORMULA = re.compile(r"'*\s*(?![-+]?\d[\d.,]*(?:[eE][-+]?\d+)?\s*$)[-=+@]")
-_LIST = re.compile(r"""\[\s*["'].*["']\s*\]""", re.DOTALL)
+_STRING = r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'"""
+_LIST = re.compile(rf"\[\s*(?:(?:{_STRING})\s*,?\s*)*+\]", re.DOTALL)
+_QUOTATION = re.compile(r"'[^']*\w'(?!\w)")  # as in: '-ish' is a suffix
 
 
 def as_cell(value: Any) -> Any:
@@ -27,11 +29,11 @@ def as_cell(value: Any) -> Any:
     return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
 
 
-def delimited(path: Path, reading: Reading) -> Iterator[Record]:
+def delimited(path: Path, reading: ReadConfig) -> Iterator[Record]:
     return table_records(_delimited_rows(path, reading), reading)
 
 
-def table_records(rows: Iterator[Row], reading: Reading) -> Iterator[Record]:
+def table_records(rows: Iterator[Row], reading: ReadConfig) -> Iterator[Record]:
     if not (head := list(islice(rows, HEAD))):
         return
     header, before = find_header(head, reading)
@@ -49,33 +51,32 @@ def table_records(rows: Iterator[Row], reading: Reading) -> Iterator[Record]:
 
 
 def _sentences_or_text(cell: str) -> str | list[str]:
-    """pandas writes a list of sentences as Python spells it."""
+    """pandas writes a list of sentences as Python spells it, and an array without the commas."""
     if _LIST.fullmatch(cell):
-        with suppress(ValueError, SyntaxError, MemoryError, RecursionError, TypeError):
-            with warnings.catch_warnings(action="ignore"):  # of backslashes, as in LaTeX
-                items = ast.literal_eval(cell)
-            if isinstance(items, list) and all(isinstance(item, str) for item in items):
-                return items
+        # The warnings are of backslashes, as in LaTeX.
+        with suppress(ValueError, SyntaxError), warnings.catch_warnings(action="ignore"):
+            return [*map(ast.literal_eval, re.findall(_STRING, cell, re.DOTALL))]
     return cell
 
 
 def _from_cell(cell: str) -> str:
-    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
+    is_guarded = cell.startswith("'") and _FORMULA.match(cell) and not _QUOTATION.match(cell)
+    return cell[1:] if is_guarded else cell
 
 
-def _separator(path: Path, head: list[str], reading: Reading) -> str:
+def _separator(path: Path, head: list[str], reading: ReadConfig) -> str:
     """The extension's, unless the header has none of those and does have another."""
     usual = "\t" if extension(path) == ".tsv" else ","
     name = re.compile(rf'(?:^|[,;\t|])[ "]*{re.escape(reading.text_field)}[ "]*(?:[,;\t|]|$)', re.I)
     header = next((line for line in head if name.search(line)), None)
     if header is None or reading.no_header:
-        return _separator_of_data([line for line in head if line.strip()], usual)
+        return separator_of_data([line for line in head if line.strip()], usual)
     with suppress(csv.Error):  # one column
         return usual if usual in header else csv.Sniffer().sniff(header[:4096], ",;\t|").delimiter
     return usual
 
 
-def _separator_of_data(head: list[str], usual: str) -> str:
+def separator_of_data(head: list[str], usual: str) -> str:
     """With no header to show it, it is the one that gives every row the same number of cells."""
 
     def width(separator: str) -> int:
@@ -86,10 +87,10 @@ def _separator_of_data(head: list[str], usual: str) -> str:
             return widths.pop() if len(widths) == 1 else 0
         return 0
 
-    return next((mark for mark in ("\t", usual, ";", "|", ",") if width(mark) > 1), usual)
+    return next((mark for mark in ("\t", usual, ";", "|", ",") if mark and width(mark) > 1), usual)
 
 
-def _delimited_rows(path: Path, reading: Reading) -> Iterator[Row]:
+def _delimited_rows(path: Path, reading: ReadConfig) -> Iterator[Row]:
     source, line, size = lines(path, reading), 1, 0
     head = list(islice(source, 2 * HEAD))
 

@@ -3,8 +3,9 @@
 import copy
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,7 +15,6 @@ from torch import Tensor
 from torch.utils.data import IterableDataset, get_worker_info
 
 from ppl_models.data.matrices import StoredMatrix, find_matrices
-from ppl_models.data.rows import Rows
 from ppl_models.errors import InputError, counted
 from ppl_models.seeding import sample_places
 
@@ -22,10 +22,55 @@ _POOL_NUMBERS = 2**24  # that are shuffled together: 64 MB
 _POOL_BLOCKS = 512  # runs of neighbouring rows in a pool, each from anywhere in the file
 
 
-class Vectors:
-    """From a [vectors, dim] array or tensor, or from a file with `Vectors.read`.
+@dataclass(frozen=True, repr=False)
+class Rows:
+    """What a GMVAE and its guide are called with."""
 
-    condition: a matrix with a row for each vector, for a conditional GMVAE.
+    x: Tensor  # [vectors, dim]
+    condition: Tensor | None = None  # [vectors, condition_dim]
+
+    @staticmethod
+    def join(parts: Sequence["Rows"]) -> "Rows":
+        conditions = [part.condition for part in parts if part.condition is not None]
+        x = torch.cat([part.x for part in parts])
+        return Rows(x, torch.cat(conditions) if conditions else None)
+
+    def to(self, like: Tensor) -> "Rows":
+        return Rows(self.x.to(like), None if self.condition is None else self.condition.to(like))
+
+    def __getitem__(self, index: slice | Tensor) -> "Rows":
+        return Rows(self.x[index], None if self.condition is None else self.condition[index])
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    def __repr__(self) -> str:
+        return f"<Batch of {counted(len(self), 'vector')}>"
+
+    @property
+    def documents(self) -> list["Rows"]:
+        return [self[row : row + 1] for row in range(len(self))]
+
+    @property
+    def token_count(self) -> int:
+        """Training reports its loss for each of these."""
+        return len(self)
+
+    @property
+    def device(self) -> torch.device:
+        return self.x.device
+
+
+class Vectors:
+    """The rows of a matrix, as data. `Vectors.read` opens a file instead.
+
+    Args:
+        x: A [vectors, dim] array or tensor.
+        condition: A matrix with a row for each vector, for a conditional GMVAE.
+
+    Example:
+        >>> ppl.Vectors(torch.zeros(100, 8))[:10]
+        <10 vectors of 8 dimensions>
     """
 
     skipped = ()  # unlike a corpus, since a bad row is an error
@@ -45,8 +90,19 @@ class Vectors:
     ) -> Self:
         """Open a .npy or HDF5 file. Its rows are read only as they are needed.
 
-        dataset: the matrix's name, if an HDF5 file has several.
-        condition: the name of another matrix in that file, or another file.
+        Args:
+            path: The file.
+            dataset: The matrix's name, if an HDF5 file has several.
+            condition: The name of another matrix in that file, or another file.
+
+        Returns:
+            The vectors.
+
+        Example:
+            >>> import numpy as np
+            >>> np.save("matrix.npy", np.zeros((100, 8)))
+            >>> ppl.Vectors.read("matrix.npy").dim
+            8
         """
         condition = None if condition is None else os.fspath(condition)
         return cls(*find_matrices(Path(path).expanduser().absolute(), dataset, condition))
@@ -75,12 +131,14 @@ class Vectors:
     def head(self, n: int) -> Self:
         return self[:n]
 
+    def take(self, places: Any) -> "Vectors":
+        """These rows, in memory."""
+        rows = self.rows(np.asarray(places, dtype=int))
+        return Vectors(rows.x, rows.condition)
+
     def sample(self, n: int, seed: int) -> "Vectors":
         """Up to `n` rows at random, in their order."""
-        if n >= len(self):
-            return self
-        rows = self.rows(sample_places(len(self), n, seed))
-        return Vectors(rows.x, rows.condition)
+        return self if n >= len(self) else self.take(sample_places(len(self), n, seed))
 
     @property
     def source_count(self) -> int:
@@ -112,6 +170,10 @@ class Vectors:
 
     def __len__(self) -> int:
         return len(self._range)
+
+    def __iter__(self) -> Iterator["Rows"]:
+        """Each vector as a batch of one."""
+        return (each for part in self.parts(1024) for each in part.rows().documents)
 
     def __repr__(self) -> str:
         return f"<{counted(len(self), 'vector')} of {counted(self.dim, 'dimension')}>"

@@ -9,8 +9,8 @@ from typing import Any
 import openpyxl
 from openpyxl.utils.escape import unescape
 
+from ppl_models.data.config import ReadConfig
 from ppl_models.data.headers import Row, filled, find_column
-from ppl_models.data.options import Reading
 from ppl_models.data.sources import MOST_CHARACTERS, Record, opened, too_large
 from ppl_models.data.tables import HEAD, table_records
 from ppl_models.errors import InputError
@@ -18,7 +18,7 @@ from ppl_models.errors import InputError
 MOST_WORKBOOK_BYTES = 500_000_000  # unpacked. Its strings are all in memory at once
 
 
-def workbook(path: Path, reading: Reading) -> Iterator[Record]:
+def workbook(path: Path, reading: ReadConfig) -> Iterator[Record]:
     # A damaged workbook raises whatever its XML happens to cause.
     with opened(path, Exception) as file:
         if sum(part.file_size for part in zipfile.ZipFile(file).infolist()) > MOST_WORKBOOK_BYTES:
@@ -36,7 +36,7 @@ def workbook(path: Path, reading: Reading) -> Iterator[Record]:
             yield Record(place, {k: "" if isinstance(v, _Fault) else v for k, v in cells.items()})
 
 
-def _sheet(path: Path, sheets: dict[str, Any], reading: Reading) -> Any:
+def _sheet(path: Path, sheets: dict[str, Any], reading: ReadConfig) -> Any:
     """The one that is named, or else the only one with the text's column."""
     if reading.sheet is not None:
         if (name := find_column(reading.sheet, sheets)) is None:

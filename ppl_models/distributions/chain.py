@@ -19,9 +19,19 @@ class MarkovChain(TorchDistribution):
     It samples one sentence after another, and scores them all at once. So `step` must broadcast
     over leading dimensions, and must not be random itself: no dropout.
 
-    step: (z_{i-1} [..., dim], context_i [..., width]) -> a distribution of event shape [dim];
-    start: z_0, [dim] or [..., documents, dim]; context: [..., documents, sentences or 1, width];
-    mask: [documents, sentences]. The event shape is [sentences, dim].
+    Args:
+        step: Maps z_{i-1} [..., dim] and context_i [..., width] to a distribution of event shape
+            [dim].
+        start: z_0, [dim] or [..., documents, dim].
+        context: [..., documents, sentences or 1, width].
+        mask: [documents, sentences], False at padding.
+
+    Example:
+        >>> def step(z_previous, context):
+        ...     return pyro.distributions.Normal(z_previous + context, 1.0).to_event(1)
+        >>> mask = torch.ones(3, 5, dtype=torch.bool)
+        >>> ppl.MarkovChain(step, torch.zeros(2), torch.ones(3, 1, 2), mask).sample().shape
+        torch.Size([3, 5, 2])
     """
 
     arg_constraints: ClassVar[dict[str, Any]] = {}

@@ -15,8 +15,14 @@ class Padded(TorchDistribution):
 
     The prior pads in the same way, so padding cancels from the ELBO and the importance weights.
 
-    base: batch shape [..., documents, sentences] and event shape [dim];
-    mask: [documents, sentences]. The event shape is [sentences, dim].
+    Args:
+        base: Has batch shape [..., documents, sentences] and event shape [dim].
+        mask: [documents, sentences], False at padding.
+
+    Example:
+        >>> each = pyro.distributions.Normal(torch.zeros(3, 5, 2), 1.0).to_event(1)
+        >>> ppl.Padded(each, torch.ones(3, 5, dtype=torch.bool)).event_shape
+        torch.Size([5, 2])
     """
 
     arg_constraints: ClassVar[dict[str, Any]] = {}

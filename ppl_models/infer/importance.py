@@ -1,15 +1,18 @@
-"""log p(x) by importance sampling (eq. 21), for each document."""
+"""Each document's importance weights (eq. 21), and how far they can be trusted.
 
+Weights are logs, of shape [particles, documents].
+"""
+
+import math
 from collections import defaultdict
 from typing import Any, NamedTuple, cast
 
 import torch
-from pyro.infer.importance import vectorized_importance_weights
+from pyro.ops.stats import fit_generalized_pareto
 from torch import Tensor
 
-from ppl_models.errors import InputError
-from ppl_models.infer.terms import elbo_terms
-from ppl_models.infer.traces import Guide, exactly, sample_sites
+from ppl_models.infer.terms import Draw, log_probs, scored_as_the_likelihood
+from ppl_models.infer.traces import Guide, as_float64, in_particles
 
 
 class Draws(NamedTuple):
@@ -17,33 +20,60 @@ class Draws(NamedTuple):
 
     log_weights: Tensor  # [particles, documents]
     kl: dict[str, Tensor]  # by site, each [documents]
+    observed: dict[str, Tensor]  # of the observed sites beside a text, each like `log_weights`
 
 
 @torch.no_grad()
-def importance_weights(model: Any, guide: Guide, batch: Any, particles: int, chunk: int) -> Draws:
-    """Draw `chunk` particles at a time. Of each, only its weight is kept."""
-    log_weights = []
+def importance_weights(
+    model: Any, guide: Guide, batch: Any, particles: int, chunk: int | None
+) -> Draws:
+    """Draw `chunk` particles at a time, or with None one at a time and in no outer plate."""
+    log_weights, observed = [], defaultdict(list)
     kl: dict[str, Any] = defaultdict(float)
-    for done in range(0, particles, chunk):
-        shape = (min(chunk, particles - done), len(batch))
-        # The weights that Pyro returns are summed over documents, so take them from the traces.
-        _, model_trace, guide_trace = vectorized_importance_weights(
-            model, guide, batch, num_samples=shape[0], max_plate_nesting=1
-        )
-        log_p, log_q = (
-            sum(_exact(site["log_prob"], shape) for site in sample_sites(trace).values())
-            for trace in (model_trace, guide_trace)
-        )
-        log_weights.append(cast(Tensor, log_p - log_q))
-        for name, term in elbo_terms(model_trace, guide_trace).kl.items():
-            kl[name] += _exact(term, shape).sum(0) / particles
-    return Draws(torch.cat(log_weights), dict(kl))
+    for done in range(0, particles, chunk or 1):
+        size = chunk and min(chunk, particles - done)
+        draw = Draw.scored(in_particles(model, size), in_particles(guide, size), batch)
+        log_p, shape = log_probs(draw.model, scaled=False), (size or 1, draw.plate.size)
+        for name, term in draw.kl(log_p).items():
+            kl[name] += as_float64(term).expand(shape).sum(0) / particles
+        counted = {*draw.latents, *scored_as_the_likelihood(draw.model)}
+        for name in [name for name in log_p if name not in counted]:
+            observed[name].append(as_float64(log_p.pop(name)).expand(shape))
+        total = sum(map(as_float64, log_p.values())) - sum(map(as_float64, draw.log_q().values()))
+        log_weights.append(cast(Tensor, total).expand(shape))
+    beside = {name: torch.cat(each) for name, each in observed.items()}
+    return Draws(torch.cat(log_weights), dict(kl), beside)
 
 
-def _exact(values: Tensor, shape: tuple[int, int]) -> Tensor:
-    if values.dim() > len(shape) or values.shape[-1:] != shape[-1:]:
-        raise InputError(
-            f"A site's log-density has shape {list(values.shape)}, not [particles, documents]. "
-            'A guide samples inside pyro.plate("documents", len(batch)).'
-        )
-    return exactly(values).expand(shape)
+_LEAST_TAIL = 5
+_FLAT = 1e-3  # nats: weights that are closer than this differ by rounding
+_FEW = 5  # effective particles, with which p(x) is uncertain by about a half
+_HEAVY = 0.7  # the Pareto k above which more particles hardly help (Vehtari et al., 2024)
+
+
+def log_mean(log_weights: Tensor) -> Tensor:
+    return log_weights.logsumexp(0) - math.log(len(log_weights))
+
+
+def effective_size(log_weights: Tensor) -> Tensor:
+    """(sum w)^2 / sum w^2: from 1, when one particle has all the weight, to their number."""
+    return 1 / log_weights.softmax(0).square().sum(0)
+
+
+def pareto_k(log_weights: Tensor) -> Tensor:
+    """The shape of the largest weights' tail; NaN if there are too few, or they are equal."""
+    size = math.ceil(min(len(log_weights) / 5, 3 * math.sqrt(len(log_weights))))
+    shapes = log_weights.new_full(log_weights.shape[1:], math.nan)
+    if size >= _LEAST_TAIL:
+        for d, top in enumerate(log_weights.topk(size + 1, 0).values.T):
+            if top[0] - top[-1] > _FLAT and top.isfinite().all():
+                weights = (top - top[0]).clamp(min=-300).exp()
+                excess = (weights[:-1] - weights[-1]).clamp(min=1e-200)
+                with torch.device(excess.device):  # Pyro makes its grid on the default one
+                    shapes[d] = fit_generalized_pareto(excess)[0]
+    return shapes
+
+
+def is_loose(ess: Tensor, k: Tensor, particles: int) -> Tensor:
+    """With few particles k is noisy, so it counts only where the weights are uneven too."""
+    return (ess < (particles + 1) / 2) & ((ess < _FEW) | (k > _HEAVY))

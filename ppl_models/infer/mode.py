@@ -1,23 +1,115 @@
-"""Switch dropout, gradients or an enclosing Pyro program off for a while."""
+"""The state that a model and its guide run in: mode, device, precision and Pyro's store."""
 
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import chain
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import pyro
-from pyro.poutine.runtime import _DIM_ALLOCATOR
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from ppl_models.models.parameters import follow
+from ppl_models.data.document import Document, text_digest
+from ppl_models.data.vectors import Vectors
 from ppl_models.seeding import seeded
+
+_names: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
+_instances: Counter[str] = Counter()
+
+
+def modules_among(*callables: object) -> nn.ModuleList:
+    return nn.ModuleList(each for each in callables if isinstance(each, nn.Module))
+
+
+def device_of(*callables: object) -> torch.device:
+    """That of the first weight or buffer, or the CPU if there is none."""
+    for each in callables:
+        if isinstance(each, nn.Module):
+            for tensor in chain(each.parameters(), each.buffers()):
+                return tensor.device
+    return torch.device("cpu")
+
+
+def follow(model: object, guide: object) -> None:
+    """Move a guide to its model's device, which `model.cuda()` alone does not."""
+    if isinstance(guide, nn.Module) and (device := device_of(model, guide)) != device_of(guide):
+        guide.to(device)
+
+
+def register(module: nn.Module, *_: object) -> None:
+    """`pyro.module` under a name for this instance alone: HTHVAE_1, HTHVAE_2 and so on.
+
+    Under a shared name the store would hand SVI the first instance's tensors, and the second
+    would train nothing.
+    """
+    if not torch.is_grad_enabled() or not getattr(module, "needs_the_store", True):
+        return  # no optimiser of Pyro's will look, so the store need not keep the module alive
+    if module not in _names:
+        kind = type(module).__name__
+        _instances[kind] += 1
+        _names[module] = f"{kind}_{_instances[kind]}"
+    store = pyro.get_param_store()
+    for path, parameter in module.named_parameters():
+        if parameter.requires_grad:
+            name = pyro.params.param_with_module_name(_names[module], path)
+            if name in store and store[name] is not parameter:  # a part was replaced
+                del store[name]
+            pyro.param(name, parameter)
+
+
+class SelfRegistering(nn.Module):
+    """It registers its parameters whenever it is called, as Pyro's own ELBOs require."""
+
+    needs_the_store = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_forward_pre_hook(register)
+
+
+@contextmanager
+def without_registering(*callables: object) -> Iterator[None]:
+    """For an optimiser that holds the weights itself. Registering slows a small model's step."""
+    parts = [each for each in callables if isinstance(each, SelfRegistering)]
+    for part in parts:
+        part.needs_the_store = False
+    try:
+        yield
+    finally:
+        for part in parts:
+            part.needs_the_store = True
+
+
+def trained_on(model: object) -> set[int]:
+    """The digests of the texts that the model has trained on. A run stores them."""
+    return vars(model).setdefault("trained_on", set())
+
+
+def note_trained_on(model: object, documents: Iterable[Any]) -> None:
+    if any(weight.requires_grad for weight in modules_among(model).parameters()):
+        trained_on(model).update(digests_of_texts(documents))
+
+
+def digests_of_texts(documents: Iterable[Any]) -> Iterator[int]:
+    """Other items have none, since equal numbers need not be copies of one another."""
+    for each in documents:
+        if isinstance(each, Document | str):
+            yield from each.digests if isinstance(each, Document) else [text_digest(each)]
+
+
+def count_trained_on(model: object, documents: Iterable[Any]) -> int:
+    """A document counts if the model has trained on it, or on any piece of the same source."""
+    seen = trained_on(model)
+    return sum(not seen.isdisjoint(digests_of_texts([each])) for each in documents) if seen else 0
 
 
 def own_parameters(*callables: object) -> AbstractContextManager[object]:
-    """Else a PyroModule takes, and keeps, whatever Pyro's store holds under its weights' names."""
-    modules = nn.ModuleList(each for each in callables if isinstance(each, nn.Module))
+    """Hide those entries of Pyro's store that a PyroModule would take in place of its weights."""
     taken = tuple(
         name.removesuffix("_unconstrained")
-        for part in modules.modules()
+        for part in modules_among(*callables).modules()
         if isinstance(part, pyro.nn.PyroModule)
         for name, _ in part.named_parameters()
     )
@@ -38,10 +130,9 @@ def own_parameters(*callables: object) -> AbstractContextManager[object]:
 @contextmanager
 def in_mode(*callables: object, training: bool) -> Iterator[None]:
     """Put those that are modules in training or evaluation mode, and each part back afterwards."""
-    modules = [each for each in callables if isinstance(each, nn.Module)]
-    before = [(part, part.training) for module in modules for part in module.modules()]
-    for module in modules:
-        module.train(training)
+    modules = modules_among(*callables)
+    before = [(part, part.training) for part in modules.modules()]
+    modules.train(training)
     try:
         with nullcontext() if training else own_parameters(*modules):
             yield
@@ -51,28 +142,16 @@ def in_mode(*callables: object, training: bool) -> Iterator[None]:
 
 
 @contextmanager
-def evaluating(model: Any, guide: Any, seed: int | None) -> Iterator[None]:
+def evaluating(model: object, guide: object, seed: int | None) -> Iterator[None]:
     """The pair in evaluation mode and on one device, drawing from `seed`."""
     follow(model, guide)
-    with in_mode(model, guide, training=False), seeded(seed, model.device):
+    with in_mode(model, guide, training=False), seeded(seed, device_of(model, guide)):
         yield
-
-
-@contextmanager
-def outside_pyro() -> Iterator[None]:
-    """Sites in this block are no part of a program that calls it, nor inside its plates."""
-    plates, _DIM_ALLOCATOR._stack = _DIM_ALLOCATOR._stack, []  # `block` leaves their dims taken
-    try:
-        with pyro.poutine.block():
-            yield
-    finally:
-        _DIM_ALLOCATOR._stack = plates
 
 
 def frozen(*callables: object) -> AbstractContextManager[None]:
     """In this block no weight of those that are modules takes a gradient."""
-    modules = nn.ModuleList(each for each in callables if isinstance(each, nn.Module))
-    return frozen_weights(modules.parameters())
+    return frozen_weights(modules_among(*callables).parameters())
 
 
 @contextmanager
@@ -83,3 +162,50 @@ def frozen_weights(weights: Iterable[nn.Parameter]) -> Iterator[None]:
     finally:
         for weight in training:
             weight.requires_grad_(True)
+
+
+class MixedPrecision(nn.Module):
+    """A large network that computes in a lower precision while `computing_in` allows it.
+
+    Autocast around a whole step would put the latents' densities in bfloat16 too.
+    """
+
+    precision = torch.float32
+
+    def autocast(self, device: torch.device) -> AbstractContextManager[object]:
+        is_mixed = self.precision != torch.float32
+        return torch.autocast(device.type, self.precision) if is_mixed else nullcontext()
+
+
+@contextmanager
+def computing_in(precision: torch.dtype, *callables: object) -> Iterator[None]:
+    """In this block, their `MixedPrecision` parts use this precision."""
+    parts = [
+        each for each in modules_among(*callables).modules() if isinstance(each, MixedPrecision)
+    ]
+    before = [part.precision for part in parts]
+    for part in parts:
+        part.precision = precision
+    try:
+        yield
+    finally:
+        for part, earlier in zip(parts, before, strict=True):
+            part.precision = earlier
+
+
+def collated(model: Any, documents: Iterable[Any], device: torch.device) -> Any:
+    """The model's batch of these documents. Plain tensors in it are moved to `device`."""
+    batch = model.collate(documents if isinstance(documents, Vectors) else list(documents))
+    return batch if device.type == "cpu" else map_tensors(lambda each: each.to(device), batch)
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], batch: Any) -> Any:
+    """Apply it to a tensor, or to those in tuples, lists and dicts. Other things stay."""
+    if isinstance(batch, Tensor):
+        return function(batch)
+    if isinstance(batch, dict):
+        return {name: map_tensors(function, each) for name, each in batch.items()}
+    if isinstance(batch, tuple | list):
+        parts = [map_tensors(function, each) for each in batch]
+        return getattr(batch, "_make", type(batch))(parts)
+    return batch

@@ -12,17 +12,17 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from ppl_models.distributions.chain import MarkovChain
-from ppl_models.distributions.normal_form import is_normal
+from ppl_models.distributions.forms import REAL, is_normal, support_of
 from ppl_models.distributions.padded import Padded
-from ppl_models.distributions.support import REAL, support_of
+from ppl_models.errors import InputError
 from ppl_models.infer.mode import frozen
-from ppl_models.infer.moments import guide_moments
-from ppl_models.infer.traces import Guide, Site, log_density, run_sites, values_of
+from ppl_models.infer.terms import log_joint
+from ppl_models.infer.traces import Guide, Site, guide_moments, log_density, run_sites, values_of
 
 _DRAWS = 64  # for the guide's moments
 # In the guide's standard deviations, so that they suit any model:
 _MOST_RATE = 0.3
-_SMALL_SLOPE = 1.0  # nats. Adam would take as long a step for a slope that is only noise
+_SMALL_GRADIENT = 1.0  # nats. Adam would take as long a step for a gradient that is only noise
 
 
 class Moves(Messenger):
@@ -67,31 +67,34 @@ class Moves(Messenger):
             site["fn"] = _moved(site["fn"], offset, stretch)
 
 
-def refine(model: Any, guide: Guide, batch: Any, steps: int) -> Guide:
+def refined(model: Any, guide: Guide, batch: Any, steps: int) -> Guide:
     """Adam on the ELBO, at a falling rate. No weight of the model or the guide changes."""
     with frozen(model, guide), torch.enable_grad():
-        moves = Moves(guide, batch)
-        refined, own = moves(guide), [*moves.shifts.values(), *moves.log_stretches.values()]
-        adam = torch.optim.Adam(own, betas=(0.5, 0.99), eps=_SMALL_SLOPE)
+        if not (moves := Moves(guide, batch)).shifts:
+            raise InputError(
+                "refine moves latents whose support is all real numbers, and this guide has none."
+            )
+        moved, own = moves(guide), [*moves.shifts.values(), *moves.log_stretches.values()]
+        adam = torch.optim.Adam(own, betas=(0.5, 0.99), eps=_SMALL_GRADIENT)
         for step in range(steps):
             adam.param_groups[0]["lr"] = _MOST_RATE * (1 - step / steps)
             adam.zero_grad()
-            _loss(model, moves, refined, batch).backward(inputs=own)
+            _loss(model, moves, moved, batch).backward(inputs=own)
             adam.step()
-    return refined
+    return moved
 
 
-def _loss(model: Any, moves: Moves, refined: Guide, batch: Any) -> Tensor:
+def _loss(model: Any, moves: Moves, moved: Guide, batch: Any) -> Tensor:
     """The negative ELBO, with a gradient through the draws alone (Roeder et al., 2017).
 
     Its noise vanishes as the guide nears the posterior, so a good guide is left where it is.
     """
-    q = run_sites(refined, batch)
+    q = run_sites(moved, batch)
     log_q = log_density(q)
     with moves.held(), suppress(KeyError, NotImplementedError):  # a flow may have no inverse
         if len(q) == len(moves.shifts):  # else some site is made from others, as in an autoguide
-            log_q = log_density(run_sites(refined, batch, given=values_of(q)))
-    return (log_q - log_density(run_sites(model, batch, given=values_of(q)))).sum()
+            log_q = log_density(run_sites(moved, batch, given=values_of(q)))
+    return (log_q - sum(log_joint(model, batch, values_of(q)))).sum()
 
 
 def _moved(distribution: Any, offset: Tensor, stretch: Tensor) -> Distribution:

@@ -1,16 +1,19 @@
 """log p(x) by sequential Monte Carlo, one sentence at a time."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from ppl_models.distributions.by_sentence import by_sentence
-from ppl_models.distributions.tokens import Tokens
+from ppl_models.distributions.forms import PlannedLikelihood, by_sentence
 from ppl_models.errors import InputError
-from ppl_models.infer.traces import Guide, Sites, exactly, run_sites, values_of
-from ppl_models.infer.weights import effective_size, log_mean
+from ppl_models.infer.importance import effective_size, log_mean
+from ppl_models.infer.mode import device_of
+from ppl_models.infer.terms import scored_as_the_likelihood
+from ppl_models.infer.traces import Guide, Sites, as_float64, latents_of, run_sites, values_of
+from ppl_models.seeding import seeded
 
 
 @torch.no_grad()
@@ -22,7 +25,6 @@ def smc(
     Particles are resampled when that size falls under the share `threshold` of their number.
     """
     q = run_sites(guide, batch, particles)
-    require_sequential(q)
     latents, mask = values_of(q), batch.sentence_mask.cpu()
     p = run_sites(model, batch, particles, given=latents)
     # Paid at once, z_t's ratio would thin the particles out before any sentence had spoken for
@@ -62,39 +64,67 @@ def smc(
     return log_mean(log_weights), lowest
 
 
-def require_sequential(guide: Sites) -> None:
-    if list(guide) != ["z_t", "z"]:
-        cause = f"samples {', '.join(guide)}, where SMC needs z_t and then z"
-    elif by_sentence(guide["z"]["fn"], guide["z"]["value"]) is None:
-        cause = f"draws all sentences' z together, from a {type(guide['z']['fn']).__name__}"
-    else:
-        return
-    raise InputError(
-        f"SMC draws one sentence at a time, and this guide {cause}. It takes a z that is "
-        'independent across sentences, such as a Padded, or a MarkovChain. Use the estimator "is".'
+def require_sequential(model: Any, guide: Guide, batch: Any, vectorized: bool) -> None:
+    """Refuse, by the name of the site, a pair that cannot be run one sentence at a time."""
+    with seeded(0, device_of(model, guide)):
+        cause = next(_obstacles(model, guide, batch), None)
+    if cause or not vectorized:
+        raise InputError(
+            f"SMC draws one sentence at a time, and {cause or 'this model takes no particles'}. "
+            'Use the estimator "is".'
+        )
+
+
+def _obstacles(model: Any, guide: Guide, batch: Any) -> Iterator[str]:
+    forms = (
+        "It takes a Padded, a MarkovChain, or a distribution that is independent across sentences"
     )
+    q = run_sites(guide, batch)
+    if list(q) != ["z_t", "z"] or not hasattr(batch, "sentence_mask"):
+        yield f"this guide samples {', '.join(q)}, where SMC needs z_t and then z"
+    given = values_of(q)
+    p = run_sites(model, batch, given=given)
+    for whose, site in (("guide", q["z"]), ("model", p["z"])):
+        if by_sentence(site["fn"], site["value"]) is None:
+            kind = type(site["fn"]).__name__
+            yield f'this {whose} draws all sentences\' "z" together, from a {kind}. {forms}'
+    for name in latents_of(p):
+        yield f'this model also has the latent "{name}"'
+    if [name for name in p if name in q] != list(q):
+        yield 'this model draws "z" before "z_t"'
+    name, *more = scored_as_the_likelihood({k: site for k, site in p.items() if k not in q})
+    likelihood = p[name]["fn"]
+    if not isinstance(likelihood, PlannedLikelihood):
+        if more or by_sentence(likelihood, p[name]["value"]) is None:
+            yield f'this model\'s "{name}" has no term for each sentence'
+        return
+    # The first sentence's plan must not depend on the z_i that have yet to be drawn.
+    later = torch.cat([given["z"][:, :1], given["z"][:, 1:] + 1], 1)
+    other = run_sites(model, batch, given=given | {"z": later})[name]["fn"].plans
+    plans = likelihood.plans
+    if plans is not None and not torch.allclose(other[:, 0], plans[:, 0], atol=1e-4):
+        yield f'in this model\'s "{name}", a sentence\'s plan depends on later sentences\' "z"'
 
 
 def _each(sites: Sites, z: Tensor) -> Distribution:
-    each = by_sentence(sites["z"]["fn"], z)
-    assert each is not None
+    each: Any = by_sentence(sites["z"]["fn"], z)
     return each if each.batch_shape == z.shape[:-1] else each.expand(z.shape[:-1])
 
 
 def _score(distribution: Distribution, value: Tensor) -> Tensor:
-    return exactly(distribution.log_prob(value))
+    return as_float64(distribution.log_prob(value))
 
 
 def _sentence_log_prob(model: Sites, i: int, caches: dict[int, Any]) -> Tensor:
     """log p(x_i | x_<i, z_t, z_1..i)"""
-    *_, last = model.values()
-    likelihood, x = last["fn"], last["value"]
-    if list(model)[:-1] == ["z_t", "z"]:
-        if isinstance(likelihood, Tokens):
-            return exactly(likelihood.sentence_log_prob(x, i, caches))
-        if (each := by_sentence(likelihood, x)) is not None:
-            return _score(each, x)[..., i]
-    raise InputError('SMC cannot score this model a sentence at a time. Use the estimator "is".')
+    (name,) = scored_as_the_likelihood(
+        {k: site for k, site in model.items() if k not in ("z_t", "z")}
+    )
+    likelihood, x = model[name]["fn"], model[name]["value"]
+    if isinstance(likelihood, PlannedLikelihood):
+        return as_float64(likelihood.sentence_log_prob(x, i, caches))
+    each: Any = by_sentence(likelihood, x)
+    return _score(each, x)[..., i]
 
 
 def _systematic(log_weights: Tensor) -> Tensor:

@@ -1,21 +1,37 @@
-"""The ELBO's terms, read off a model's trace and its guide's."""
+"""Each document's log-densities and ELBO terms, read off a model's sites and its guide's."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
-from pyro.distributions.util import scale_and_mask, sum_rightmost
-from pyro.poutine import Trace
+from pyro import poutine
+from pyro.distributions.util import scale_and_mask
+from pyro.infer.enum import get_importance_trace
 from torch import Tensor
-from torch.distributions import Normal, kl_divergence
 
-from ppl_models.distributions.normal_form import as_normal
+from ppl_models.distributions.forms import closed_form_kl
 from ppl_models.errors import InputError
-from ppl_models.infer.traces import Site, Sites, latents_of, sample_sites
+from ppl_models.infer.enumeration import depends_on_enumeration, is_enumerated, summed_out
+from ppl_models.infer.traces import (
+    MOST_PLATES,
+    Program,
+    Sites,
+    documents_plate,
+    enumerating,
+    in_particles,
+    latents_of,
+    per_document,
+    run_sites,
+    sample_sites,
+)
+
+TEXT = "tokens"  # if a model has this observed site, its likelihood is that of this site alone
 
 
 class Terms(NamedTuple):
     """Each of shape [..., documents], in nats, with no beta or free bits."""
 
-    reconstruction: Tensor
+    reconstruction: Tensor  # of all observed sites
     kl: dict[str, Tensor]  # by site
 
     @property
@@ -23,49 +39,141 @@ class Terms(NamedTuple):
         return self.reconstruction - sum(self.kl.values())
 
 
-def elbo_terms(model_trace: Trace, guide_trace: Trace) -> Terms:
-    """Eq. 12 where it is known to hold, and log q - log p at the sampled values elsewhere.
+class Draw(NamedTuple):
+    """A guide's sites, and the model's at those values with its enumerated sites enumerated."""
 
-    The traces are from Pyro's `get_importance_trace`, which has scored their sites.
-    """
-    model, guide = sample_sites(model_trace), sample_sites(guide_trace)
-    latent = latents_of(model)
-    closed = closed_forms(latent, guide)
-    kl = {
-        name: _closed_kl(*closed[name], guide[name])
-        if name in closed
-        else _log_q(name, guide) - site["log_prob"]
-        for name, site in latent.items()
-    }
-    for name, site in guide.items():  # an autoguide draws "z_unconstrained", and makes z of it
-        if name not in kl:
+    model: Sites
+    guide: Sites
+
+    @classmethod
+    def scored(cls, model: Program, guide: Program, *args: Any, **kwargs: Any) -> "Draw":
+        """One run of both. Every site has its `log_prob`."""
+        traces = get_importance_trace("flat", MOST_PLATES, enumerating(model), guide, args, kwargs)
+        return cls(*map(sample_sites, traces))
+
+    @classmethod
+    def of_latents(
+        cls, model: Program, guide: Program, batch: Any, particles: int | None
+    ) -> "Draw":
+        """As `scored`, but without the model's observed sites, so that no decoder runs."""
+        trace = poutine.trace(in_particles(guide, particles)).get_trace(batch)
+        replayed = poutine.replay(enumerating(in_particles(model, particles)), trace)
+        draw = cls(latents_of(run_sites(replayed, batch)), sample_sites(trace))
+        score(draw.model), score(draw.guide)
+        return draw
+
+    @property
+    def plate(self) -> Any:
+        return documents_plate(self.model) or _NO_PLATE
+
+    @property
+    def latents(self) -> Sites:
+        """The model's, apart from those that are summed out."""
+        return {k: site for k, site in latents_of(self.model).items() if not is_enumerated(site)}
+
+    def log_q(self) -> dict[str, Tensor]:
+        return {
+            k: per_document(site["log_prob"], site, self.plate) for k, site in self.guide.items()
+        }
+
+    def kl(self, log_p: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """By site: in closed form where that holds, and log q - log p at the draws elsewhere."""
+        log_q, closed, kl = self.log_q(), closed_form_kls(self.latents, self.guide), {}
+        for name in self.latents:
+            if name not in log_q:
+                raise InputError(f'The guide does not sample the model\'s site "{name}".')
+            if name in closed:
+                site = self.guide[name]
+                scaled = scale_and_mask(closed[name], site["scale"], site["mask"])
+                kl[name] = per_document(scaled, site, self.plate)
+            else:
+                kl[name] = log_q[name] - log_p[name]
+        for name in log_q.keys() - kl.keys():  # an autoguide draws "z_unconstrained" to make z
             owner = name.removesuffix("_unconstrained")
-            kl[owner] = kl.get(owner, 0) + site["log_prob"]
-    observed = [site["log_prob"] for site in model.values() if site["is_observed"]]
-    return Terms(sum(observed[1:], observed[0]), kl)
+            kl[owner] = kl.get(owner, 0) + log_q[name]
+        return kl
+
+    def terms(self) -> Terms:
+        log_p = log_probs(self.model)
+        observed = (log_p[name] for name, site in self.model.items() if site["is_observed"])
+        return Terms(sum(observed, next(observed)), self.kl(log_p))
 
 
-def closed_forms(latent: Sites, guide: Sites) -> dict[str, tuple[Normal, Normal]]:
-    """(q, p) for each of the model's latent sites whose KL is known to have a closed form."""
+_NO_PLATE = SimpleNamespace(name=None, size=1)  # so the whole batch counts as one document
+
+
+def score(sites: Sites) -> Sites:
+    """Give each site its `log_prob`, as Pyro's traces do."""
+    for site in sites.values():
+        site["unscaled_log_prob"] = site["fn"].log_prob(site["value"])
+        site["log_prob"] = scale_and_mask(site["unscaled_log_prob"], site["scale"], site["mask"])
+    return sites
+
+
+def log_probs(sites: Sites, scaled: bool = True) -> dict[str, Tensor]:
+    """Each scored site's log-density, [..., documents], with the enumerated sites summed out.
+
+    A site that depends on an enumerated one is then scored given the sites before it, in this
+    order: the latents, the text, and the other observed sites.
+
+    Args:
+        scaled: Whether to apply `poutine.scale`, which belongs in an objective but not in a score.
+    """
+    plate, found = documents_plate(sites) or _NO_PLATE, {}
+    groups: dict[str | None, list[str]] = {}
+    for name, site in sorted(
+        sites.items(), key=lambda it: it[1]["is_observed"] * (1 + (it[0] != TEXT))
+    ):
+        if is_enumerated(site):
+            continue
+        if depends_on_enumeration(site):
+            # Without a text only the total of the observed sites is needed, which is less work.
+            together = site["is_observed"] and TEXT not in sites and _is_one(site["scale"])
+            groups.setdefault(None if together else name, []).append(name)
+        else:
+            own = (
+                site["log_prob"]
+                if scaled
+                else scale_and_mask(site["unscaled_log_prob"], 1, site["mask"])
+            )
+            found[name] = per_document(own, site, plate)
+    totals = summed_out(sites, [*groups.values()], plate) if groups else []
+    for (*others, last), total in zip(groups.values(), totals, strict=True):
+        found |= dict.fromkeys(others, 0 * total) | {
+            last: total * sites[last]["scale"] if scaled else total
+        }
+    return found
+
+
+def _is_one(scale: Any) -> bool:
+    return isinstance(scale, int | float) and scale == 1
+
+
+def scored_as_the_likelihood(sites: Sites) -> list[str]:
+    """The observed sites that make up log p(x): the text alone if there is one, or else all."""
+    observed = [name for name, site in sites.items() if site["is_observed"]]
+    return [TEXT] if TEXT in observed else observed
+
+
+def log_joint(model: Program, batch: Any, given: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+    """log p(latents) and log p(x | latents), each [documents], for one value of each latent."""
+    sites = run_sites(enumerating(poutine.condition(model, dict(given))), batch)
+    for name in given.keys() & sites.keys():
+        sites[name] |= {"is_observed": False}
+    log_p = log_probs(score(sites), scaled=False)
+    likelihood: Any = sum(log_p[name] for name in scored_as_the_likelihood(sites))
+    return sum((log_p[name] for name in given if name in log_p), 0 * likelihood), likelihood
+
+
+def closed_form_kls(latents: Sites, guide: Sites) -> dict[str, Tensor]:
+    """The KL of each of the model's latent sites for which a closed form is known and valid."""
     # A site's KL averages over that site with its parents in the model held fixed. That is wrong
     # if the guide draws a parent later, from that very site.
-    if list(latent) != list(guide):
+    if list(latents) != list(guide):
         return {}
-    pairs = {}
-    for name, site in guide.items():
-        q = as_normal(site["fn"], site["value"])
-        p = None if q is None else as_normal(latent[name]["fn"], site["value"])
-        if q is not None and p is not None:
-            pairs[name] = (q, p)
-    return pairs
-
-
-def _log_q(name: str, guide: Sites) -> Tensor:
-    if name not in guide:
-        raise InputError(f'The guide does not sample the model\'s site "{name}".')
-    return guide[name]["log_prob"]
-
-
-def _closed_kl(q: Normal, p: Normal, site: Site) -> Tensor:
-    kl = sum_rightmost(kl_divergence(q, p), len(site["fn"].event_shape))
-    return scale_and_mask(kl, site["scale"], site["mask"])
+    found = {
+        name: closed_form_kl(site["fn"], latents[name]["fn"], site["value"])
+        for name, site in guide.items()
+        if not depends_on_enumeration(latents[name])
+    }
+    return {name: kl for name, kl in found.items() if kl is not None}

@@ -1,7 +1,10 @@
 """A model with HT-HVAE's graph whose likelihood and posterior are known exactly."""
 
+import hashlib
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar, NoReturn, Self
 
 import pyro
 import torch
@@ -10,18 +13,24 @@ from pyro.distributions import MultivariateNormal, Normal
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from ppl_models.data.batch import shuffled_groups
-from ppl_models.data.vector_documents import VectorBatch
 from ppl_models.distributions.chain import MarkovChain
-from ppl_models.errors import InputError
-from ppl_models.models.options import EncoderOptions
-from ppl_models.models.priors import StandardPrior
-from ppl_models.nets.encoder import HierarchicalEncoder
-from ppl_models.nets.word_encoders import GivenVectors
+from ppl_models.errors import InputError, counted
+from ppl_models.models.ht_hvae.priors import StandardPrior
+from ppl_models.run.held_out import Split
+from ppl_models.run.job import TrainingJob, TrainingPlan
+from ppl_models.run.protocol import ModelSettings
 from ppl_models.seeding import seeded
-from ppl_models.settings import Settings
+from ppl_models.settings import Settings, with_default
+from ppl_models.text.batch import prefix_mask, to_device
+from ppl_models.text.config import EncoderConfig
+from ppl_models.text.encoders.hierarchical import HierarchicalEncoder
+from ppl_models.train.config import FreeBits, KLTarget, Optimizer, SVIConfig
+from ppl_models.train.loader import shuffled_groups
+from ppl_models.train.optimizer import ParamGroup
+from ppl_models.train.weights import joined
 
 _STEP_SCALE = 0.5
+_AT_ONCE = 256  # documents that are scored together
 _ENCODER = {"encoder": "scratch", "encoder_width": 32, "encoder_layers": 1}
 
 
@@ -32,6 +41,52 @@ class _Options(Settings):
     seed: int
 
 
+class _TrainConfig(FreeBits, KLTarget, SVIConfig):
+    batch_size: int = with_default(Optimizer, "batch_size", 64)
+    new_learning_rate: float | None = Field(
+        None, gt=0, description="if set, in place of learning_rate"
+    )
+
+
+@dataclass(frozen=True, repr=False)
+class VectorBatch:
+    documents: Sequence[Tensor]  # each [sentences, dim]
+    x: Tensor  # [documents, sentences, dim]: 0 at padding
+    sentence_mask: Tensor  # [documents, sentences]: False at padding
+
+    @classmethod
+    def of(cls, documents: Sequence[Tensor], like: Tensor) -> Self:
+        x = torch.nn.utils.rnn.pad_sequence(list(documents), batch_first=True).to(like)
+        mask = prefix_mask([len(document) for document in documents])
+        return cls(documents, x, to_device(mask, x.device))
+
+    def __len__(self) -> int:
+        return len(self.documents)
+
+    def __repr__(self) -> str:
+        return f"<Batch of {counted(len(self), 'document')}, {counted(self.token_count, 'vector')}>"
+
+    @property
+    def device(self) -> torch.device:
+        return self.x.device
+
+    @property
+    def token_count(self) -> int:
+        """Training reports its loss for each of these."""
+        return sum(map(len, self.documents))
+
+
+class GivenVectors(nn.Module):
+    """The word level of an encoder, for documents whose sentences are vectors already."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.width = width
+
+    def forward(self, batch: VectorBatch) -> Tensor:
+        return batch.x[batch.sentence_mask]
+
+
 def _eye(size: int) -> Tensor:
     """Exact answers are in float64, and so on the CPU, since MPS has none."""
     return torch.eye(size, dtype=torch.float64, device="cpu")
@@ -40,14 +95,27 @@ def _eye(size: int) -> Tensor:
 class LinearGaussian(nn.Module):
     """z_t ~ N(0, I); z_i ~ N(A z_{i-1} + B z_t, 0.5^2 I); x_i ~ N(C z_i, noise^2 I).
 
-    Sites: `z_t` [dim], `z` [sentences, dim] and the observed `x`. A document is a tensor of shape
-    [sentences, dim]. The matrices are drawn from `seed`, and never train. They are diagonal, so
-    that the dimensions are independent in the posterior too, unless they are `dense`.
+    Its sites are `z_t` [dim], `z` [sentences, dim] and the observed `x`. A document is a tensor of
+    shape [sentences, dim]. The matrices never train.
+
+    Args:
+        dim: That of every vector.
+        dense: Whether the matrices are rotated. If they are diagonal, the dimensions are
+            independent in the posterior too.
+        noise: The standard deviation of x_i.
+        seed: From which dense matrices are drawn.
+
+    Example:
+        >>> toy = ppl.LinearGaussian()
+        >>> scores = ppl.Run(toy, ppl.guides.Exact(toy)).evaluate(toy.sample(5))
+        >>> abs(scores.log_likelihood - scores.exact) < 1e-3
+        True
     """
 
     kind = "linear-gaussian"
-    has_custom_parts = False
-    last_trained_on = ()
+    settings = ModelSettings(training=_TrainConfig)
+    kl_names: ClassVar = {"z_t": "kl_global", "z": "kl_local"}
+    kl_shares: ClassVar = {"z_t": 0.55, "z": 0.45}
     A: Tensor
     B: Tensor
     C: Tensor
@@ -58,7 +126,7 @@ class LinearGaussian(nn.Module):
     ) -> None:
         super().__init__()
         options = _Options.parse({"dim": dim, "dense": dense, "noise": noise, "seed": seed})
-        self.options, self.trained_on = options.model_dump(), set[int]()
+        self.options = options.model_dump()
         self.global_dim = self.local_dim = dim = options.dim
         self.noise = options.noise
         self.global_prior = StandardPrior(dim)
@@ -132,8 +200,8 @@ class LinearGaussian(nn.Module):
     def device(self) -> torch.device:
         return self.z_0.device
 
-    def encoder_options(self, **options: Any) -> EncoderOptions:
-        parsed = EncoderOptions.parse(_ENCODER | options)
+    def encoder_options(self, **options: Any) -> EncoderConfig:
+        parsed = EncoderConfig.parse(_ENCODER | options)
         if parsed.encoder != "scratch":
             raise InputError(f'This model has no words, so it has no encoder "{parsed.encoder}".')
         return parsed
@@ -173,3 +241,48 @@ class LinearGaussian(nn.Module):
 
     def sentence_count(self, document: Tensor) -> int:
         return len(document)
+
+    @classmethod
+    def options_from(cls, data: Any) -> NoReturn:
+        raise InputError("The linear-Gaussian model reads no files. Use it from Python.")
+
+    def training_plan(self, job: TrainingJob) -> TrainingPlan:
+        """Without `valid` there is no validation, since more documents can always be drawn."""
+        config, training = job.config, self.keep(job.train)
+        held_out = [] if job.valid is None else self.keep(job.valid)[: config.valid_size]
+        description = {
+            **{"documents": len(training), "valid_documents": len(held_out), "skipped": 0},
+            "identity": {"training": _fingerprint(training), "validation": _fingerprint(held_out)},
+        }
+        job.split = Split(training, training, held_out, description)
+        size, tokens = config.batch_size, sum(map(len, training)) / len(training)
+        loader = job.loader()._replace(
+            typical_tokens=size * tokens, token_count=lambda _, b: b.token_count
+        )
+        groups = dict.fromkeys(
+            joined(self, job.guide).parameters(),
+            ParamGroup(config.new_learning_rate or config.learning_rate),
+        )
+        return job.plan([job.stage("guide", loader=loader, param_groups=groups)])
+
+    def scoring_groups(self, kept: Sequence[Tensor]) -> list[list[int]]:
+        """Each has one number of sentences, so that a guide need not know padding."""
+        by_count = defaultdict(list)
+        for at, document in enumerate(kept):
+            by_count[len(document)].append(at)
+        return [
+            own[at : at + _AT_ONCE]
+            for own in by_count.values()
+            for at in range(0, len(own), _AT_ONCE)
+        ]
+
+    def more_scores(
+        self, guide: Any, kept: Sequence[Tensor], table: Any, seed: int
+    ) -> dict[str, Any]:
+        table["exact"] = self.log_likelihood(kept).numpy()
+        return {"exact": float(table.exact.sum())}
+
+
+def _fingerprint(documents: Sequence[Tensor]) -> str:
+    content = b"".join(x.detach().cpu().float().numpy().tobytes() for x in documents)
+    return hashlib.sha256(content).hexdigest()[:16]

@@ -23,11 +23,12 @@ class Standing:
     best_step: int | None = None
     best_is_given: bool = False
     best_is_current: bool = False
+    given_may_win: bool = True  # False if the earlier stages change what is being scored
 
     @property
     def went_wrong(self) -> bool:
         """Whether every trained weight so far is clearly worse than where training began."""
-        given = None if self.given is None else score_of(self.given)
+        given = score_of(self.given) if self.given and self.given_may_win else None
         return self.trained is not None and any(
             score is not None and self.trained > score + share * max(abs(score), 1)
             for score, share in ((self.start, _OVER_THE_START), (given, _OVER_THE_GIVEN))

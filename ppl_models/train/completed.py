@@ -15,6 +15,9 @@ class Work(NamedTuple):
     chosen: bool = False  # the user set the stage's length
 
 
+FINISHED = Work(10**9, 1e9)  # more than any stage asks for
+
+
 @dataclass(frozen=True)
 class Completed:
     """`fit` keeps one on the model, and a run stores it.
@@ -22,10 +25,12 @@ class Completed:
     Attributes:
         stages: The work of each stage, by its name.
         started_from: The size of the data from which weights were started, or 0.
+        all_finished: A stage that has no entry counts as finished, as in a run of format 1.
     """
 
     stages: Mapping[str, Work] = field(default_factory=dict)
     started_from: int = 0
+    all_finished: bool = False
 
     @classmethod
     def of(cls, model: Any) -> "Completed":
@@ -34,10 +39,10 @@ class Completed:
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
         stages = {name: Work(*work) for name, work in stored["stages"].items()}
-        return cls(stages, stored["started_from"])
+        return cls(stages, stored["started_from"], stored.get("all_finished", False))
 
     def __getitem__(self, stage: str) -> Work:
-        return self.stages.get(stage, Work())
+        return self.stages.get(stage, FINISHED if self.all_finished else Work())
 
     def missing(self, stage: str, wanted: int, minutes: float | None, enough: bool = False) -> int:
         """The steps that an earlier stage lacks, where a new model would get `wanted`.
@@ -53,7 +58,7 @@ class Completed:
 
     def is_trial(self, last_stage: str, documents_seen: int) -> bool:
         """Whether the model is new, or has had no more training than it takes to try it out."""
-        if self.stages:
+        if self.stages or self.all_finished:
             return self[last_stage].steps < _TRIAL_STEPS
         return documents_seen <= _TRIAL_DOCUMENTS
 
@@ -62,7 +67,7 @@ class Completed:
         return 2 * self.started_from < documents
 
     def without(self, *stages: str) -> Self:
-        return replace(self, stages={k: v for k, v in self.stages.items() if k not in stages})
+        return replace(self, stages={**self.stages, **{k: Work() for k in stages if self[k].steps}})
 
     def plus(self, work: Mapping[str, Work]) -> Self:
         added = {

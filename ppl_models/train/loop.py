@@ -1,9 +1,11 @@
 """The one training loop: budgets, stages, and when to validate and to save."""
 
 import math
+import signal
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from threading import Event
 from typing import Any
@@ -11,11 +13,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from ppl_models import processes
+from ppl_models.infer.mode import device_of
 from ppl_models.seeding import derive_seed, seeded
 from ppl_models.train.best import BestWeights, Standing, score_of
-from ppl_models.train.completed import Work
-from ppl_models.train.options import Training
-from ppl_models.train.signals import stop_requests
+from ppl_models.train.completed import FINISHED, Work
+from ppl_models.train.config import TrainConfig
 from ppl_models.train.stage import Stage
 from ppl_models.train.weights import prefixed, under, weights_of
 
@@ -52,10 +54,10 @@ class Loop:
         self,
         stages: Sequence[Stage],
         networks: nn.Module,
-        options: Training,
+        config: TrainConfig,
         given_may_win: bool = True,
     ) -> None:
-        self.stages, self.networks, self.options = stages, networks, options
+        self.stages, self.networks, self.config = stages, networks, config
         self.given_may_win = given_may_win
         self.position, self.best = Position(), BestWeights(networks)
         self.history: list[Record] = []
@@ -111,17 +113,17 @@ class Loop:
     @property
     def progress(self) -> float:
         """How far the current stage has come, from 0 to 1."""
-        at, options = self.position, self.options
+        at, config = self.position, self.config
         if not self._in_last_stage:
             return self._earlier_progress(self.stage, at.steps, at.seconds - at.stage_began)
-        if options.minutes is not None:
-            done, total = at.seconds - at.stage_began, 60 * options.minutes - at.stage_began
+        if config.minutes is not None:
+            done, total = at.seconds - at.stage_began, 60 * config.minutes - at.stage_began
             if not at.steps:  # however late it begins, it takes a step
                 return 0.0
-        elif options.steps is not None:
-            done, total = at.steps, options.steps
+        elif config.steps is not None:
+            done, total = at.steps, config.steps
         else:
-            done, total = at.steps, math.ceil((options.epochs or 1) * self.stage.steps_per_epoch)
+            done, total = at.steps, math.ceil((config.epochs or 1) * self.stage.steps_per_epoch)
         return 1.0 if done >= total else done / total
 
     def state_dict(self) -> dict[str, Tensor]:
@@ -141,7 +143,9 @@ class Loop:
         self.stage.load_state_dict(under("stage", state))
         # A larger budget makes the earlier stages longer too.
         for number, stage in enumerate(self.stages[: position.stage]):
-            if self._earlier_progress(stage, *position.others[stage.name]) < _NEARLY_DONE:
+            # A run of format 1 has no record of them, and counts as having finished them.
+            done = position.others.setdefault(stage.name, FINISHED[:2])
+            if self._earlier_progress(stage, *done) < _NEARLY_DONE:
                 self._enter(number)
                 for later in self.stages[number + 1 : -1]:  # they build on this one
                     position.others.pop(later.name, None)
@@ -154,7 +158,7 @@ class Loop:
     def _earlier_progress(self, stage: Stage, steps: int, seconds: float) -> float:
         if steps >= (stage.steps or 0):
             return 1.0
-        share = self.options.minutes_for_each(len(self.stages) - 1)
+        share = self.config.minutes_for_each(len(self.stages) - 1)
         return min(1.0, max(steps / (stage.steps or 1), seconds / 60 / (share or math.inf)))
 
     def _enter(self, number: int) -> None:
@@ -187,7 +191,7 @@ class Loop:
             own = (time.monotonic() - began, stop.is_set() or self._failure is not None)
             clocks, stops = zip(*processes.gathered(own), strict=True)
             at.seconds, stopping = clocks[0], any(stops)
-            every = self.options.save_every if self._in_last_stage else None
+            every = self.config.save_every if self._in_last_stage else None
             due = at.steps % every == 0 if every else at.seconds - saved >= _SAVE_SECONDS
             if due and self.progress < 1 and not stopping:
                 save()
@@ -235,15 +239,15 @@ class Loop:
         return True
 
     def _seeded(self, key: int | str) -> AbstractContextManager[None]:
-        device = next(self.networks.parameters()).device
-        return seeded(derive_seed(self.options.seed, self.position.stage, key), device)
+        device = device_of(self.networks)
+        return seeded(derive_seed(self.config.seed, self.position.stage, key), device)
 
     def _validation_is_due(self) -> bool:
         steps, usual = self.position.steps, min(max(self.stage.steps_per_epoch, 20), 100)
         if not self._in_last_stage:
             return steps % usual == 0
-        if self.options.valid_every:
-            return steps % self.options.valid_every == 0
+        if self.config.valid_every:
+            return steps % self.config.valid_every == 0
         recent = (r for r in self.history[-usual:] if r["stage"] == self.stage.name)
         since = steps - max((r["step"] for r in recent if r["split"] == "valid"), default=0)
         expected = steps / self.progress if self.progress else math.inf  # in the whole budget
@@ -252,12 +256,13 @@ class Loop:
     def _validate_the_given(self) -> None:
         """As the last stage will, before the earlier ones change the weights."""
         has_earlier = any(stage.steps for stage in self.stages[:-1])
-        if self.history or not has_earlier or (self.options.steps == 0 and not self.given_may_win):
+        if self.history or not has_earlier or (self.config.steps == 0 and not self.given_may_win):
             return
         processes.copy_from_first(weights_of(self.networks).values())
         if (metrics := self.stages[-1].validate()) is not None:
             is_best = self.given_may_win and self.best.offer(score_of(metrics), 0, is_given=True)
             self.best.standing.given = metrics | {"best": is_best}
+            self.best.standing.given_may_win = self.given_may_win
 
     def _validate(self) -> None:
         if (metrics := self.stage.validate()) is None:
@@ -277,3 +282,27 @@ class Loop:
                 callback(dict(self.history[-1]))
             except BaseException as error:
                 self._failure = self._failure or error
+
+
+@contextmanager
+def stop_requests() -> Iterator[threading.Event]:
+    """The event is set by the first signal. A second Ctrl-C acts as it would have without this.
+
+    A second SIGTERM does not: a scheduler sends one to each process, and a launcher another.
+    """
+    requested = threading.Event()
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    handled = (signal.SIGINT, signal.SIGTERM) if on_main_thread else ()
+    before = {number: signal.getsignal(number) for number in handled}
+
+    def request(*_: object) -> None:
+        requested.set()
+        signal.signal(signal.SIGINT, before[signal.SIGINT] or signal.SIG_DFL)
+
+    for number in handled:
+        signal.signal(number, request)
+    try:
+        yield requested
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler or signal.SIG_DFL)

@@ -4,6 +4,7 @@ Each save goes to a new subfolder. Replacing the index, which names it, is the o
 """
 
 import json
+import os
 import re
 import shutil
 import uuid
@@ -49,6 +50,8 @@ def claim(folder: Path, *, replace: bool, inputs: Iterable[PathLike] = ()) -> It
 
     Neither may it hold, as a part of that run, any of the `inputs` of the work.
     """
+    if folder.is_symlink() and Path(os.path.realpath(folder)).is_symlink():
+        raise InputError(f"{folder} is a link that leads back to itself. Choose another --out.")
     # A folder of documents may well hold the run's folder, whose files are not among them.
     inputs = [each for each in inputs if not folder.resolve().is_relative_to(Path(each).resolve())]
     for part in files_of_run(folder):

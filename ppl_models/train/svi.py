@@ -1,133 +1,154 @@
-"""The stage that trains a model and its guide with Pyro's SVI."""
+"""The stage that trains a model and its guide by stochastic variational inference."""
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
 from typing import Any, NamedTuple
 
 import pyro
 import torch
-from pyro.infer import SVI
+from pyro.infer import TraceTailAdaptive_ELBO
 from pyro.infer.util import torch_item
 from torch import Tensor, nn
 
 from ppl_models import processes
+from ppl_models.data.vectors import Rows
 from ppl_models.hardware import pick_precision
-from ppl_models.infer.elbo import ELBO
-from ppl_models.infer.mode import in_mode
-from ppl_models.nets.precision import allow_precision
+from ppl_models.infer.mode import (
+    computing_in,
+    device_of,
+    in_mode,
+    note_trained_on,
+    without_registering,
+)
+from ppl_models.infer.objectives import ELBO, Bound
+from ppl_models.infer.traces import no_guide
 from ppl_models.seeding import derive_seed, seeded
-from ppl_models.train.feed import Feed
+from ppl_models.train.config import TrainConfig
 from ppl_models.train.kl_weights import KLWeights
-from ppl_models.train.objective import Objective
-from ppl_models.train.optimiser import FusedAdamW, Pace, rate_factor
-from ppl_models.train.options import Training
-from ppl_models.train.weights import prefixed, under
+from ppl_models.train.loader import Loader
+from ppl_models.train.optimizer import FusedAdamW, ParamGroup, learning_rate_factor, refuse_strays
+from ppl_models.train.weights import joined, prefixed, under
 
 # Over all its documents. With fewer, the luck of the draw would choose the best weights.
 _VALIDATION_DRAWS = 16
 
 
-class Part(NamedTuple):
+class MicroBatch(NamedTuple):
     """What one pass takes of a step's documents. `number` is None if that is all of them."""
 
+    documents: Any
     batch: Any
     number: int | None
 
 
+@dataclass(eq=False)
 class SVIStage:
-    """elbo: any Pyro ELBO that has `differentiable_loss`.
+    """Each step differentiates a Pyro ELBO on one group of documents, and takes a step of AdamW.
 
-    kl_names: the metric's name for each site's KL.
-    kl_weights: what sets the ELBO's beta, or None to leave it alone.
-    paces: that of each parameter that trains.
-    within: a context in which the model is called.
-    on_begin: what `begin` does.
+    Attributes:
+        elbo: Any Pyro ELBO that has `differentiable_loss`.
+        param_groups: The learning rate and weight decay of each parameter that trains.
+        kl_names: The metric's name for each site's KL.
+        kl_weights: What sets the ELBO's beta, or None to leave it alone.
+        steps: Its length, unless it is the last stage.
+        within: A context in which the model is called.
+        on_begin: Is given the step at which the stage begins, or resumes.
     """
 
-    def __init__(
-        self,
-        name: str,
-        model: Any,
-        guide: nn.Module | None,
-        elbo: Any,
-        feed: Feed,
-        kl_names: dict[str, str],
-        kl_weights: KLWeights | None,
-        paces: Mapping[nn.Parameter, Pace],
-        options: Training,
-        steps: int | None = None,
-        within: Callable[[], AbstractContextManager[object]] = nullcontext,
-        on_begin: Callable[[int], None] = lambda _: None,
-    ) -> None:
-        self.name, self.steps, self.within, self.on_begin = name, steps, within, on_begin
-        self.model, self.feed, self.options = model, feed, options
-        self.kl_names, self.kl_weights = kl_names, kl_weights
-        self.precision = pick_precision(options.precision, model.device)
-        self.objective = Objective(model, guide, elbo)
-        self.optimiser = FusedAdamW(_by_pace(self.objective, paces))
-        self.svi = SVI(model, guide, self.optimiser, self._loss, self._loss)
-        self._totals: dict[str, float] = {}  # of the last step
-        self._betas: dict[str, float] = {}
-        self._checked = False
+    name: str
+    model: Any
+    guide: Any
+    elbo: Any
+    loader: Loader
+    param_groups: Mapping[nn.Parameter, ParamGroup]
+    config: TrainConfig
+    kl_names: Mapping[str, str] = field(default_factory=dict)
+    kl_weights: KLWeights | None = None
+    steps: int | None = None
+    within: Callable[[], AbstractContextManager[object]] = nullcontext
+    on_begin: Callable[[int], None] | None = None
+
+    def __post_init__(self) -> None:
+        self.networks = joined(self.model, self.guide)
+        self.device = device_of(self.networks)
+        self.precision = pick_precision(self.config.precision, self.device)
+        self.optimizer = FusedAdamW(self.networks, self.param_groups)
+        self._is_checked = False  # shapes, sites and stray parameters need checking once
 
     @cached_property
     def steps_per_epoch(self) -> int:
-        return len(self.feed.epoch(0))
+        return len(self.loader.epoch(0))
 
     def begin(self, step: int) -> None:
-        self.on_begin(step)
+        if self.on_begin is not None:
+            self.on_begin(step)
 
-    def batches(self, start: int) -> Iterator[list[Part]]:
-        groups = self.feed.from_step(start, self.steps_per_epoch, self.options.seed)
-        return map(self._own_parts, groups)
+    def batches(self, start: int) -> Iterator[list[MicroBatch]]:
+        groups = self.loader.from_step(start, self.steps_per_epoch, self.config.seed)
+        return map(self._own_micro_batches, groups)
 
     def schedule(self, step: int, progress: float) -> None:
-        self.optimiser.scale_rates(rate_factor(progress))
-        if isinstance(elbo := self.objective.elbo, ELBO):
-            elbo.step = step
-            if self.kl_weights is not None:
-                betas = self.kl_weights.betas(progress)
+        self.optimizer.scale_learning_rates(learning_rate_factor(progress))
+        if isinstance(self.elbo, ELBO):
+            self.elbo.step = step
+            if self.kl_weights is not None and (betas := self.kl_weights.betas(progress)):
                 # One number where it can be, since that also covers a guide's auxiliary sites.
                 alike = set(betas.values())
-                elbo.beta = alike.pop() if len(alike) == 1 else betas
+                self.elbo.beta = alike.pop() if len(alike) == 1 else betas
 
-    def step(self, batch: list[Part]) -> dict[str, float]:
+    def step(self, batch: list[MicroBatch]) -> dict[str, float]:
         with (
             pyro.get_param_store().scope(),  # the user's store is neither read nor changed
-            pyro.validation_enabled(not self._checked),  # shapes and sites need checking once
-            allow_precision(self.precision),
-            in_mode(self.objective, training=True),
+            without_registering(self.model, self.guide),
+            pyro.validation_enabled(not self._is_checked),
+            computing_in(self.precision, self.networks),
+            in_mode(self.networks, training=True),
             self.within(),
         ):
-            self.model.train(not self.options.freeze_model)
-            self.svi.step(batch)
-        self._checked = True
-        metrics = _averages(self._totals)
+            self.model.train(not getattr(self.config, "freeze_model", False))
+            try:
+                totals = _added(self._sums(batch))
+                self._require_finite(totals)
+                if not self._is_checked:
+                    stored = (each for _, each in pyro.get_param_store().named_parameters())
+                    refuse_strays(stored, self.networks.parameters())
+            except BaseException:
+                self.networks.zero_grad()
+                raise
+            processes.sum_gradients([*self.optimizer.named.values()])
+            self.optimizer.step()
+        self._is_checked = True
+        note_trained_on(self.model, (each for part in batch for each in _texts(part.documents)))
+        metrics = _averages(totals)
         if self.kl_weights is not None:
-            self.kl_weights.observe({site: metrics[name] for site, name in self.kl_names.items()})
-        for site, name in self.kl_names.items() if self._betas else ():
-            metrics[name.replace("kl_", "beta_")] = self._betas[site]
-        return metrics
+            self.kl_weights.observe(
+                {site: metrics.get(name, 0.0) for site, name in self.kl_names.items()}
+            )
+        # From the first process, since another may have had no part of a small batch.
+        betas = processes.gathered(getattr(self.elbo, "betas", {}))[0]
+        names = {site: name.replace("kl_", "beta_", 1) for site, name in self.kl_names.items()}
+        return metrics | {name: betas[site] for site, name in names.items() if site in betas}
 
     @torch.no_grad()
     def validate(self) -> dict[str, float] | None:
-        if not self.feed.valid:
+        if not self.loader.valid:
             return None
         with (
-            seeded(self.options.seed, self.model.device),  # the same noise, so that steps compare
+            seeded(self.config.seed, self.device),  # the same noise, so that steps compare
             pyro.get_param_store().scope(),
             pyro.validation_enabled(False),  # weights that have diverged get a score, not an error
-            allow_precision(self.precision),
-            in_mode(self.objective, training=False),
+            computing_in(self.precision, self.networks),
+            in_mode(self.networks, training=False),
             self.within(),
         ):
-            groups = [self._own_parts(group) for group in self.feed.valid]
-            documents = sum(map(self.feed.size, self.feed.valid))
-            draws = 1 if self.objective.guide is None else math.ceil(_VALIDATION_DRAWS / documents)
+            groups = [self._own_micro_batches(group) for group in self.loader.valid]
+            documents = sum(map(len, self.loader.valid))
+            draws = 1 if self.guide is None else math.ceil(_VALIDATION_DRAWS / documents)
             sums = [each for parts in groups * draws for each in self._sums(parts)]
         metrics = _averages(_added(sums))
         metrics |= {size: metrics[size] // draws for size in ("documents", "tokens")}
@@ -135,77 +156,76 @@ class SVIStage:
 
     def state_dict(self) -> dict[str, Tensor]:
         betas = {} if self.kl_weights is None else self.kl_weights.state_dict()
-        return self.optimiser.state_dict() | prefixed("kl_weights", betas)
+        return self.optimizer.state_dict() | prefixed("kl_weights", betas)
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        self.optimiser.load_state_dict(state)
+        self.optimizer.load_state_dict(state)
         if self.kl_weights is not None:
             self.kl_weights.load_state_dict(under("kl_weights", state))
 
     def _score(self, metrics: Mapping[str, float]) -> float:
         """The objective, but with the beta that training ends at, so that all steps compare."""
-        if not isinstance(elbo := self.objective.elbo, ELBO):
+        if not isinstance(self.elbo, ELBO):
             return metrics["objective"]
-        kl = {site: metrics[name] for site, name in self.kl_names.items()}
-        if self.kl_weights is None:
-            cost = sum(elbo.peak(site) * kl[site] for site in kl)
+        kl = {site: metrics.get(name, 0.0) for site, name in self.kl_names.items()}
+        if (weights := self.kl_weights or self.elbo.controller(self.model, kl)) is None:
+            cost = sum(self.elbo.peak(site) * kl[site] for site in kl)
         else:
-            cost = self.kl_weights.cost(sum(kl.values()))
+            cost = weights.cost(sum(kl.values()))
         return (
             metrics["loss"] + (cost - sum(kl.values())) * metrics["documents"] / metrics["tokens"]
         )
 
-    def _own_parts(self, group: Any) -> list[Part]:
-        size, shares = self.feed.size(group), processes.count()
-        most = self.options.micro_batch_size or size
-        parts = min(size, shares * math.ceil(size / (shares * most)))
-        if parts == 1 and shares == 1:
-            return [Part(self.model.collate(group), None)]
-        return [
-            Part(self.model.collate(self.feed.cut(group, slice(number, None, parts))), number)
-            for number in range(parts)[processes.own_share()]
-        ]
+    def _own_micro_batches(self, group: Any) -> list[MicroBatch]:
+        size, shares = len(group), processes.count()
+        most = getattr(self.config, "micro_batch_size", None) or size
+        count = min(size, shares * math.ceil(size / (shares * most)))
+        if count == 1 and shares == 1:
+            return [MicroBatch(group, self.loader.collate(group), None)]
+        parts = {number: group[number::count] for number in range(count)[processes.own_share()]}
+        return [MicroBatch(part, self.loader.collate(part), n) for n, part in parts.items()]
 
-    def _sums(self, parts: list[Part]) -> list[dict[str, Any]]:
-        """Each part's terms. Where gradients are on, the part's is added to the weights'."""
-        found, elbo = [], self.objective.elbo
+    def _sums(self, parts: list[MicroBatch]) -> list[dict[str, Any]]:
+        """Each micro-batch's terms. If gradients are on, its gradient is added to the weights'."""
+        found, elbo, guide = [], self.elbo, no_guide if self.guide is None else self.guide
         step = getattr(elbo, "step", 0)
-        # A part's noise depends on its number, and not on the process that has it.
+        # A micro-batch's noise depends on its number, and not on the process that has it.
         whole = [part.number for part in parts] == [None]
         seed = 0 if whole else int(torch.randint(2**62, ()))
-        for batch, number in parts:
+        for documents, batch, number in parts:
             if isinstance(elbo, ELBO):
                 elbo.step = step
-            with seeded(None if number is None else derive_seed(seed, number), self.model.device):
-                loss, value, terms = self.objective(batch)
+            with seeded(None if number is None else derive_seed(seed, number), self.device):
+                loss = torch.as_tensor(elbo.differentiable_loss(self.model, guide, batch))
+                if not isinstance(true := elbo, Bound):  # Pyro's own keep no terms
+                    (true := ELBO()).loss(self.model, guide, batch)
             if torch.is_grad_enabled():
                 # Over a constant, not this batch's count, which would make short documents weigh
-                # more. So the parts' gradients add up to the whole batch's.
-                (loss / self.feed.typical_tokens).backward()
+                # more. So the micro-batches' gradients add up to the whole batch's.
+                (loss / self.loader.typical_tokens).backward()
+            terms: Any = true.terms
+            # The tail-adaptive objective has a gradient, but no value.
+            value = -terms.elbo if isinstance(elbo, TraceTailAdaptive_ELBO) else loss.detach()
             kl = {self.kl_names.get(site, f"kl_{site}"): each for site, each in terms.kl.items()}
             named = {**kl, "reconstruction": terms.reconstruction, "objective": value}
-            sizes = {"documents": len(batch), "tokens": batch.token_count}
+            sizes = {
+                "documents": len(documents),
+                "tokens": self.loader.token_count(documents, batch),
+            }
             found.append({name: each.sum() for name, each in named.items()} | sizes)
         return found
 
-    def _described(self, term: str) -> str:
-        sites = {name: f'KL of the site "{site}"' for site, name in self.kl_names.items()}
-        return (sites | {"reconstruction": "likelihood of the observed site"}).get(term, term)
+    def _require_finite(self, totals: Mapping[str, float]) -> None:
+        words = {name: f'KL of the site "{site}"' for site, name in self.kl_names.items()}
+        words |= {"reconstruction": "likelihood of the observed site"}
+        for name, total in totals.items():
+            if not math.isfinite(total):
+                raise FloatingPointError(f"The {words.get(name, name)} is {total}")
 
-    def _loss(self, model: Any, guide: Any, parts: list[Part]) -> float:
-        """SVI's `loss_and_grads`, for the batch that all processes' parts make up."""
-        try:
-            self._totals = _added(self._sums(parts))
-            for name, total in self._totals.items():
-                if not math.isfinite(total):
-                    raise FloatingPointError(f"The {self._described(name)} is {total}")
-        except BaseException:
-            self.objective.zero_grad()
-            raise
-        processes.sum_gradients([*self.optimiser.named.values()])
-        # From the first process, since another may have had no part of a small batch.
-        self._betas = processes.gathered(getattr(self.objective.elbo, "betas", {}))[0]
-        return self._totals["objective"]
+
+def _texts(documents: Any) -> Any:
+    """A batch of vectors holds no texts, so it need not be taken apart."""
+    return () if isinstance(documents, Rows) else documents
 
 
 def _added(sums: Sequence[Mapping[str, Any]]) -> dict[str, float]:
@@ -221,20 +241,10 @@ def _averages(totals: Mapping[str, Any]) -> dict[str, float]:
     """`loss`, the true negative ELBO, and `objective` are in nats a token; terms a document."""
     sizes = {name: totals[name] for name in ("documents", "tokens")}
     kl = {name: total for name, total in totals.items() if name.startswith("kl_")}
-    terms = {**kl, "reconstruction": totals["reconstruction"]}
+    terms, tokens = {**kl, "reconstruction": totals["reconstruction"]}, max(sizes["tokens"], 1)
     return {
-        "loss": (sum(kl.values()) - totals["reconstruction"]) / sizes["tokens"],
-        "objective": totals["objective"] / sizes["tokens"],
+        "loss": (sum(kl.values()) - totals["reconstruction"]) / tokens,
+        "objective": totals["objective"] / tokens,
         **{name: total / sizes["documents"] for name, total in terms.items()},
         **sizes,
     }
-
-
-def _by_pace(
-    networks: nn.Module, paces: Mapping[nn.Parameter, Pace]
-) -> list[tuple[dict[str, nn.Parameter], Pace]]:
-    groups: dict[Pace, dict[str, nn.Parameter]] = defaultdict(dict)
-    for name, parameter in networks.named_parameters():
-        if parameter.requires_grad and parameter in paces:
-            groups[paces[parameter]][name] = parameter
-    return [(named, pace) for pace, named in groups.items()]

@@ -1,6 +1,7 @@
 """A module's weights as flat tensors, each tied weight once, as safetensors wants them."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -67,3 +68,18 @@ def under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {
         name[len(start) :]: tensor for name, tensor in tensors.items() if name.startswith(start)
     }
+
+
+def joined(model: Any, guide: Any) -> nn.Module:
+    """One module over both. Its weights' names, model.* and guide.*, are those in a run's file."""
+    if guide is not None and not isinstance(guide, nn.Module):
+        raise InputError(
+            f"To be trained by fit or saved, a guide is an nn.Module built as Guide(model). "
+            f"This is a {type(guide).__name__}."
+        )
+    if guide is not None and set(model.parameters()) & set(guide.parameters()):
+        raise InputError(
+            "The guide shares parameters with the model. Have it read what it needs from the "
+            "model in __init__, and not keep the model as an attribute."
+        )
+    return nn.ModuleDict({"model": model} if guide is None else {"model": model, "guide": guide})

@@ -13,6 +13,7 @@ import ppl_models as ppl
 from helpers import blobs, stories
 from ppl_models import analysis
 from ppl_models.guides import Exact, Flow, GMVAEGuide, MeanField
+from ppl_models.models.norbert.batch import MaskedGroup
 
 MODEL = ppl.LinearGaussian()
 DIM, QUIET = MODEL.local_dim, {"progress": False}
@@ -203,7 +204,7 @@ def test_each_of_a_layers_vectors_has_its_own_token(bert, layer):
     model = ppl.NoRBERT(bert) if layer == 1 else ppl.Seq2Seq(texts, layer=layer, lstm_width=8)
 
     def by_token(groups):
-        batches, seen = [model.collate((each, "low", 0)) for each in groups], []
+        batches, seen = [model.collate(MaskedGroup(each, "low", 0)) for each in groups], []
         model.layer_inputs(batches, seen.append)
         tokens, x = torch.cat([*map(model.layer_tokens, batches)]), torch.cat([e.x for e in seen])
         return torch.zeros(int(tokens.max()) + 1, x.shape[1]).index_add(0, tokens, x)

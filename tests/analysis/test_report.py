@@ -43,7 +43,7 @@ def test_the_report_of_a_text_model(folder, command):
     assert "--overwrite" in command(*words, fails=True)
     command(*words, "--overwrite", "--limit", 2)
     assert (folder / "a.html").read_text().count("Not measured") == 2
-    assert "cannot relate" in command("analyze", "lm", "data.csv", "--out", "b.html", fails=True)
+    assert "has no latents" in command("analyze", "lm", "data.csv", "--out", "b.html", fails=True)
 
 
 @pytest.mark.skipif(BROWSER is None, reason="needs Chromium")
@@ -120,4 +120,4 @@ def test_repeated_rows_broken_fields_and_a_guide_with_no_term_for_each_sentence(
         document.fields["who"] = ["half \ud83d", ["half \ud83d"]][at % 2]
     analysis.report(ppl.Run(model, guide), corpus, tmp_path / "a.html", progress=False)
     page = re.sub('src="[^"]*"', "", (tmp_path / "a.html").read_text(encoding="utf-8"))
-    assert "Not measured. This takes a guide" in page and not re.search(r"\bnan\b", page)
+    assert "Not measured. surprise takes" in page and not re.search(r"\bnan\b", page)

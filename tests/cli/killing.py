@@ -7,12 +7,12 @@ import signal
 import torch
 
 from ppl_models.cli.main import main
-from ppl_models.runs import store
+from ppl_models.run import storage
 
 
 def run(words, fatal_file):
     torch.set_num_threads(1)
-    save, count = store._save, itertools.count(1)
+    save, count = storage._save, itertools.count(1)
 
     def save_or_die(tensors, path):
         save(tensors, path)
@@ -20,5 +20,5 @@ def run(words, fatal_file):
             os.truncate(path, path.stat().st_size // 2)
             os.kill(os.getpid(), signal.SIGKILL)
 
-    store._save = save_or_die
+    storage._save = save_or_die
     main(words)

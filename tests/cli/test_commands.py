@@ -9,7 +9,7 @@ import ppl_models as ppl
 from helpers import byte_tokenizer, save_network, stories
 from ppl_models.cli.main import main
 from ppl_models.cli.printing import numbered
-from ppl_models.data.tokenizer import Tokenizer
+from ppl_models.text.tokenizer import Tokenizer
 
 TEXTS = stories(60)
 
@@ -219,7 +219,7 @@ def test_a_guide_from_a_file(command, train):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("train gpt train.jsonl --out x", "invalid choice"),
+        ("train gpt train.jsonl --out x", "There is no model"),
         ("train lm missing.csv --out x", "missing.csv does not exist"),
         ("train lm test.csv --out x --text-field body", "(it has: text, title, stars)"),
         ("train lm test.csv --out x --steps 1 --minutes 1", "only one of"),

@@ -31,7 +31,7 @@ def test_train_evaluate_and_compare(command, capsys):
     assert 1 < scores["against"]["interval"][0] < scores["against"]["difference"]
     assert len(Path("rows.csv").read_text().splitlines()) == 100
     assert main([*words, "--overwrite"]) == 0
-    assert "uses 4 of 4 components" in capsys.readouterr().out
+    assert "components in use   4" in capsys.readouterr().out
     command("train", "gmvae", "x.npy", "--from", "four", "--freeze-model", "--out", "refit")
     assert len(command("compare", "four", "refit", "x.npy", "--limit", 5)["guides"]) == 2
 
@@ -66,7 +66,7 @@ def test_mistakes(command):
     for flags, message in {
         ("--rate", 5): "rate is not a setting",
         ("--decoder", "gpt2"): "decoder is not a setting",
-        ("--max-tokens", 5): "no tokens",
+        ("--max-tokens", 5): "max_tokens is not a setting",
         ("--conditioning", "a"): "pass --condition",
         ("--guide", "flow"): "not a guide for GMVAE",
     }.items():

@@ -1,5 +1,6 @@
 import multiprocessing
 import signal
+from importlib.metadata import entry_points
 
 import numpy as np
 import pytest
@@ -7,8 +8,7 @@ from cli import killing
 
 import ppl_models as ppl
 from helpers import blobs, same_weights, snapshot, stories
-from ppl_models.recipes import MODELS
-from ppl_models.runs.store import joined
+from ppl_models.train.weights import joined
 
 pytestmark = pytest.mark.skipif(not hasattr(signal, "SIGKILL"), reason="needs POSIX")
 
@@ -20,7 +20,7 @@ def test_a_run_of_each_kind_that_is_killed_while_saving_ends_with_the_same_weigh
     context = multiprocessing.get_context("forkserver")
     networks = [f"transformers.models.{name}.modeling_{name}" for name in ("gpt2", "bert")]
     context.set_forkserver_preload(
-        [*(f"ppl_models.recipes.{name}" for name in MODELS.values()), *networks]
+        [*(each.module for each in entry_points(group="ppl_models.models")), *networks]
     )
     (texts := tmp_path / "a.txt").write_text("\n".join(stories(30)))
     np.save(vectors := tmp_path / "a.npy", blobs(200)[0])
@@ -37,7 +37,7 @@ def test_a_run_of_each_kind_that_is_killed_while_saving_ends_with_the_same_weigh
         "norbert": [*filler, "--encoder", bert],
         "seq2seq": [*filler, "--lstm-width", 8],
     }
-    for kind in MODELS:
+    for kind in flags:
         killed, whole = tmp_path / f"{kind} killed", tmp_path / kind
         words = ["train", kind, *flags[kind], "--steps", 5, "--batch-size", 8, "--device", "cpu"]
         saving = [*map(str, [*words, "--save-every", 1, "--out", killed])]

@@ -177,3 +177,12 @@ def test_a_table_holds_no_formula_and_reads_back_as_it_was(command, suffix):
 def test_a_cell_that_begins_like_a_formula_is_a_plain_number(text):
     if (cell := as_cell(text)).lstrip().startswith(("=", "+", "-", "@")):
         assert float(cell) == float(text)
+
+
+def test_a_link_to_itself_is_no_folder_for_a_run(tmp_path, command, decoder):
+    (texts := tmp_path / "a.txt").write_text("A text.")
+    (loop := tmp_path / "loop").symlink_to(loop)
+    assert "back to itself" in command("train", "lm", texts, "--out", loop, fails=True)
+    assert "its input's documents" in command(
+        "prepare", tmp_path, "--out", tmp_path / "b", fails=True
+    )

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from helpers import stories
 from ppl_models import Corpus, InputError
-from ppl_models.data.python_docs import python_docs
+from ppl_models.cli.demo_corpus import python_docs
 
 TEXTS = ['She said "go, now"; we went.', "NA", "007", "null", "Café\tau lait.\nNext line."]
 LINES = "".join(json.dumps({"id": str(i), "text": text}) + "\n" for i, text in enumerate(TEXTS))

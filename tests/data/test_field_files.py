@@ -150,3 +150,38 @@ def test_every_row_of_a_matrix_is_checked_before_training_and_resuming(tmp_path)
     ppl.fit(*pair, x, steps=1, **settings)
     with pytest.raises(ppl.InputError, match="training data was"):
         ppl.fit(*pair, changed, steps=2, resume=True, **settings)
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["{text},pos", '"very good";{text}', "très,{text}", "{text} ||| pos", '{{"text": "{text}"}}'],
+)
+def test_other_rows_in_a_text_file_are_not_read_as_texts(tmp_path, line):
+    content = "\n".join(line.format(text=text) for text in stories(5))
+    with pytest.raises(ppl.InputError, match="looks like"):
+        read(tmp_path, "a.txt", content)
+
+
+def test_a_column_that_is_asked_for_is_found_or_missed_aloud(tmp_path):
+    content = "\n".join(f"very good; {text}" for text in stories(5))
+    assert read(tmp_path, "a.txt", content, no_header=True).texts == stories(5)
+    with pytest.raises(ppl.InputError, match="shows no columns"):
+        read(tmp_path, "b.txt", "\n".join(stories(5)), text_field=2)
+    with pytest.raises(ppl.InputError, match="holds labels"):
+        read(tmp_path, "c.csv", table(",", labels=["pos", "neg"] * 2), text_field=1, no_header=True)
+
+
+def test_cells_that_look_like_code(tmp_path):
+    cells = ["'-ish' is a suffix.", str(np.array(["It rose.", "It's gone."])), "[]", "['a'] and b"]
+    corpus = read(tmp_path, "a.csv", pd.DataFrame({"text": cells}).to_csv())
+    assert corpus.texts == [cells[0], "It rose. It's gone.", cells[3]]
+    assert (corpus[1].breaks, len(corpus.skipped)) == ((8,), 1)
+    assert ppl.Corpus([["Yes.", "No.", "Why?"]]).texts == ["Yes. No. Why?"]
+    with pytest.raises(ppl.InputError, match="list of words"):
+        ppl.Corpus([["we", "left", "."]])
+
+
+def test_a_binary_file_in_a_folder_is_counted_as_skipped(tmp_path):
+    (tmp_path / "a.txt").write_text("A text.")
+    (tmp_path / "program").write_bytes(b"ELF" + bytes(20))
+    assert ppl.Corpus.read(tmp_path).skipped_reasons == {"not text": 1}

@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 
 import ppl_models as ppl
 from helpers import stories
-from ppl_models.data.masking import choose_words
-from ppl_models.data.vocabulary import commonest_words
+from ppl_models.models.norbert.batch import MaskedGroup
+from ppl_models.models.norbert.masking import choose_words
+from ppl_models.models.norbert.seq2seq import commonest_words
 
 TEXT = "The old sailor isn't mending his nets, and she's in Zürich."
 CONTENT = {"old", "sailor", "mending", "nets", "Zürich"}
@@ -38,20 +39,22 @@ def test_policies_that_spare_nothing(policy, rate):
 def test_all_models_hide_the_same_whole_words_in_any_batch(bert):
     corpus = ppl.Corpus(stories(60))
     for model in (ppl.NoRBERT(bert, layer="none"), ppl.Seq2Seq(corpus, layer="none")):
-        low, disrupted = (model.collate((corpus, policy, 3)) for policy in ("low", "disrupted"))
-        for document, targets, holes in zip(corpus, low.targets, low.holes, strict=True):
+        low, disrupted = (
+            model.collate(MaskedGroup(corpus, policy, 3)) for policy in ("low", "disrupted")
+        )
+        for document, targets, holes in zip(corpus, low.targets, low.masked, strict=True):
             words = [document.text[a:b].lower() for a, b in choose_words(document.text, "low", 3)]
             assert model.tokenizer.decode(targets[holes].tolist()).split() == words
-        assert torch.equal(low.inputs == model.tokenizer.mask, low.holes)
-        assert torch.equal(disrupted.holes, low.holes)
-        assert torch.equal(disrupted.inputs[~low.holes], low.targets[~low.holes])
-        assert len({*disrupted.inputs[low.holes].tolist()} & {*model.tokenizer.ordinary}) > 10
+        assert torch.equal(low.inputs == model.tokenizer.mask, low.masked)
+        assert torch.equal(disrupted.masked, low.masked)
+        assert torch.equal(disrupted.inputs[~low.masked], low.targets[~low.masked])
+        assert len({*disrupted.inputs[low.masked].tolist()} & {*model.tokenizer.ordinary}) > 10
 
 
 def test_berts_own_policy(bert):
     model = ppl.NoRBERT(bert, layer="none")
-    batch = model.collate((ppl.Corpus(stories(1500)), "bert", 0))
-    given, true = batch.inputs[batch.holes], batch.targets[batch.holes]
+    batch = model.collate(MaskedGroup(ppl.Corpus(stories(1500)), "bert", 0))
+    given, true = batch.inputs[batch.masked], batch.targets[batch.masked]
     assert len(true) / (batch.attention_mask.sum().item() - 3000) == pytest.approx(0.15, abs=0.01)
     assert (given == model.tokenizer.mask).float().mean().item() == pytest.approx(0.8, abs=0.02)
     assert (given == true).float().mean().item() == pytest.approx(0.1, abs=0.02)

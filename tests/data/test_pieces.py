@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import ppl_models as ppl
 from helpers import stories
-from ppl_models.recipes.held_out import training_and_validation
+from ppl_models.run.held_out import split_for_training
 
 pytestmark = pytest.mark.filterwarnings("ignore:(Skipped|Split)")
 
@@ -103,7 +103,7 @@ def test_prepare_keeps_a_documents_pieces_in_one_part(tmp_path, command, decoder
 @pytest.mark.parametrize("documents", [1, 60])
 def test_held_out_validation_divides_one_document_at_most(model, documents):
     texts = [" ".join(stories(10, n)) for n in range(documents)]
-    _, train, valid = training_and_validation(model, model.keep(texts, split_long=True), None, 9)
+    _, train, valid, _ = split_for_training(model, model.keep(texts, split_long=True), None, 9)
     assert len({*valid.texts}) == min(documents, 9)
     assert len({d.row for d in valid} & {d.row for d in train}) <= 1
 
@@ -119,3 +119,12 @@ def test_odd_texts_train_and_score_or_are_counted(tmp_path, command, decoder):
     assert [*scores["skipped_reasons"]] == ["empty"]
     table = pd.read_csv(out)
     assert table.row.unique().tolist() == [0, 1, 3, 4, 5, 6, 7, 8] and (table.perplexity > 1).all()
+
+
+def test_a_run_knows_a_document_that_it_trained_on_in_other_pieces(decoder):
+    texts, model = [" ".join(stories(4, seed)) for seed in range(2)], ppl.LM(decoder)
+    small = model.keep(texts, max_tokens=15, split_long=True)
+    run = ppl.fit(model, None, small, epochs=1, valid_size=0, progress=False)
+    with pytest.warns(UserWarning, match="trained on"):
+        scores = run.evaluate(texts, progress=False)
+    assert scores.trained_on == scores.documents < len(small)

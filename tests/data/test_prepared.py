@@ -55,8 +55,8 @@ def test_it_holds_what_its_source_does(files, both):
 def test_it_is_indexed_like_a_list(both, some, places):
     read, stored = both
     assert contents(stored[some]) == contents(read[some])
-    assert contents(stored._take(places)) == contents(stored[at] for at in places)
-    assert contents(stored._take(places)) == contents(read[at] for at in places)
+    assert contents(stored.take(places)) == contents(stored[at] for at in places)
+    assert contents(stored.take(places)) == contents(read[at] for at in places)
 
 
 def test_it_can_be_copied_and_pickled(both):

@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 
 import ppl_models as ppl
 from helpers import END, SMALL, batch_of, two_word_tokenizer
-from ppl_models.data.batch import shuffled_groups
-from ppl_models.data.options import Lengths
-from ppl_models.data.tokenizer import Tokenizer
+from ppl_models.data.config import LengthConfig
+from ppl_models.text.tokenizer import Tokenizer
+from ppl_models.train.loader import shuffled_groups
 
 PIECES = ["The cat", " ", ". ", "? ", "\n", "e.g. ", "é", "猫。", "🙂", '."', "$x_1$", END, "..."]
 
@@ -52,15 +52,17 @@ def test_every_model_keeps_the_same_documents_up_to_the_exact_limit(model, decod
 
 
 def test_length_filter_includes_its_ends(model):
-    lengths = Lengths(min_tokens=2, max_tokens=3)
-    kept = model.fitting(["~" * n for n in range(1, 5)], lengths)
+    lengths = LengthConfig(min_tokens=2, max_tokens=3)
+    kept = model.filter_by_length(["~" * n for n in range(1, 5)], lengths)
     assert kept.texts == ["~~", "~~~"]
     assert kept.skipped == [(0, "under 2 tokens"), (3, "over 3 tokens")]
 
 
 def test_a_tokenizer_that_alters_text_says_so():
     with pytest.warns(UserWarning, match="cannot spell 1 document"):
-        Tokenizer(two_word_tokenizer(), 10).fitting(ppl.Corpus(["a b", "a c"]), titles=False)
+        Tokenizer(two_word_tokenizer(), 10).filter_by_length(
+            ppl.Corpus(["a b", "a c"]), titles=False
+        )
 
 
 @given(st.lists(st.integers(1, 99), min_size=1, max_size=300), st.integers(1, 9), st.integers())

@@ -6,7 +6,7 @@ from pyro.distributions import Laplace, MultivariateNormal, Normal
 from scipy import stats
 
 from ppl_models import InputError, MarkovChain, Padded
-from ppl_models.distributions.normal_form import as_normal
+from ppl_models.distributions.forms import as_normal
 
 A, SCALE = 0.8, 0.5
 

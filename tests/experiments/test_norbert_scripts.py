@@ -56,10 +56,11 @@ def test_the_smoke_preset_runs_and_keeps_its_results(
     name, data, bert, decoder, monkeypatch, capsys
 ):
     words = [data, "--preset", "smoke", "--out", data, "--encoder", bert, "--judge", decoder]
+    script, words = (name, words) if name in NOT_THE_PAPERS else ("paper", [name, *words])
     monkeypatch.setattr(sys, "argv", ["", *map(str, words)])
     printed = []
     for _ in range(2):
-        runpy.run_path(str(SCRIPTS / f"{name}.py"), run_name="__main__")
+        runpy.run_path(str(SCRIPTS / f"{script}.py"), run_name="__main__")
         printed.append(capsys.readouterr())
     text, draws = EXPECTED[name]
     assert text in printed[0].out

@@ -23,7 +23,7 @@ import helpers
 import ppl_models as ppl
 from ppl_models.cli.main import main
 from ppl_models.guides import MeanField
-from ppl_models.runs.store import FORMAT
+from ppl_models.run.storage import FORMAT
 
 HERE = Path(__file__).parent.resolve()
 TEXTS = ["A dog finds the map. Her brother paints a boat.", "The cat carries some apples."]

@@ -8,8 +8,8 @@ import pytest
 from formats import stored
 
 import ppl_models as ppl
-from ppl_models.recipes import MODELS
-from ppl_models.runs.store import FORMAT
+from ppl_models.run.registry import installed_names
+from ppl_models.run.storage import FORMAT
 
 EXPECTED = {
     version: json.loads((stored.HERE / f"format-{version}.json").read_text())
@@ -27,7 +27,9 @@ def unpacked(tmp_path_factory):
 
 
 def test_every_kind_of_model_has_a_stored_run():
-    assert MODELS.keys() <= {name for figures in EXPECTED.values() for name in figures}
+    assert {*installed_names("model")} - {"linear-gaussian"} <= {
+        name for figures in EXPECTED.values() for name in figures
+    }
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

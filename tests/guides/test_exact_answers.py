@@ -28,8 +28,15 @@ def least_gap(model, documents, block):
 def test_structured_comes_within_a_tenth_of_a_nat_where_mean_field_cannot():
     model = ppl.LinearGaussian()
     assert 0 < nats_below_exact(model, Structured, 600)[0] < 0.1
-    gap, documents = nats_below_exact(model, MeanField, 150)
-    assert gap > least_gap(model, documents, block=1) > 1
+    assert least_gap(model, model.sample(200, seed=1), block=1) > 1
+
+
+def test_mean_field_reaches_the_best_diagonal_normal():
+    """With one sentence, since its q(z_i) reads no other."""
+    model = ppl.LinearGaussian()
+    gap, documents = nats_below_exact(model, MeanField, 200, sentences=(1, 1))
+    assert gap == pytest.approx(least_gap(model, documents, block=1), abs=0.05)
+    assert nats_below_exact(model, MeanField, 0, sentences=(1, 1))[0] > gap + 1
 
 
 @pytest.mark.parametrize("guide_class", [LowRank, Flow])

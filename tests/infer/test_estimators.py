@@ -44,7 +44,7 @@ def test_converges_to_the_exact_value_from_below(guide, estimator):
         found = ppl.estimate(MODEL, guide, batch, particles=particles, estimator=estimator)
         return EXACT - found.log_likelihood.view(copies, -1).mean(0)
 
-    few, some, many = shortfall(2, 400), shortfall(16, 400), shortfall(50_000, 2)
+    few, some, many = shortfall(2, 400), shortfall(16, 400), shortfall(50_000, 6)
     assert (few > some).all()
     assert (some[1:] > 0).all()  # one sentence is within the noise by then
     assert many.abs().max() < 0.05
@@ -105,7 +105,7 @@ def test_smc_names_a_guide_that_it_cannot_take():
             pyro.sample("z_t", Normal(torch.zeros(2), 1.0).to_event(1))
 
     batch = MODEL.collate(DOCUMENTS)
-    for guide, cause in ((together, "all sentences' z together"), (z_first, "z_t and then z")):
+    for guide, cause in ((together, 'all sentences. "z" together'), (z_first, "z_t and then z")):
         assert ppl.estimate(MODEL, guide, batch).log_likelihood.isfinite().all()
         with pytest.raises(ppl.InputError, match=cause):
             ppl.estimate(MODEL, guide, batch, estimator="smc")

@@ -9,10 +9,9 @@ from scipy import stats
 
 import ppl_models as ppl
 from helpers import batch_of, shake
-from ppl_models.infer.importance import importance_weights
-from ppl_models.infer.moments import guide_moments
+from ppl_models.infer.importance import importance_weights, log_mean
 from ppl_models.infer.smc import smc
-from ppl_models.infer.weights import log_mean
+from ppl_models.infer.traces import guide_moments
 
 X = torch.tensor([0.3, -2.0, 4.0])
 
@@ -32,14 +31,14 @@ def toy_guide(scale):
 
 @pytest.mark.parametrize(("particles", "chunk"), [(1, 1), (7, 3), (4, 100)])
 def test_the_exact_posterior_gives_each_document_its_exact_likelihood(particles, chunk):
-    log_weights, kl = importance_weights(toy_model, toy_guide(0.5**0.5), X, particles, chunk)
+    log_weights, kl, _ = importance_weights(toy_model, toy_guide(0.5**0.5), X, particles, chunk)
     exact = stats.norm(0, 2**0.5).logpdf(X)
     assert log_weights.numpy() == pytest.approx(np.tile(exact, (particles, 1)), abs=1e-5)
     assert kl["z"].numpy() == pytest.approx((X**2 / 8 + math.log(2) / 2 - 0.25).numpy())
 
 
 def test_another_guide_converges_to_it_from_an_elbo_below():
-    log_weights, _ = importance_weights(toy_model, toy_guide(1.0), X, 50_000, 7000)
+    log_weights, *_ = importance_weights(toy_model, toy_guide(1.0), X, 50_000, 7000)
     exact, gap = stats.norm(0, 2**0.5).logpdf(X), 0.5 - math.log(2) / 2  # KL(q, posterior)
     assert log_mean(log_weights).numpy() == pytest.approx(exact, abs=0.01)
     assert log_weights.mean(0).numpy() == pytest.approx(exact - gap, abs=0.015)

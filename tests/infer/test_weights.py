@@ -9,7 +9,7 @@ from scipy import stats
 
 import ppl_models as ppl
 from ppl_models.guides import Exact, MeanField
-from ppl_models.infer.weights import effective_size, log_mean, pareto_k
+from ppl_models.infer.importance import effective_size, log_mean, pareto_k
 
 
 @given(st.lists(st.floats(-20, 20), min_size=1, max_size=30), st.floats(-1e4, 1e4))

@@ -27,8 +27,8 @@ from helpers import (
     two_word_tokenizer,
 )
 from ppl_models.guides import DocumentGuide, EncoderGuide, MeanField
-from ppl_models.infer.floors import FlooredELBO
 from ppl_models.infer.traces import run_sites
+from ppl_models.models.baselines.optimus import FlooredELBO
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*had not ended")
 SIZES = {
@@ -47,8 +47,10 @@ def pair(model_class, decoder, encoder="cnn", **sizes):
 
 
 def likelihood(model, batch, code):
-    plans = model.plans(code.expand(len(batch), -1), batch.sentence_mask.shape[1])
-    return model.likelihood(batch, plans)
+    if isinstance(model, ppl.ARAE):  # it is no Pyro program
+        return model.likelihood(batch, model.plans(code.expand(len(batch), -1)))
+    given = {model.code_site: code.expand(len(batch), -1)}
+    return pyro.poutine.trace(pyro.condition(model, given)).get_trace(batch).nodes["tokens"]["fn"]
 
 
 @pytest.mark.parametrize("model_class", SIZES)
@@ -74,7 +76,7 @@ def test_writing_draws_from_what_is_scored(request, model_class, network):
     batch, code = batch_of(model, ["A dog finds a boat. Yes. The cat too."]), torch.randn(1, 32)
     code = code[:, : model.code_dim]
     wanted = likelihood(model, batch, code).token_log_probs(batch.tokens)[0]
-    plans, cache, sentence, found = model.plans(code, 3), None, 0, []
+    plans, cache, sentence, found = likelihood(model, batch, code).plans, None, 0, []
     for previous, token in itertools.pairwise([0, *batch.tokens[0].tolist()]):
         sentence += previous == model.decoder.marker
         new = torch.tensor([[previous]])
@@ -177,8 +179,8 @@ def test_the_commands_work(tmp_path, command, decoder, encoder, kind):
     assert command("generate", folder, "--opening", "The", *short)["texts"][0].startswith("The")
     assert len(command("interpolate", folder, *short)["texts"]) == 5
     assert len(command("interpolate", folder, "--from", "A.", "--to", "B.", *short)["texts"]) == 5
-    refusal = command("encode", folder, data, "--out", tmp_path / "a.h5", fails=True)
-    assert "latents for each sentence" in refusal
+    found = command("encode", folder, data, "--out", tmp_path / "a.h5", fails=kind == "arae")
+    assert "no posterior" in found if kind == "arae" else found["documents"] > 0
     (data := tmp_path / "b.txt").write_text("A boat finds a dog.")
     if kind == "arae":
         assert "ARAE has no perplexity" in command("evaluate", folder, data, fails=True)
@@ -223,7 +225,7 @@ def test_a_users_guide_trains_hvae(decoder):
     run = ppl.fit(model, guide, stories(20), steps=2, rate=3, valid_size=0)
     assert not same_weights(before, snapshot(guide))
     assert run.evaluate(["A boat."]).kl_local > 0
-    with pytest.raises(ppl.InputError, match="take DocumentGuide"):
+    with pytest.raises(ppl.InputError, match="usual guide is document"):
         MeanField(model)
 
 

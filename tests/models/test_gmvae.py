@@ -8,7 +8,7 @@ from sklearn.metrics import adjusted_rand_score
 
 import ppl_models as ppl
 from helpers import blobs, shake
-from ppl_models.data.rows import Rows
+from ppl_models.data.vectors import Rows
 from ppl_models.guides import GMVAEGuide
 from ppl_models.infer.traces import run_sites
 

@@ -22,7 +22,7 @@ from helpers import (
     token_log_probs,
     two_word_tokenizer,
 )
-from ppl_models.nets.counts import CountDecoder
+from ppl_models.text.decoders.counts import CountDecoder
 
 LIMIT = 5
 PRESETS = ["topics", "paper"]

@@ -47,7 +47,7 @@ def test_the_likelihood_and_posterior_are_a_kalman_filters(model, n):
 @given(MODELS)
 def test_the_exact_guide_gives_every_particle_the_weight_p_of_x(model):
     documents = model.sample(4, sentences=(1, 7))
-    log_weights, _ = importance_weights(model, Exact(model), model.collate(documents), 5, chunk=3)
+    log_weights, *_ = importance_weights(model, Exact(model), model.collate(documents), 5, chunk=3)
     exact = model.log_likelihood(documents).expand(5, -1)
     torch.testing.assert_close(log_weights, exact, atol=2e-3, rtol=0)
 

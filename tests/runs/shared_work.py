@@ -14,7 +14,7 @@ from helpers import SMALL, SMALL_GUIDE, blobs, first_gradient, snapshot, stories
 from ppl_models import processes
 from ppl_models.cli.main import main
 from ppl_models.guides import GMVAEGuide, MeanField
-from ppl_models.runs import encoding
+from ppl_models.run import encode
 
 TEXTS, NEW = stories(41), stories(7, seed=9)
 QUICK = {"progress": False, "device": "cpu", "precision": "float32"}
@@ -55,7 +55,7 @@ def latent_gradients(decoder, halved):
     }
 
 
-@mock.patch.object(encoding, "_BLOCK", 3)
+@mock.patch.object(encode, "_BLOCK", 3)
 @mock.patch.object(processes, "_ROUND", 2)
 def scores(decoder, bert, out):
     run = ppl.Run(*pair(decoder))

@@ -10,7 +10,7 @@ from pyro.distributions import Normal
 import ppl_models as ppl
 from helpers import same_weights, snapshot, stories
 from ppl_models.guides import MeanField
-from ppl_models.runs import store
+from ppl_models.run import storage
 
 TEXTS = stories(40)
 QUICK = {"progress": False, "learning_rate": 3e-3, "device": "cpu"}
@@ -22,7 +22,7 @@ def records(run, split="train", stage="decoder"):
 
 
 def weights(run):
-    return snapshot(store.joined(run.model, run.guide))
+    return snapshot(storage.joined(run.model, run.guide))
 
 
 def at_step(step, action, stage="decoder"):
@@ -185,7 +185,7 @@ def test_a_failed_save_leaves_the_last_checkpoint(make_pair, tmp_path, monkeypat
         path.write_bytes(b"half")
         raise OSError("No space left on device")
 
-    fill = at_step(3, lambda: monkeypatch.setattr(store, "save_file", full_disk))
+    fill = at_step(3, lambda: monkeypatch.setattr(storage, "save_file", full_disk))
     with pytest.raises(OSError, match="No space"):
         ppl.fit(*make_pair(), TEXTS, steps=6, save_every=2, out=tmp_path, callbacks=[fill], **QUICK)
     assert ppl.load(tmp_path).history[-1]["step"] == 2

@@ -9,8 +9,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import ppl_models as ppl
 from helpers import SMALL, SMALL_GUIDE, first_gradient, same_weights, snapshot, stories
 from ppl_models.guides import MeanField
-from ppl_models.nets.causal_lm import CausalLM
-from ppl_models.runs.store import joined
+from ppl_models.text.decoders.causal_lm import CausalLM
+from ppl_models.train.weights import joined
 
 TEXTS = stories(30)
 QUICK = {"progress": False, "device": "cpu", "precision": "float32"}
@@ -25,7 +25,9 @@ def test_the_parts_gradients_add_up_to_the_batchs(make_pair, most):
     def measure(**settings):
         model, guide = make_pair(shaken=True, preset="paper")
         sizes = []
-        model.register_forward_pre_hook(lambda _, given: sizes.append(len(given[0])))
+        model.register_forward_pre_hook(
+            lambda _, given: sizes.extend([len(given[0])] * torch.is_grad_enabled())
+        )
         with pytest.MonkeyPatch.context() as patch:  # with no noise, so that the two compare
             patch.setattr(torch.distributions.Normal, "rsample", lambda self, _=(): self.mean)
             settings |= {"batch_size": 10, "skip_check": True, "kl_warmup": 0}
@@ -33,7 +35,7 @@ def test_the_parts_gradients_add_up_to_the_batchs(make_pair, most):
 
     gradient, record, _ = measure()
     added, added_record, sizes = measure(micro_batch_size=most)
-    assert (max(sizes), sum(sizes)) == (most, 10)
+    assert (max(sizes[1:]), sum(sizes[1:])) == (most, 10)  # the first is fit's look at the model
     close(added, gradient)
     assert added_record == pytest.approx(record, rel=1e-5)
 

@@ -74,9 +74,7 @@ def test_analyze_takes_a_seeded_sample(make_pair, tmp_path, data, command, monke
     ppl.Run(*make_pair()).save(tmp_path / "run")
     seen = []
     monkeypatch.setattr(analyze, "_DOCUMENTS", 8)
-    monkeypatch.setattr(
-        analyze, "report", lambda _, some, *a, **k: seen.append(some._rows.tolist())
-    )
+    monkeypatch.setattr(analyze, "report", lambda _, some, *a, **k: seen.append(some.rows.tolist()))
     for flags in ([], ["--limit", 8], ["--seed", 1]):
         command("analyze", tmp_path / "run", data, "--out", tmp_path / "a.html", *flags)
     assert seen[0] == seen[1] != seen[2]

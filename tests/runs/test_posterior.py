@@ -10,7 +10,7 @@ import torch
 import ppl_models as ppl
 from helpers import stories
 from ppl_models.guides import Exact
-from ppl_models.runs import encoding
+from ppl_models.run import encode
 
 pytestmark = pytest.mark.filterwarnings("ignore:Skipped")
 TEXTS = [*stories(4), "", "Café <b>\0. Two.", *stories(3, seed=1)]
@@ -55,7 +55,7 @@ def test_tables_tie_each_vector_to_its_text_and_columns(make_pair, corpus):
 
 
 def test_encode_writes_the_same_in_blocks(make_pair, corpus, tmp_path, monkeypatch, command):
-    monkeypatch.setattr(encoding, "_BLOCK", 3)
+    monkeypatch.setattr(encode, "_BLOCK", 3)
     monkeypatch.chdir(tmp_path)
     (run := ppl.Run(*make_pair(shaken=True))).save("run")
     words, wanted = ["encode", "run", "data.jsonl", "--out", "z.h5"], run.posterior(corpus)

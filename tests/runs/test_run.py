@@ -152,7 +152,7 @@ def test_mistakes_get_a_message(run, make_pair):
         (lambda: run.decode(torch.zeros(2, 3), torch.zeros(1, 4, 2)), "z is for 1 texts"),
         (lambda: run.generate(0), "1 or more"),
         (lambda: run.generate(1, top_p=2), "top_p cannot be 2"),
-        (lambda: run.generate(1, temprature=1), "Did you mean temperature"),
+        (lambda: ppl.fit(run.model, run.guide, TEXTS, topic_step=1), "Did you mean topic_steps"),
         (lambda: run.generate(1, title="A"), "takes no title"),
         (lambda: run.evaluate([]), "no document"),
         (lambda: run.evaluate(TEXTS, particles=0), "particles cannot be 0"),
@@ -162,7 +162,7 @@ def test_mistakes_get_a_message(run, make_pair):
         (lambda: run.decode(), "Give z_t, z or both"),
         (lambda: MeanField(plain.model), "not a guide for LM"),
         (lambda: titled.evaluate(TEXTS), "conditional on a title"),
-        (lambda: plain.posterior(TEXTS), "lm cannot relate texts to latents"),
+        (lambda: plain.posterior(TEXTS), "lm has no latents"),
     ]:
         with pytest.raises(ppl.InputError, match=message):
             call()

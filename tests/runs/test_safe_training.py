@@ -10,7 +10,7 @@ import torch
 import ppl_models as ppl
 from helpers import blobs, same_weights, snapshot, stories
 from ppl_models.guides import GMVAEGuide
-from ppl_models.runs.store import joined
+from ppl_models.train.weights import joined
 
 TEXTS, OTHERS = stories(90)[:70], stories(90)[70:]
 QUICK = {"progress": False, "device": "cpu"}

@@ -107,7 +107,7 @@ def test_a_title_steers_the_prior_and_the_decoder(train):
     run = train(titled=True)
     assert share_on_topic(run.generate(len(NAMES), title=NAMES, seed=0), NAMES) > 0.85
     # With no help from the title's tokens, by the z_t that the other title's prior draws.
-    z_t = run.model.draw_z_t(20, "sky").detach()
+    z_t = run.model.global_prior(batch_of(run.model, ["The"] * 20, ["sky"] * 20)).sample()
     assert share_on_topic(run.decode(z_t, title="sea", seed=0), ["sky"] * 20) > 0.5
     latents = {"z_t": z_t[:1], "z": torch.zeros(1, 1, 4)}
     sea, farm = (
@@ -154,7 +154,7 @@ def test_mistakes_get_a_message(run, make_pair):
         (lambda: run.interpolate("", HELD_OUT[0]), "no document to use"),
         (lambda: run.rewrite("The cow .", 1), "has 1 sentence"),
         (lambda: run.direction([], HELD_OUT), "no document to use"),
-        (lambda: unguided.generate(like=HELD_OUT), "needs the guide"),
+        (lambda: unguided.generate(like=HELD_OUT), "needs the model.s guide"),
         (lambda: plain.generate(like=HELD_OUT), "lm cannot relate"),
         (lambda: plain.interpolate(), "lm cannot relate"),
     ]:

@@ -12,6 +12,7 @@ import helpers
 import ppl_models as ppl
 from helpers import SMALL, SMALL_GUIDE, same_weights, snapshot, stories
 from ppl_models.guides import Exact, Flow, LowRank, MeanField, Structured
+from ppl_models.run.posterior import responsibilities
 
 EXAMPLE = Path(__file__).parents[2] / "examples/backward.py"
 Backward = runpy.run_path(str(EXAMPLE))["Backward"]
@@ -129,7 +130,18 @@ def test_the_mixture_priors_density_and_clusters_written_out():
     each = (-(((z_t[:, None] - prior.loc) / scale) ** 2) / 2).exp().prod(-1)
     each = each / (2 * torch.pi * scale.prod(-1))
     torch.testing.assert_close(prior(None).log_prob(z_t), each.mean(1).log())
-    torch.testing.assert_close(prior.responsibilities(z_t), each / each.sum(1, keepdim=True))
+
+    def model(_):
+        with pyro.plate("documents", 5):
+            pyro.sample("z_t", prior(None))
+
+    def guide(_):
+        with pyro.plate("documents", 5):
+            pyro.sample("z_t", pyro.distributions.Delta(z_t, event_dim=1))
+
+    torch.testing.assert_close(
+        responsibilities(model, guide, None, 2), each / each.sum(1, keepdim=True)
+    )
 
 
 def test_the_mixture_prior_finds_planted_topics(tmp_path):

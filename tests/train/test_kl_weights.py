@@ -4,13 +4,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ppl_models.train.kl_weights import RateControl
+from ppl_models.infer.schedules import KLController
 
 
 @given(best=st.floats(0.05, 5), lag=st.floats(0.01, 1))
 def test_rate_control_finds_the_beta_that_gives_the_rate(best, lag):
     """Here the KL follows, with a lag, a known function of beta."""
-    control, kl = RateControl({"z": 50}), 0.0
+    control, kl = KLController({"z": 50}), 0.0
     for _ in range(3000):
         kl += lag * (50 * math.sqrt(best / control.betas(0)["z"]) - kl)
         control.observe({"z": kl})
@@ -19,5 +19,5 @@ def test_rate_control_finds_the_beta_that_gives_the_rate(best, lag):
 
 
 def test_weights_that_lost_the_rate_are_not_the_best():
-    control = RateControl({"z_t": 30, "z": 20})
+    control = KLController({"z_t": 30, "z": 20})
     assert [control.cost(kl) for kl in (10, 50, 60)] == [90, 50, 60]

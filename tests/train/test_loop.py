@@ -5,8 +5,9 @@ import pytest
 import torch
 
 from ppl_models.train import loop as loop_module
+from ppl_models.train.best import Standing
+from ppl_models.train.config import TrainConfig
 from ppl_models.train.loop import Loop
-from ppl_models.train.options import Training
 
 
 class Counting:
@@ -57,7 +58,7 @@ def parts(monkeypatch):
 )
 def test_steps_and_epochs_count_the_last_stage_and_minutes_all(parts, budget, first, last):
     stages = [Counting("first", *parts, steps=9), Counting("last", *parts)]
-    loop = Loop(stages, parts[0], Training(**budget))
+    loop = Loop(stages, parts[0], TrainConfig(**budget))
     assert loop.run([], lambda: None)
     taken = [(r["stage"], r["batch"]) for r in loop.history if r["split"] == "train"]
     assert taken == [("first", i) for i in range(first)] + [("last", i) for i in range(last)]
@@ -75,14 +76,20 @@ def test_steps_and_epochs_count_the_last_stage_and_minutes_all(parts, budget, fi
 def test_validations_are_spaced_by_the_budget(parts, budget, wanted):
     stage = Counting("only", *parts)
     stage.steps_per_epoch = 7000
-    (loop := Loop([stage], parts[0], Training(**budget))).run([], lambda: None)
+    (loop := Loop([stage], parts[0], TrainConfig(**budget))).run([], lambda: None)
     assert [r["step"] for r in loop.history if r["split"] == "valid"] == wanted
 
 
 def test_the_best_validated_weights_are_left_in_place(parts):
-    options = Training(steps=9, valid_every=2, save_every=4)
+    options = TrainConfig(steps=9, valid_every=2, save_every=4)
     loop, saved = Loop([Counting("only", *parts, best=6)], parts[0], options), []
     loop.run([], lambda: saved.append((loop.position.steps, loop.best.chosen()["bias"].item())))
     assert [r["step"] for r in loop.history if r["split"] == "valid"] == [0, 2, 4, 6, 8, 9]
     assert saved == [(4, 4), (8, 6), (9, 6)]
     assert parts[0].bias.item() == 6
+
+
+@pytest.mark.parametrize("same_model", [True, False])
+def test_a_score_from_before_a_layer_was_added_is_no_sign_of_divergence(same_model):
+    standing = Standing({"loss": 1.0}, start=4.0, trained=3.0, given_may_win=same_model)
+    assert standing.went_wrong == same_model

@@ -1,0 +1,1 @@
+"""`check_guide`, and the faults that it finds."""

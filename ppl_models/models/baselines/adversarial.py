@@ -1,0 +1,108 @@
+"""ARAE's stage. A step is one round: the autoencoder, the critic, the encoder, the generator."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ppl_models.data.corpus import Corpus
+from ppl_models.hardware import pick_precision
+from ppl_models.infer.mode import computing_in, in_mode, note_trained_on
+from ppl_models.text.batch import Batch
+from ppl_models.train.config import TrainConfig
+from ppl_models.train.loader import Loader
+from ppl_models.train.optimizer import FusedAdamW, ParamGroup, learning_rate_factor
+from ppl_models.train.weights import prefixed, under
+
+_CRITIC_STEPS = 5
+_PENALTY = 10  # WGAN-GP's weight
+_NOISE, _NOISE_DECAY = 0.05, 0.995 ** (1 / 100)  # a step
+_GAN_BETAS = (0.5, 0.9)
+# Shares of the learning rate. The paper scales the encoder's adversarial gradient, for SGD. Adam
+# would undo that.
+_SHARES = {"encoder": 0.1, "critic": 0.2, "generator": 0.2}
+
+
+class AdversarialStage:
+    name = "rounds"
+    steps: int | None = None
+
+    def __init__(self, model: Any, loader: Loader, training: Corpus, config: TrainConfig) -> None:
+        self.model, self.loader, self.training, self.config = model, loader, training, config
+        self.precision = pick_precision(config.precision, model.device)
+        self.steps_per_epoch, self.noise = len(loader.epoch(0)), _NOISE
+        both = nn.ModuleDict({"encoder": model.encoder, "decoder": model.decoder})
+        groups = dict.fromkeys(both.parameters(), ParamGroup(config.learning_rate))
+        self.optimizers = {"autoencoder": FusedAdamW(both, groups)}
+        for name, share in _SHARES.items():
+            part, group = model.get_submodule(name), ParamGroup(share * config.learning_rate, 0.0)
+            self.optimizers[name] = FusedAdamW(
+                part, dict.fromkeys(part.parameters(), group), _GAN_BETAS
+            )
+
+    def begin(self, step: int) -> None:
+        """There is nothing to set up."""
+
+    def batches(self, start: int) -> Iterator[Batch]:
+        groups = self.loader.from_step(start, self.steps_per_epoch, self.config.seed)
+        return map(self.model.collate, groups)
+
+    def schedule(self, step: int, progress: float) -> None:
+        self.noise = _NOISE * _NOISE_DECAY**step
+        for optimizer in self.optimizers.values():
+            optimizer.scale_learning_rates(learning_rate_factor(progress))
+
+    def step(self, batch: Batch) -> dict[str, float]:
+        model, size = self.model, self.config.batch_size
+        with in_mode(model, training=True), computing_in(self.precision, self.model):
+            loss = -model(batch, self.noise).sum()
+            self._descend("autoencoder", loss / self.loader.typical_tokens)
+            with torch.no_grad():
+                others = torch.randint(len(self.training), [_CRITIC_STEPS * size]).tolist()
+                codes = model.encode(model.collate([self.training[at] for at in others]))
+                drawn = model.draw_codes(len(codes))
+            for real, fake in zip(codes.split(size), drawn.split(size), strict=True):
+                distance = model.critic(real).mean() - model.critic(fake).mean()
+                self._descend("critic", _PENALTY * self._penalty(real, fake) - distance)
+            self._descend("encoder", model.critic(model.encode(batch)).mean())
+            self._descend("generator", -model.critic(model.draw_codes(size)).mean())
+        note_trained_on(model, batch.documents)
+        sizes = {"documents": len(batch), "tokens": batch.token_count}
+        return {"loss": loss.item() / batch.token_count, "distance": distance.item(), **sizes}
+
+    @torch.no_grad()
+    def validate(self) -> dict[str, float] | None:
+        """The loss is the reconstruction's, with no noise."""
+        if not (batches := [self.model.collate(group) for group in self.loader.valid]):
+            return None
+        with in_mode(self.model, training=False), computing_in(self.precision, self.model):
+            total = -sum(self.model(batch).sum().item() for batch in batches)
+        tokens = sum(batch.token_count for batch in batches)
+        return {"loss": total / tokens, "documents": sum(map(len, batches)), "tokens": tokens}
+
+    def state_dict(self) -> dict[str, Tensor]:
+        state: dict[str, Tensor] = {}
+        for name, optimizer in self.optimizers.items():
+            state |= prefixed(name, optimizer.state_dict())
+        return state
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        for name, optimizer in self.optimizers.items():
+            optimizer.load_state_dict(under(name, state))
+
+    def _penalty(self, real: Tensor, fake: Tensor) -> Tensor:
+        """(|gradient of the critic| - 1)^2, at random points between real and drawn codes."""
+        between = torch.lerp(real, fake, torch.rand_like(real[:, :1])).requires_grad_()
+        (gradient,) = torch.autograd.grad(
+            self.model.critic(between).sum(), between, create_graph=True
+        )
+        return (gradient.norm(dim=-1) - 1).square().mean()
+
+    def _descend(self, name: str, loss: Tensor) -> None:
+        if not math.isfinite(loss.item()):
+            raise FloatingPointError(f"The loss of the {name} is {loss.item()}")
+        optimizer = self.optimizers[name]
+        loss.backward(inputs=list(optimizer.named.values()))
+        optimizer.step()

@@ -1,0 +1,50 @@
+"""What Optimus and hVAE share: one vector, the code, stands for a whole text."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from ppl_models.run.protocol import ModelSettings
+from ppl_models.text.batch import Batch
+from ppl_models.text.encoders.choice import OWN_ENCODERS, build_encoder
+from ppl_models.text.encoders.hierarchical import Encoder
+from ppl_models.text.encoders.words import PretrainedWords
+from ppl_models.text.model import TextModel
+
+
+class CodeVAE(TextModel):
+    """Where a Run's methods take or move z_t, for these models that is the code."""
+
+    settings: ClassVar[ModelSettings]
+    latent_dims: Mapping[str, int]  # each site's size, in the order of `forward`
+
+    def encoder_options(self, **options: Any) -> Any:
+        return self.settings.guide.parse(options)
+
+    def make_encoder(self, *, look_ahead: bool = False, **options: Any) -> nn.Module:
+        """A new encoder for a guide to own: batch -> [documents, its `width`]."""
+        config = self.encoder_options(**options)
+        if config.encoder not in OWN_ENCODERS:
+            return PretrainedText(config.encoder).to(self.device)
+        size = (config.encoder_width, config.encoder_layers)
+        levels = build_encoder(config.encoder, self.decoder.vocabulary, *size, look_ahead=False)
+        return DocumentFeatures(levels).to(self.device)
+
+
+class DocumentFeatures(nn.Module):
+    """Those of an encoder that has the sentences' too."""
+
+    def __init__(self, levels: Encoder) -> None:
+        super().__init__()
+        self.levels, self.width = levels, levels.width
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self.levels(batch).document
+
+
+class PretrainedText(PretrainedWords):
+    """Optimus's: it reads a document as one text."""
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self.encode([document.text for document in batch.documents], batch.device)

@@ -1,0 +1,86 @@
+"""hVAE (Shen et al., 2019): two stacked latents for a whole text, and two levels of LSTM."""
+
+from typing import ClassVar, Literal
+
+import pyro
+from pyro.distributions import Normal
+from torch import Tensor
+from torch.distributions import Distribution
+
+from ppl_models.data.config import Splitter
+from ppl_models.models.baselines.code_vae import CodeVAE
+from ppl_models.models.baselines.config import HVAEConfig, HVAEEncoderConfig, HVAETrainConfig
+from ppl_models.models.baselines.lstm_decoder import LSTMDecoder
+from ppl_models.models.ht_hvae.priors import StandardPrior
+from ppl_models.run.protocol import ModelSettings
+from ppl_models.text.batch import Batch
+from ppl_models.text.config import DEFAULT_DECODER
+from ppl_models.text.layers import LSTM, GaussianHead
+from ppl_models.text.pretrained import Described, Source
+
+_PLAN_SCALE = 3  # near the embeddings', or the word LSTM is slow to notice a plan
+
+
+class HVAE(CodeVAE):
+    """p(x, z_2, z_1) = p(z_2) p(z_1 | z_2) prod_i p(x_i | plan_i(z_1)), with all weights new.
+
+    Its guide is `DocumentGuide`.
+
+    Args:
+        decoder: It takes only this model's tokenizer and the length of its context.
+        global_dim, local_dim: The dimensions of z_2 and of z_1.
+        plan_dim: The width of a sentence's plan.
+        lstm_width: That of the word LSTM and the embeddings.
+        splitter, dropout: As for `HTHVAE`.
+        preset: There is only "paper".
+
+    Example:
+        >>> ppl.HVAE("distilbert/distilgpt2", local_dim=8).latent_dims
+        {'z_2': 32, 'z_1': 8}
+    """
+
+    kind = "hvae"
+    settings = ModelSettings(
+        HVAEConfig, HVAETrainConfig, guide=HVAEEncoderConfig, default_guide="document"
+    )
+    kl_names: ClassVar = {"z_2": "kl_global", "z_1": "kl_local"}
+    kl_shares: ClassVar = {"z_2": 0.55, "z_1": 0.45}
+    code_site = "z_1"
+
+    def __init__(
+        self,
+        decoder: Source = DEFAULT_DECODER,
+        *,
+        global_dim: int = 32,
+        local_dim: int = 32,
+        plan_dim: int = 128,
+        lstm_width: int = 256,
+        preset: Literal["paper"] = "paper",
+        splitter: Splitter | None = None,
+        dropout: float = 0.0,
+    ) -> None:
+        sizes = HVAEConfig.of_arguments(locals())
+        words = LSTMDecoder(
+            Described(sizes.decoder), sizes.plan_dim, sizes.lstm_width, sizes.dropout, True
+        )
+        super().__init__(words, sizes)
+        self.code_dim = sizes.local_dim
+        self.latent_dims = {"z_2": sizes.global_dim, "z_1": sizes.local_dim}
+        self.prior = StandardPrior(sizes.global_dim)
+        self.head = GaussianHead(sizes.global_dim, sizes.local_dim)
+        self.planner = LSTM(sizes.local_dim, sizes.plan_dim, batch_first=True)
+
+    def forward(self, batch: Batch) -> None:
+        with pyro.plate("documents", len(batch)):
+            z_2 = pyro.sample("z_2", self.prior(batch))
+            z_1 = pyro.sample("z_1", self.p_z_1(z_2))
+            plans = self.plans(z_1, batch.sentence_mask.shape[1])
+            pyro.sample("tokens", self.likelihood(batch, plans), obs=batch.tokens)
+
+    def p_z_1(self, z_2: Tensor) -> Distribution:
+        return Normal(*self.head(z_2)).to_event(1)
+
+    def plans(self, code: Tensor, sentences: int) -> Tensor:
+        """The sentence LSTM reads z_1 once for each sentence."""
+        inputs = code.reshape(-1, 1, self.code_dim).expand(-1, sentences, -1)
+        return _PLAN_SCALE * self.planner(inputs)[0].unflatten(0, code.shape[:-1])

@@ -1,0 +1,70 @@
+"""The word LSTM of hVAE and ARAE. Of a pretrained decoder it takes the tokenizer alone."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ppl_models.infer.mode import MixedPrecision
+from ppl_models.text.checkpoints import context_length
+from ppl_models.text.decoders.base import Given, TokenDecoder, count_before, select
+from ppl_models.text.decoders.cross_entropy import target_log_probs
+from ppl_models.text.indexing import spread
+from ppl_models.text.layers import LSTM
+from ppl_models.text.pretrained import Described
+from ppl_models.text.tokenizer import Tokenizer
+
+
+@dataclass
+class _Cache:
+    state: list[Tensor]  # h and c, [1, rows, width]
+
+    def reorder_cache(self, rows: Tensor) -> None:
+        self.state = [each[:, rows] for each in self.state]
+
+
+class LSTMDecoder(TokenDecoder, MixedPrecision):
+    """It reads the plan beside each token, and starts anew after each marker, if it has any."""
+
+    def __init__(
+        self, described: Described, plan_dim: int, width: int, dropout: float, has_markers: bool
+    ) -> None:
+        tokenizer = Tokenizer(described.tokenizer, context_length(described.config))
+        super().__init__(tokenizer, described.config.get_text_config().vocab_size, has_markers)
+        self.described = described
+        self.embedding = nn.Embedding(self.vocabulary + has_markers, width)  # the output layer too
+        nn.init.normal_(self.embedding.weight, std=width**-0.5)
+        self.bias = nn.Parameter(torch.zeros(self.vocabulary + has_markers))
+        self.lstm = LSTM(width + plan_dim, width, batch_first=True)
+        self.norm = nn.LayerNorm(width)
+        self.dropout = nn.Dropout(dropout)
+
+    def token_log_probs(self, tokens: Tensor, plans: Any, given: Given) -> Tensor:
+        scored = count_before(tokens == self.tokenizer.end) == 0
+        previous = torch.cat([given.prompt, tokens[:, :-1]], 1)
+        plan = select(plans, count_before(tokens == self.marker))
+        inputs = self._inputs(previous[scored], plan[scored])
+        # Each sentence becomes a row of its own.
+        begins = previous == self.marker
+        begins[:, 0] = True
+        begins = begins[scored]
+        sentence = begins.cumsum(0) - 1
+        place = torch.arange(len(begins), device=begins.device) - begins.nonzero()[sentence, 0]
+        rows = inputs.new_zeros(int(sentence[-1]) + 1, int(place.max()) + 1, inputs.shape[-1])
+        states = self.lstm(rows.index_put((sentence, place), inputs))[0][sentence, place]
+        states = self.dropout(self.norm(states))
+        with self.autocast(states.device):
+            log_probs = target_log_probs(states, self.embedding.weight, self.bias, tokens[scored])
+        return spread(log_probs, scored)
+
+    def next_log_probs(self, new: Tensor, plan: Any, cache: Any) -> tuple[Tensor, Any]:
+        goes_on = (new != self.marker)[None]
+        state = None if cache is None else [each * goes_on for each in cache.state]
+        states, state = self.lstm(self._inputs(new, plan[:, None]), state)
+        logits = nn.functional.linear(self.norm(states[:, 0]), self.embedding.weight, self.bias)
+        return logits.log_softmax(-1), _Cache(list(state))
+
+    def _inputs(self, previous: Tensor, plan: Tensor) -> Tensor:
+        words = self.embedding(previous) * self.embedding.embedding_dim**0.5
+        return torch.cat([self.dropout(words), plan], -1)

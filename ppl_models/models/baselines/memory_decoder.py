@@ -1,0 +1,76 @@
+"""Optimus's p(tokens | z): a causal language model that reads z at its input and in each layer."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.cache_utils import DynamicCache, DynamicLayer
+
+from ppl_models.errors import InputError
+from ppl_models.text.decoders.base import Given, TokenDecoder, count_before
+from ppl_models.text.decoders.causal_lm import CausalLM
+from ppl_models.text.indexing import places, put, take
+from ppl_models.text.tokenizer import Tokenizer
+
+
+class MemoryDecoder(TokenDecoder):
+    """A text has one plan, z, and no markers.
+
+    One map of z is added to every input embedding. Another gives each layer one more key and value
+    to attend to, which take no position.
+    """
+
+    def __init__(self, lm: CausalLM, dim: int) -> None:
+        super().__init__(Tokenizer(lm.tokenizer, lm.context), lm.vocabulary, has_markers=False)
+        lm.require_free_inputs()
+        self.lm = lm
+        own = self._start_of_text()
+        self.shapes = [each.shape for each in own]
+        self.to_input = nn.Linear(dim, lm.input_width, bias=False)
+        self.to_memory = nn.Linear(dim, sum(each.numel() for each in own))
+        # Small, and the memory a copy of what the decoder sees already, so that training starts
+        # near the pretrained decoder.
+        nn.init.normal_(self.to_input.weight, std=1e-3)
+        nn.init.normal_(self.to_memory.weight, std=1e-2)
+        self.to_memory.bias.data = torch.cat([each.flatten() for each in own])
+
+    def token_log_probs(self, tokens: Tensor, plans: Any, given: Given) -> Tensor:
+        states, _ = self._read(torch.cat([given.prompt, tokens[:, :-1]], 1), plans[:, 0], None)
+        at = places(count_before(tokens == self.tokenizer.end) == 0, given.counts.tokens)
+        return put(
+            self.lm.log_probs(take(states, at), take(tokens, at), None, given.evenly_weighted),
+            at,
+            tokens,
+        )
+
+    def next_log_probs(self, new: Tensor, plan: Any, cache: Any) -> tuple[Tensor, Any]:
+        states, cache = self._read(new, plan, cache)
+        return self.lm.logits(states[:, -1]).log_softmax(-1), cache
+
+    def _read(self, tokens: Tensor, z: Tensor, cache: Any) -> tuple[Tensor, Any]:
+        cache = self._memory(z) if cache is None else cache
+        positions = torch.arange(tokens.shape[1], device=z.device) + cache.get_seq_length() - 1
+        inputs = self.lm.embedding(tokens) + self.to_input(z)[:, None]
+        return self.lm.step(inputs, cache, position_ids=positions[None])
+
+    def _memory(self, z: Tensor) -> DynamicCache:
+        with self.lm.autocast(z.device):  # in the precision of the keys that it will lie beside
+            parts = self.to_memory(z).split([shape.numel() for shape in self.shapes], -1)
+        parts = [part.unflatten(-1, shape) for part, shape in zip(parts, self.shapes, strict=True)]
+        cache = DynamicCache(config=self.lm.network.config)
+        for layer, (key, value) in enumerate(zip(parts[::2], parts[1::2], strict=True)):
+            cache.update(key, value, layer)
+        return cache
+
+    @torch.no_grad()
+    def _start_of_text(self) -> list[Tensor]:
+        """Its key and its value in each layer, [heads, 1, width]."""
+        start = self.lm.embedding(torch.tensor([[self.tokenizer.start]]))
+        layers = self.lm.eval().step(start, None)[1].layers
+        self.lm.train()
+        if any(type(layer) is not DynamicLayer for layer in layers):
+            raise InputError(
+                f"{self.lm.source} cannot be Optimus's decoder: each layer must attend to all "
+                "earlier positions."
+            )
+        return [each[0] for layer in layers for each in (layer.keys, layer.values)]

@@ -1,0 +1,104 @@
+"""Optimus (Li et al., 2020): one latent for a whole text, over a pretrained decoder."""
+
+from typing import Any, ClassVar, Literal
+
+import pyro
+from torch import Tensor
+from torch.distributions import kl_divergence
+
+from ppl_models.data.config import Splitter
+from ppl_models.distributions.forms import as_normal
+from ppl_models.infer.objectives import ELBO
+from ppl_models.infer.terms import Draw, Terms
+from ppl_models.models.baselines.code_vae import CodeVAE
+from ppl_models.models.baselines.config import (
+    OptimusConfig,
+    OptimusEncoderConfig,
+    OptimusTrainConfig,
+)
+from ppl_models.models.baselines.memory_decoder import MemoryDecoder
+from ppl_models.models.ht_hvae.priors import StandardPrior
+from ppl_models.run.job import free_bits_by_site
+from ppl_models.run.protocol import ModelSettings
+from ppl_models.text.batch import Batch
+from ppl_models.text.config import DEFAULT_DECODER
+from ppl_models.text.model import pretrained_lm
+from ppl_models.text.pretrained import Source
+
+
+class Optimus(CodeVAE):
+    """p(x, z) = p(z) prod_j p(x_j | x_<j, z). Its guide is `DocumentGuide`.
+
+    Args:
+        decoder, splitter, dropout, freeze_embeddings, lora_rank: As for `HTHVAE`.
+        global_dim: The dimensions of z.
+        preset: There is only "paper".
+
+    Example:
+        >>> ppl.Optimus("distilbert/distilgpt2").latent_dims
+        {'z': 32}
+    """
+
+    kind = "optimus"
+    settings = ModelSettings(
+        OptimusConfig, OptimusTrainConfig, guide=OptimusEncoderConfig, default_guide="document"
+    )
+    kl_names: ClassVar = {"z": "kl_global"}
+    code_site = "z"
+
+    def __init__(
+        self,
+        decoder: Source = DEFAULT_DECODER,
+        *,
+        global_dim: int = 32,
+        preset: Literal["paper"] = "paper",
+        splitter: Splitter | None = None,
+        dropout: float = 0.0,
+        freeze_embeddings: bool = False,
+        lora_rank: int | None = None,
+    ) -> None:
+        sizes = OptimusConfig.of_arguments(locals())
+        super().__init__(MemoryDecoder(pretrained_lm(sizes), sizes.global_dim), sizes)
+        self.code_dim, self.latent_dims = sizes.global_dim, {"z": sizes.global_dim}
+        self.prior = StandardPrior(sizes.global_dim)
+
+    def forward(self, batch: Batch) -> None:
+        with pyro.plate("documents", len(batch)):
+            z = pyro.sample("z", self.prior(batch))
+            plans = z.unsqueeze(-2)  # with no markers, a text has one plan
+            pyro.sample("tokens", self.likelihood(batch, plans), obs=batch.tokens)
+
+    def make_objective(self, config: OptimusTrainConfig, **particles: Any) -> ELBO | None:
+        if not (config.guards_against_collapse and config.free_bits_each):
+            return None
+        return FlooredELBO(
+            config.free_bits_each, 1.0, free_bits_by_site(config, self.kl_names), **particles
+        )
+
+
+class FlooredELBO(ELBO):
+    """Optimus's objective: a site's KL counts as sum_d max(KL_d, floor), over its dimensions.
+
+    A KL that is not between Normals does not split by dimension. There the floors add up to one
+    for the site.
+    """
+
+    def __init__(self, floor: float, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.floor = floor
+
+    def _objective(self, model: Any, terms: Terms, draws: list[Draw]) -> Tensor:
+        kl, first = dict(terms.kl), draws[0]
+        for name, site in first.latents.items():
+            pairs: Any = [
+                [as_normal(s[name]["fn"], s[name]["value"]) for s in (d.guide, d.model)]
+                for d in draws
+            ]
+            if list(first.latents) == list(first.guide) and all(
+                each is not None for each in pairs[0]
+            ):
+                by_dimension = (kl_divergence(*pair).clamp(min=self.floor) for pair in pairs)
+                kl[name] = self._by_particle(each.sum(-1) for each in by_dimension).mean(0)
+            else:
+                kl[name] = kl[name].clamp(min=self.floor * site["fn"].event_shape.numel())
+        return super()._objective(model, Terms(terms.reconstruction, kl), draws)

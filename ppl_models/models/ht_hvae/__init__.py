@@ -1,0 +1,1 @@
+"""HT-HVAE and HT-VAE. Start with model.py."""

@@ -1,0 +1,214 @@
+"""HT-HVAE's parts, as each preset has them, and what guides and training scripts ask of it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, ClassVar, Literal
+from weakref import WeakSet
+
+import torch
+from torch import Tensor, nn
+
+from ppl_models.data.config import Splitter
+from ppl_models.data.corpus import Corpus, Texts
+from ppl_models.data.lengths import report_skips
+from ppl_models.errors import InputError
+from ppl_models.infer.mode import trained_on
+from ppl_models.models.ht_hvae.config import PAPER_ENCODER, HTHVAEConfig, HTHVAETrainConfig
+from ppl_models.models.ht_hvae.planner import Planner, TopicPlanner
+from ppl_models.models.ht_hvae.priors import (
+    MarkovTransition,
+    MixturePrior,
+    StandardPrior,
+    TitlePrior,
+)
+from ppl_models.models.ht_hvae.stages import plan_two_stages
+from ppl_models.run.job import TrainingJob, TrainingPlan
+from ppl_models.run.protocol import ModelSettings
+from ppl_models.settings import set_arguments
+from ppl_models.text.config import DEFAULT_DECODER, EncoderConfig
+from ppl_models.text.decoders.counts import CountDecoder
+from ppl_models.text.decoders.planned import Decoder
+from ppl_models.text.encoders.bag import Bag, BagEncoder
+from ppl_models.text.encoders.choice import build_encoder
+from ppl_models.text.encoders.hierarchical import Encoder
+from ppl_models.text.encoders.words import ScratchWords
+from ppl_models.text.lexicon import Lexicon, WordTable
+from ppl_models.text.model import TitledModel, pretrained_lm
+from ppl_models.text.pretrained import Source
+from ppl_models.text.stages import plan_one_stage, start_word_tables
+from ppl_models.train.completed import Completed
+
+
+class HTHVAEBase(TitledModel):
+    """Everything of `HTHVAE` but its `forward`."""
+
+    settings = ModelSettings(
+        HTHVAEConfig, HTHVAETrainConfig, guide=EncoderConfig, default_guide="mean-field"
+    )
+    kl_names: ClassVar = {"z_t": "kl_global", "z": "kl_local"}
+    kl_shares: ClassVar = {"z_t": 0.55, "z": 0.45}
+    code_site = "z_t"
+    default_transition: ClassVar[type[nn.Module]] = MarkovTransition
+    decoder: Decoder
+    z_0: Tensor
+    completed: Completed
+
+    def __init__(
+        self,
+        decoder: Source = DEFAULT_DECODER,
+        *,
+        conditional: bool = False,
+        global_prior: nn.Module | None = None,
+        transition: nn.Module | None = None,
+        preset: Literal["topics", "paper"] = "topics",
+        global_dim: int | None = None,
+        local_dim: int = 32,
+        plan_dim: int | None = None,
+        clusters: int | None = None,
+        splitter: Splitter | None = None,
+        dropout: float = 0.0,
+        freeze_embeddings: bool = False,
+        lora_rank: int | None = None,
+    ) -> None:
+        """
+        Args:
+            decoder: The hub name or folder of a causal model of transformers.
+            conditional: Whether a title steers the prior of z_t and the decoder.
+            global_prior: A module from a batch to the distribution of z_t. It must not read the
+                texts.
+            transition: A module from z_{i-1} and z_t to the distribution of z_i.
+            preset: "topics" gives the plan a direct say in the words. "paper" has the paper's
+                networks.
+            global_dim: The dimensions of z_t: 64, or 32 under "paper".
+            local_dim: Those of each z_i.
+            plan_dim: The width of a sentence's plan: 128, or 256 under "paper".
+            clusters: Make p(z_t) a mixture of this many Gaussians.
+            splitter: Where sentences end: "sentencex", "punkt" or "lines".
+            dropout: In the decoder, while it trains.
+            freeze_embeddings: Do not train the decoder's token embeddings and output layer.
+            lora_rank: Freeze the decoder, and train LoRA adapters of this rank in it.
+        """
+        sizes = HTHVAEConfig.of_arguments(locals())
+        if sizes.clusters and (conditional or global_prior is not None):
+            other = "a title" if conditional else "global_prior"
+            raise InputError(f"clusters and {other} each set the prior of z_t. Give one of them.")
+        if type(global_prior) is MixturePrior and not conditional:  # a run can build it again
+            sizes = _with_mixture(sizes, global_prior)
+        as_paper, lm = sizes.preset == "paper", pretrained_lm(sizes)
+        super().__init__(Decoder(lm, sizes.plan_dim, topics=not as_paper), sizes, conditional)
+        self.global_dim = self.code_dim = sizes.global_dim
+        self.local_dim, vocabulary = sizes.local_dim, lm.vocabulary
+        if global_prior is None and sizes.clusters:
+            global_prior = MixturePrior(self.global_dim, sizes.clusters)
+        if global_prior is None and conditional:
+            reader = ScratchWords(vocabulary, 128, layers=2) if as_paper else Bag(vocabulary, 128)
+            global_prior = TitlePrior(self.global_dim, reader)
+        if transition is None:
+            transition = type(self).default_transition(self.global_dim, self.local_dim)
+        self.global_prior = StandardPrior(self.global_dim) if global_prior is None else global_prior
+        self.transition = transition
+        self.planner = (
+            Planner(self.local_dim, sizes.plan_dim)
+            if as_paper
+            else TopicPlanner(self.global_dim, self.local_dim, sizes.plan_dim)
+        )
+        self.register_buffer("z_0", torch.zeros(self.local_dim), persistent=False)
+        self._guides_tables: WeakSet[WordTable] = WeakSet()  # which `count_likelihood` starts too
+
+    @property
+    def has_custom_parts(self) -> bool:
+        plain = MixturePrior if self.options["clusters"] else StandardPrior
+        prior = TitlePrior if self.conditional else plain
+        planner = Planner if self.decoder.topics is None else TopicPlanner
+        own = (prior, self.default_transition, planner)
+        return tuple(map(type, (self.global_prior, self.transition, self.planner))) != own
+
+    def encoder_options(self, **options: Any) -> EncoderConfig:
+        """With the preset's defaults for those that are not given."""
+        paper = PAPER_ENCODER if self.options["preset"] == "paper" else {}
+        return EncoderConfig.parse(paper | options)
+
+    def make_encoder(
+        self,
+        *,
+        look_ahead: bool = False,
+        encoder: Source | None = None,
+        encoder_width: int | None = None,
+        encoder_layers: int | None = None,
+    ) -> Encoder:
+        """A new encoder, for a guide to own.
+
+        Args:
+            look_ahead: Whether a sentence's features also know the rest of its document.
+            encoder, encoder_width, encoder_layers: As for `EncoderGuide`.
+
+        Returns:
+            A module from a batch to the features of its sentences, [documents, sentences, width],
+            and of its documents, [documents, width].
+
+        Example:
+            >>> model.make_encoder(encoder_width=8)(batch).document.shape[1]
+            8
+        """
+        config = self.encoder_options(**set_arguments(locals(), "look_ahead"))
+        size = (config.encoder_width, config.encoder_layers)
+        made = build_encoder(config.encoder, self.decoder.vocabulary, *size, look_ahead)
+        made, topics = made.to(self.device), self.decoder.topics
+        if isinstance(made, BagEncoder) and topics is not None:
+            self._guides_tables.add(made.words)
+            if trained_on(self) or Completed.of(self).started_from:
+                # A guide for a trained model starts from the words as that model knows them.
+                made.words.start_from(Lexicon(topics.words.rows, topics.words.weight))
+        return made
+
+    @contextmanager
+    def count_likelihood(self, corpus: Texts, *, bigrams: bool = False) -> Iterator[None]:
+        """In this block, token counts score the site "tokens" in the decoder's place.
+
+        This is the cheap first stage of `fit`, for a script of your own. It gives the latents a
+        meaning, without which the decoder would learn to ignore them. The first time, it also
+        starts the word vectors of the model and of its guides from the corpus.
+
+        Args:
+            corpus: The training texts, which are counted.
+            bigrams: Count bigrams and repeats too. The latents then learn only what a decoder does
+                not know already. That suits the plain ELBO, and without it they steer better.
+
+        Example:
+            >>> svi = pyro.infer.SVI(model, guide, pyro.optim.Adam({"lr": 5e-3}), ppl.ELBO(rate=9))
+            >>> with model.count_likelihood(corpus):
+            ...     losses = [svi.step(batch) for batch in model.batches(corpus, size=32)]
+        """
+        kept, before = self.filter_by_length(corpus), Completed.of(self)
+        counts = self.count_decoder(kept, bigrams, start=not before.started_from)
+        self.completed = replace(before, started_from=before.started_from or len(kept))
+        with self.scored_by(counts):
+            yield
+
+    def count_decoder(self, kept: Corpus, bigrams: bool, start: bool = False) -> CountDecoder:
+        if (topics := self.decoder.topics) is None:
+            raise InputError("This model has no topic head, so it has no first stage.")
+        report_skips(len(kept), ())
+        if start:
+            start_word_tables(self, [*self.modules(), *self._guides_tables], kept, seed=0)
+        return CountDecoder(
+            topics.words, map(self.marked, kept), self.decoder.tokenizer.end, bigrams
+        )
+
+    def training_plan(self, job: TrainingJob) -> TrainingPlan:
+        if self.decoder.topics is not None:
+            return plan_two_stages(job)
+        if job.config.topic_steps:
+            raise InputError("This model has no topic head, so it takes no topic_steps.")
+        return plan_one_stage(job)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_guides_tables": WeakSet()}  # a copy has no guides yet
+
+
+def _with_mixture(sizes: HTHVAEConfig, prior: MixturePrior) -> HTHVAEConfig:
+    clusters, dim = prior.loc.shape
+    if dim != sizes.global_dim:
+        raise InputError(f"The prior has {dim} dimensions, and global_dim is {sizes.global_dim}.")
+    return sizes.model_copy(update={"clusters": clusters})

@@ -1,0 +1,31 @@
+"""HT-HVAE's settings, and what its preset `paper` changes."""
+
+from typing import Any
+
+from pydantic import Field, model_validator
+
+from ppl_models.text.config import DecoderConfig, FineTuningConfig
+from ppl_models.train.config import FreeBits, GradientCheckpointing
+
+PAPER_MODEL = {"global_dim": 32, "plan_dim": 256}
+PAPER_ENCODER = {"encoder": "scratch", "encoder_width": 128}
+
+
+class HTHVAEConfig(DecoderConfig):
+    global_dim: int = Field(64, ge=1, description="dimensions of z_t")
+    local_dim: int = Field(32, ge=1, description="dimensions of each z_i")
+    plan_dim: int = Field(128, ge=1, description="width of a sentence's plan")
+    clusters: int | None = Field(
+        None, ge=2, description="make p(z_t) a mixture of this many Gaussians"
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_preset(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return PAPER_MODEL | given if given.get("preset") == "paper" else given
+
+
+class HTHVAETrainConfig(GradientCheckpointing, FreeBits, FineTuningConfig):
+    topic_steps: int | None = Field(
+        None, ge=0, description="of the stage without the decoder; if not set, by the corpus's size"
+    )

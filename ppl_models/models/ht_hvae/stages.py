@@ -1,0 +1,95 @@
+"""The two stages of the preset `topics`: the latents get their meaning, then the decoder trains."""
+
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+from ppl_models.models.ht_hvae.config import HTHVAETrainConfig
+from ppl_models.run.job import TrainingJob, TrainingPlan
+from ppl_models.text.stages import (
+    is_trial,
+    last_stage,
+    param_groups,
+    pretrained_groups,
+    start_word_tables,
+    warn_of_unread_titles,
+)
+from ppl_models.train.completed import Completed, Work
+from ppl_models.train.optimizer import ParamGroup
+from ppl_models.train.weights import joined
+
+_TOPIC_BATCH_SIZE = 32
+_TOPIC_GROUP = ParamGroup(6e-3, weight_decay=0.2)  # or the tables would learn documents by heart
+_TOPIC_EPOCHS = 10
+_MOST_TOPIC_STEPS = 5000
+_TOPIC_STEPS_A_STEP = 12  # so that a trial of a few steps stays quick
+_SETTLED = 0.5  # of the decoder's learning rate, for the weights that the first stage trained
+
+
+def plan_two_stages(job: TrainingJob) -> TrainingPlan:
+    warn_of_unread_titles(job)
+    model, config, training, basis = job.model, job.config, job.split.training, job.past.before
+    networks, steps = joined(model, job.guide), _topic_steps(len(training), config, basis)
+    # Tables that a trial started from a few documents would lack most words.
+    starts_anew = (
+        basis.is_outgrown(len(training))
+        and not config.freeze_model
+        and bool(steps or (is_trial(job) and config.steps != 0))
+    )
+    if starts_anew:
+        basis = replace(basis.without("topics"), started_from=len(training))
+        steps = steps and _topic_steps(len(training), config, basis)
+    if config.topic_steps:
+        basis = basis.plus({"topics": Work(chosen=True)})
+
+    def start(step: int) -> None:
+        if starts_anew and not step:
+            start_word_tables(model, networks.modules(), training, config.seed)
+
+    @cache  # made when it is first needed: on resuming, that is after the weights have loaded
+    def counts() -> Any:
+        return model.count_decoder(training, bigrams=config.rate is None)
+
+    pretrained = pretrained_groups(job)
+    latent = {*networks.parameters()} - {*model.decoder.parameters()} | {
+        model.decoder.topics.words.weight
+    }
+    # Without the decoder a whole batch takes little memory, unless the encoder is pretrained.
+    is_light = pretrained.keys() <= {*model.decoder.parameters()}
+    first = job.stage(
+        "topics",
+        steps=steps,
+        loader=job.loader(_TOPIC_BATCH_SIZE),
+        param_groups=dict.fromkeys(latent, _TOPIC_GROUP) | pretrained,
+        # z_t alone: if both are cheap at first, the z_i take what z_t should hold.
+        warming=[] if config.freeze_model else [name for name in job.kl_names if name != "z"],
+        within=lambda: model.scored_by(counts()),
+        on_begin=start,
+        config=config.model_copy(update={"micro_batch_size": None}) if is_light else config,
+    )
+    # With the model frozen, the guide has a fixed aim, and can move faster.
+    settled = dict.fromkeys(
+        () if config.freeze_model else latent, ParamGroup(_SETTLED * config.learning_rate)
+    )
+    second = job.stage(
+        last_stage(job), param_groups=param_groups(job) | settled | pretrained, warming=[]
+    )
+    if not (steps or job.past.resuming):
+        start(0)
+    if not steps and config.topic_steps is None and config.steps != 0:
+        job.past.note_left_out("topics", "topic_steps")
+    return job.plan([first, second], basis=basis, given_may_win=not is_trial(job))
+
+
+def _topic_steps(documents: int, config: HTHVAETrainConfig, before: Completed) -> int:
+    if config.topic_steps is not None:
+        return config.topic_steps
+    steps = min(_TOPIC_EPOCHS * -(-documents // _TOPIC_BATCH_SIZE), _MOST_TOPIC_STEPS)
+    if config.steps is not None:
+        steps = min(steps, _TOPIC_STEPS_A_STEP * config.steps)
+    # With the model frozen the stage is for the guide, of which the model has no record.
+    return (
+        steps
+        if config.freeze_model
+        else before.missing("topics", steps, config.minutes_for_each(1))
+    )

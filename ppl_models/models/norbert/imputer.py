@@ -1,0 +1,215 @@
+"""What NoRBERT and seq2seq share: a network that fills masks, with a GMVAE in it or none."""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, ClassVar, Self
+
+import pyro
+import torch
+from torch import Tensor, nn
+
+from ppl_models.data.config import LengthConfig
+from ppl_models.data.corpus import Corpus, Texts, as_corpus
+from ppl_models.data.document import Document, blocks
+from ppl_models.data.lengths import report_skipped
+from ppl_models.data.vectors import Rows
+from ppl_models.errors import InputError
+from ppl_models.guides import GMVAEGuide
+from ppl_models.infer.mode import SelfRegistering
+from ppl_models.models.gmvae.config import GMVAEConfig
+from ppl_models.models.gmvae.layer import StochasticLayer
+from ppl_models.models.gmvae.model import GMVAE
+from ppl_models.models.gmvae.record import each_output
+from ppl_models.models.norbert.batch import MaskedBatch, MaskedGroup, MaskingTokenizer
+from ppl_models.models.norbert.config import ImputerConfig
+from ppl_models.models.norbert.filling import Imputation, impute
+from ppl_models.models.norbert.scores import ImputationScores, score_imputation
+from ppl_models.models.norbert.stages import plan_imputer
+from ppl_models.run.comparable import hashed
+from ppl_models.run.config import ImputeConfig, MaskEvalConfig
+from ppl_models.run.job import TrainingJob, TrainingPlan
+from ppl_models.run.protocol import ModelSettings
+from ppl_models.text.decoders.cross_entropy import target_log_probs
+from ppl_models.text.indexing import places, put, take
+from ppl_models.train.completed import Completed
+from ppl_models.train.loader import shuffled_groups
+
+
+class Imputer(SelfRegistering):
+    """A Pyro program with no latents, so its guide is None. The layer's GMVAE is a part of it."""
+
+    kind: ClassVar[str]
+    settings: ClassVar[ModelSettings]
+    measures = "imputation"
+    layer: StochasticLayer | None
+    completed: Completed
+
+    def __init__(self, network: Any, tokenizer: MaskingTokenizer, options: ImputerConfig) -> None:
+        super().__init__()
+        self.network, self.tokenizer = network, tokenizer
+        self.options: dict[str, Any] = {}
+        self._place(options)
+
+    def forward(self, batch: MaskedBatch) -> None:
+        """prod_j p(x_j | the masked text), over the scored positions"""
+        at, head = places(batch.scored, batch.token_count), self.network.head
+        states, targets = take(self.states(batch), at), take(batch.targets, at)
+        with self.network.autocast(self.device):
+            each = target_log_probs(states, head.weight, head.bias, targets)
+        with pyro.plate("documents", len(batch)):
+            pyro.factor("tokens", put(each, at, batch.scored).sum(1))
+
+    def states(self, batch: MaskedBatch) -> Tensor:
+        return self.network(batch.inputs, batch.attention_mask, batch.targets)
+
+    def with_layer(self, layer: int | str, **options: Any) -> Self:
+        """A copy with this network's weights and a new layer, which `fit` has yet to fit.
+
+        Args:
+            layer: Where it goes, as for the constructor.
+            options: `output`, and the arguments of `GMVAE`. The others stay as they are, unless a
+                `preset` sets them.
+
+        Example:
+            >>> ppl.Seq2Seq(corpus, layer="none").with_layer("code", components=2).options["layer"]
+            'code'
+        """
+        for name in options.keys() - ImputerConfig.model_fields.keys():
+            raise InputError(f"{name} is not a setting of the layer.")
+        anew = GMVAEConfig.model_fields if "preset" in options else ()
+        kept = {
+            name: self.options[name]
+            for name in self.settings.model.model_fields
+            if name not in anew
+        }
+        parsed: Any = self.settings.model.parse({**kept, **options, "layer": layer})
+        if self.layer is not None:
+            self.layer.remove()  # so that the copy has no hook of the old layer's
+        try:
+            new = copy.deepcopy(self)
+        finally:
+            if self.layer is not None:
+                self.layer.attach(self.network)
+        new._place(parsed)
+        new.completed = Completed.of(self).without("gmvae")
+        return new
+
+    @property
+    def device(self) -> torch.device:
+        return self.network.head.weight.device
+
+    @property
+    def has_active_layer(self) -> bool:
+        return self.layer is not None and bool(self.layer.active)
+
+    @contextmanager
+    def giving(self, output: Any) -> Iterator[None]:
+        """In this block the layer has this `output`, unless that is None."""
+        if self.layer is None or output is None:
+            yield
+            return
+        before, self.layer.output = self.layer.output, output
+        try:
+            yield
+        finally:
+            self.layer.output = before
+
+    def layer_inputs(self, batches: Iterable[MaskedBatch], take: Callable[[Rows], object]) -> None:
+        assert self.layer is not None
+        once = self.layer.place.condition is None  # a recurrent layer runs at every position
+        each_output(self.network, self.layer.place, batches, self.states, take, once)
+
+    def layer_tokens(self, batch: MaskedBatch) -> Tensor | None:
+        """The token of each vector that `layer_inputs` gives, or None if those are whole texts'."""
+        raise NotImplementedError
+
+    def keep(
+        self,
+        corpus: Texts,
+        *,
+        min_tokens: int | None = None,
+        max_tokens: int | None = None,
+        split_long: bool | None = None,
+        skip_long: bool | None = None,
+    ) -> Corpus:
+        """The documents as this model takes them. The arguments are those of `HTHVAE.keep`."""
+        report_skipped(kept := self.filter_by_length(corpus, LengthConfig.of_arguments(locals())))
+        return kept
+
+    def filter_by_length(self, corpus: Texts, lengths: LengthConfig | None = None) -> Corpus:
+        return self.tokenizer.filter_by_length(as_corpus(corpus), lengths)
+
+    def token_count(self, document: Document) -> int:
+        return self.tokenizer.token_count(document)
+
+    def masked_epoch(self, kept: Corpus, size: int, policy: str, seed: int) -> list[MaskedGroup]:
+        lengths = [self.tokenizer.token_count(document) for document in kept]
+        groups = shuffled_groups(lengths, size, seed)
+        return [MaskedGroup([kept[i] for i in group], policy, seed) for group in groups]
+
+    def collate(self, documents: Sequence[Document]) -> MaskedBatch:
+        """A `MaskedGroup` says how its texts are masked. Other documents get the policy `low`."""
+        group = (
+            documents if isinstance(documents, MaskedGroup) else MaskedGroup(documents, "low", 0)
+        )
+        return self.tokenizer.mask_batch(group.documents, group.policy, group.seed, self.device)
+
+    def training_plan(self, job: TrainingJob) -> TrainingPlan:
+        if job.guide is not None or job.objective is not None:
+            raise InputError(
+                f"{self.kind} holds its GMVAE's guide and objective itself. Pass None."
+            )
+        return plan_imputer(job)
+
+    def with_options(self, **changes: Any) -> Self:
+        return self.with_layer(**{"layer": self.options["layer"], **changes})
+
+    def scores(self, data: Texts, config: MaskEvalConfig) -> ImputationScores:
+        return score_imputation(self, data, config)
+
+    def comparison_conditions(self, kept: Corpus, config: MaskEvalConfig) -> dict[str, Any]:
+        """Two vocabularies will do, if they spell these texts in the same pieces."""
+        tokenizer, spelled = self.tokenizer, []
+        for block in blocks(kept):
+            batch = tokenizer.mask_batch(block, config.masking, config.seed, torch.device("cpu"))
+            for document, inputs in zip(block, batch.inputs.tolist(), strict=True):
+                tokens = tokenizer.tokens(document).tolist()
+                given = inputs[len(tokenizer.before) :][: len(tokens)]
+                spelled.append(
+                    repr((len(tokens), *map(tokenizer.decode, (tokens, given)))).encode()
+                )
+        return {"masks": hashed(*spelled)}
+
+    def impute(self, texts: Texts, config: ImputeConfig) -> list[Imputation]:
+        return impute(self, texts, config)
+
+    def layer_and_inputs(self, texts: Texts, seed: int) -> tuple[Any, Any, list[Rows], Any]:
+        if self.layer is None or not self.has_active_layer:
+            raise InputError("This run has no GMVAE layer in use.")
+        batches = [self.collate(g) for g in self.masked_epoch(self.keep(texts), 16, "low", seed)]
+        seen: list[Rows] = []
+        self.layer_inputs(batches, seen.append)
+        ids: Any = [self.layer_tokens(batch) for batch in batches]
+        names = None if ids[0] is None else [self.tokenizer.words[at] for at in torch.cat(ids)]
+        return self.layer.model, self.layer.guide, [each for each in seen if len(each)], names
+
+    def weights_below(self, batch: MaskedBatch) -> list[nn.Parameter]:
+        """Those that stay as they are once the layer is in use."""
+        raise NotImplementedError
+
+    def _new_layer(self, options: Any) -> StochasticLayer:
+        raise NotImplementedError
+
+    def _place(self, options: ImputerConfig) -> None:
+        self.options |= options.model_dump()
+        self.layer = None if options.layer == "none" else self._new_layer(options)
+        if self.layer is not None:
+            self.layer.to(self.device).active.fill_(False)
+            self.layer.attach(self.network)
+
+
+def new_pair(options: ImputerConfig, dim: int, condition_dim: int = 0) -> tuple[GMVAE, Any]:
+    own = options.model_dump(include=set(GMVAEConfig.model_fields))
+    model = GMVAE(dim, condition_dim=condition_dim, **own)
+    return model, GMVAEGuide(model)

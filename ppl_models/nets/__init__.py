@@ -1,1 +1,0 @@
-"""Plain torch modules. Nothing here imports Pyro."""

@@ -1,1 +1,0 @@
-"""A fitted GMVAE as a layer of another network, and the models that are made of it."""

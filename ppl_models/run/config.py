@@ -1,0 +1,74 @@
+"""The settings of what a `Run` does. The command makes flags from them, so no torch here."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from ppl_models.data.config import Policy
+from ppl_models.infer.config import EstimatorConfig
+from ppl_models.settings import Settings
+
+Output = Literal["sample", "noisy", "mean"]
+
+
+class _Seeded(Settings):
+    seed: int = Field(0, description="of every random draw")
+
+
+class _Shown(_Seeded):
+    progress: bool = Field(True, description="show a progress bar")
+
+
+class EvalConfig(_Shown, EstimatorConfig):
+    """For a likelihood."""
+
+
+class MaskEvalConfig(_Shown):
+    """For a model that is scored on filling masks."""
+
+    masking: Policy = Field("low", description="low, medium, high, disrupted, b1 or b2")
+    output: Output | None = Field(None, description="the layer's: sample, noisy or mean")
+
+
+class ImputeConfig(_Shown):
+    output: Output | None = Field(None, description="the layer's: sample, noisy or mean")
+    samples: int | None = Field(
+        None, ge=1, description="draw this many for each text; if not set, take the likeliest words"
+    )
+    temperature: float = Field(1.0, ge=0, description="of the samples; at 0, only the layer varies")
+    top: int = Field(0, ge=0, description="also give this many alternatives for each mask")
+    masking: Literal["low", "medium", "high", "b1", "b2"] | None = Field(
+        None, description="first hide words by this policy: low, medium, high, b1 or b2"
+    )
+    rewrite: bool = Field(False, description="let the model change the other words too")
+
+    @model_validator(mode="after")
+    def _nothing_ignored(self) -> Self:
+        if self.rewrite and self.top:
+            raise ValueError("top is for masks alone, so it does not go with rewrite.")
+        if self.samples is None and self.temperature != 1:
+            raise ValueError("temperature goes with samples.")
+        return self
+
+
+class GenerationConfig(Settings):
+    temperature: float = Field(1.0, ge=0, description="0 always takes the likeliest token")
+    top_k: int = Field(50, ge=0, description="draw from this many likeliest tokens; 0 for all")
+    top_p: float = Field(
+        1.0, gt=0, le=1, description="draw from the likeliest tokens that hold this probability"
+    )
+    max_length: int = Field(512, ge=1, description="stop a text at this many tokens and markers")
+    batch_size: int = Field(32, ge=1, description="texts generated at once")
+
+
+class SamplingConfig(_Seeded):
+    draws: int = Field(16, ge=1, description="from each document's posterior")
+
+
+class ReportConfig(_Shown):
+    by: str | None = Field(
+        None, description="the field to map and predict; if not set, the first whose values repeat"
+    )
+    guide_documents: int = Field(
+        0, ge=0, description="judge the guide on this many, each read 100 times by the decoder"
+    )

@@ -1,0 +1,206 @@
+"""Score a pair on data: each document's bounds on log p(x), and their sums."""
+
+import math
+import sys
+import warnings
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ppl_models import processes
+from ppl_models.data.items import digest_of
+from ppl_models.data.pieces import first_pieces
+from ppl_models.data.vectors import Vectors
+from ppl_models.errors import InputError, counted
+from ppl_models.infer.check.guide import require_valid
+from ppl_models.infer.config import EstimatorConfig
+from ppl_models.infer.estimators import run_estimator
+from ppl_models.infer.mode import collated, count_trained_on, device_of, evaluating
+from ppl_models.run.comparable import hashed
+from ppl_models.run.config import EvalConfig
+from ppl_models.run.intervals import perplexity_error
+from ppl_models.run.job import sampled_latents
+from ppl_models.run.protocol import (
+    AddsScores,
+    CountsTokens,
+    GroupsForScoring,
+    ScoresItself,
+    StatesConditions,
+    kept_by,
+    kl_names_of,
+)
+from ppl_models.run.scores import LooseWarning, Scores, by_source
+from ppl_models.seeding import derive_seed, seeded
+from ppl_models.train.logs import progress_bar
+
+
+def measure_of(model: Any) -> str:
+    """What `evaluate` gives. Runs compare only if this is the same."""
+    if isinstance(model, ScoresItself):
+        return model.measures
+    return "perplexity" if isinstance(model, CountsTokens) else "density"
+
+
+def conditions(model: Any, guide: Any, kept: Any, config: Any) -> dict[str, Any]:
+    """What two evaluations must share if their scores are to compare. It scores nothing."""
+    found: dict[str, Any]
+    if isinstance(kept, Vectors):
+        found = {"vectors": kept.fingerprint()}
+    else:
+        digests = np.fromiter(map(digest_of, kept), np.int64)
+        found = {"documents": hashed(digests.tobytes(), first_pieces(kept.rows).tobytes())}
+    if isinstance(model, CountsTokens):
+        found["token counts"] = hashed(repr([int(model.token_count(d)) for d in kept]).encode())
+    if isinstance(model, StatesConditions):
+        found |= model.comparison_conditions(kept, config)
+    # Without a guide the likelihood is exact.
+    return found | (
+        {} if guide is None else config.model_dump(include={*EstimatorConfig.model_fields})
+    )
+
+
+def warn_if_trained_on(model: Any, kept: Any, consequence: str) -> int:
+    """Returns how many of these documents the model has trained on."""
+    if count := count_trained_on(model, kept):
+        warnings.warn(
+            f"The run trained on {count:,} of these {counted(len(kept), 'document')}, "
+            f"so {consequence} than it would be on new text.",
+            stacklevel=4,
+        )
+    return count
+
+
+def evaluate(model: Any, guide: Any, data: Any, config: Any) -> Any:
+    if isinstance(model, ScoresItself):
+        return model.scores(data, config)
+    kept = kept_by(model, data)
+    first = collated(model, kept[:1], device_of(model, guide))
+    kl_names = kl_names_of(model, sampled_latents(model, guide, first))
+    shared = conditions(model, guide, kept, config)
+    processes.require_alike(
+        lambda: {
+            **config.model_dump(exclude={"progress"}),
+            "the data's hash": hashed(repr(shared).encode())[:16],
+        }
+    )
+    is_text = isinstance(model, CountsTokens)
+    seen = warn_if_trained_on(
+        model, kept, "the perplexity is lower" if is_text else "the likelihood is higher"
+    )
+    table = _sizes(model, kept).join(_estimates(model, guide, kept, config))
+    kl = {name[3:]: float(table[name].sum()) for name in table if name.startswith("kl_")}
+    names = kl_names_of(model, kl) | kl_names
+    table = table.rename(columns={f"kl_{site}": name for site, name in names.items()})
+    figures = {names[site]: value for site, value in kl.items()}
+    figures |= _perplexity(table) if is_text else {}
+    if isinstance(model, AddsScores):
+        with evaluating(model, guide, config.seed):
+            figures |= model.more_scores(guide, kept, table, config.seed)
+    noun = "vector" if isinstance(kept, Vectors) else "document"
+    ess, k = table.ess.median(), table.pareto_k.dropna().median()
+    _warn_if_loose(table, config, noun, smc_may_help={*kl} == {"z_t", "z"})
+    return Scores(
+        documents=len(table),
+        skipped=len(kept.skipped),
+        trained_on=seen,
+        log_likelihood=float(table.log_likelihood.sum()),
+        elbo=float(table.elbo.sum()),
+        reconstruction=float(table.reconstruction.sum()),
+        kl=kl,
+        observed={
+            name[9:]: float(table[name].sum()) for name in table if name.startswith("log_prob_")
+        },
+        ess=float(ess),
+        pareto_k=None if math.isnan(k) else float(k),
+        loose=int(table.loose.sum()),
+        **config.model_dump(exclude={"progress"}),
+        figures=figures,
+        per_document=table,
+        conditions=shared,
+        noun=noun,
+    )
+
+
+def _sizes(model: Any, kept: Any) -> pd.DataFrame:
+    table = pd.DataFrame({"row": range(len(kept)) if isinstance(kept, Vectors) else kept.rows})
+    if isinstance(model, CountsTokens):
+        if hasattr(model, "sentence_count"):
+            table["sentences"] = [model.sentence_count(each) for each in kept]
+        table["tokens"] = [int(model.token_count(each)) for each in kept]
+    return table
+
+
+def _estimates(model: Any, guide: Any, kept: Any, config: EvalConfig) -> pd.DataFrame:
+    """A row for each document. Unless the model groups them, each is scored alone and from a seed
+    of its own, so that no other document can change its score."""
+    is_grouped, device = isinstance(model, GroupsForScoring), device_of(model, guide)
+    groups = model.scoring_groups(kept) if is_grouped else [[at] for at in range(len(kept))]
+
+    def score(places: Any) -> pd.DataFrame:
+        documents = kept.take(places)
+        key = int(places[0]) if is_grouped else digest_of(documents[0])
+        with seeded(derive_seed(config.seed, key), device):
+            batch = collated(model, documents, device)
+            found = run_estimator(model, guide, batch, config, vectorized)
+        bar.update(len(places))
+        columns = {
+            "log_likelihood": found.log_likelihood,
+            "elbo": found.elbo,
+            "reconstruction": found.elbo + sum(found.kl.values()),
+            **{f"kl_{site}": each for site, each in found.kl.items()},
+            **{f"log_prob_{site}": each for site, each in found.observed.items()},
+            "ess": found.ess,
+            "pareto_k": found.pareto_k,
+            "loose": found.loose,
+        }
+        if len(found.elbo) != len(places):
+            raise InputError(
+                f"The model's plate has the size {len(found.elbo)} for a batch of {len(places)}. "
+                'Its sites belong in pyro.plate("documents", n), where n counts the documents.'
+            )
+        return pd.DataFrame(columns, index=list(places))
+
+    total = sum(map(len, groups[processes.own_share()]))
+    with evaluating(model, guide, None):
+        vectorized = require_valid(model, guide, collated(model, kept.take(groups[0][:2]), device))
+        with progress_bar(
+            total=total, desc="scoring", unit="doc", disable=not config.progress
+        ) as bar:
+            return pd.concat(processes.shared_map(score, groups)).sort_index()
+
+
+def _perplexity(table: pd.DataFrame) -> dict[str, Any]:
+    """The figures that token counts give. The table gains each document's perplexity."""
+    worst = table[["elbo", "log_likelihood"]].min(axis=1, skipna=False) / table.tokens.clip(lower=1)
+    for each in table[~(-worst < math.log(sys.float_info.max))].itertuples():
+        raise FloatingPointError(
+            f"The ELBO of the document in row {each.row} is {each.elbo:.3g}: the model has "
+            "diverged."
+        )
+    table["perplexity"] = np.exp(-table.log_likelihood / table.tokens.where(table.tokens > 0))
+    if not (tokens := int(table.tokens.sum())):
+        raise InputError("These documents have no tokens, so they have no perplexity.")
+    whole = by_source(table)
+    return {
+        "perplexity": math.exp(-table.log_likelihood.sum() / tokens),
+        "perplexity_se": perplexity_error(whole.log_likelihood.to_numpy(), whole.tokens.to_numpy()),
+        "tokens": tokens,
+    }
+
+
+def _warn_if_loose(table: pd.DataFrame, config: EvalConfig, noun: str, smc_may_help: bool) -> None:
+    if not (loose := table.loose.sum()):
+        return
+    ess, k = table.ess.median(), table.pareto_k.dropna().median()
+    untried = {"smc": smc_may_help and config.estimator != "smc", "refine": not config.refine}
+    warnings.warn(
+        f"The estimate of log p(x) is loose for {loose:,} of {counted(len(table), noun)}"
+        f": the median effective sample size is {ess:.1f} of {config.particles}"
+        + ("" if math.isnan(k) else f", and the median Pareto k {k:.1f}")
+        + ". It is still a lower bound. To tighten it, try "
+        + " or ".join(["more particles", *filter(untried.get, untried)])
+        + ".",
+        LooseWarning,
+        stacklevel=4,
+    )

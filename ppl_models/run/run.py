@@ -1,0 +1,481 @@
+"""A model with its guide, and all that can be done with the pair."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import InitVar, dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from ppl_models.data.config import Policy
+from ppl_models.data.corpus import Texts
+from ppl_models.data.document import Document
+from ppl_models.data.files import OutputFile, PathLike
+from ppl_models.errors import InputError
+from ppl_models.infer.mode import digests_of_texts, evaluating, trained_on
+from ppl_models.infer.traces import Guide
+from ppl_models.run.config import GenerationConfig, ImputeConfig, Output, SamplingConfig
+from ppl_models.run.encode import encode
+from ppl_models.run.evaluate import evaluate
+from ppl_models.run.posterior import Posterior, clusters, posterior
+from ppl_models.run.protocol import (
+    Generates,
+    Imputes,
+    ModelsVectors,
+    kept_by,
+    kind_of,
+    require,
+    require_guide,
+    require_model,
+    settings_of,
+)
+from ppl_models.run.storage import StoredRun, check_owns_parameters, write_run
+from ppl_models.settings import set_arguments
+from ppl_models.train.logs import MetricsFile
+from ppl_models.train.snapshots import METRICS, claim, files_of_run
+
+Title = str | Sequence[str] | None
+Fields = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
+
+
+@dataclass(eq=False, repr=False)
+class Run:
+    """A model with its guide. `fit` and `load` return one.
+
+    After a training script of your own, make one to save or score the pair.
+
+    Args:
+        model: Any `Model`.
+        guide: Its guide, or None.
+        trained_on: The texts that your script trained on, so that scoring them gives a warning.
+            `fit`, and `SVI` with one of our objectives, note them without this.
+        settings: Those of the training.
+        history: A record for each step and validation.
+
+    Example:
+        >>> ppl.Run(model, guide)
+        <Run of ht-hvae with MeanField>
+    """
+
+    model: Any
+    guide: Guide | None = None
+    settings: dict[str, Any] = field(default_factory=dict, kw_only=True)
+    history: list[dict[str, Any]] = field(default_factory=list, kw_only=True)
+    trained_on: InitVar[Iterable[Any] | None] = field(default=None, kw_only=True)
+
+    def __post_init__(self, texts: Iterable[Any] | None) -> None:
+        require_model(self.model)
+        self.folder: Path | None = None  # that it was loaded from, or trained into
+        self.lacks_its_guide = False  # it was loaded without its custom guide
+        trained_on(self.model).update(
+            () if texts is None else digests_of_texts(kept_by(self.model, texts))
+        )
+
+    def __repr__(self) -> str:
+        guide = "no guide" if self.guide is None else type(self.guide).__name__
+        return f"<Run of {kind_of(self.model)} with {guide}>"
+
+    @property
+    def files(self) -> list[Path]:
+        """Those that hold it, which no output may replace."""
+        return files_of_run(self.folder)
+
+    def evaluate(
+        self,
+        texts: Any,
+        *,
+        particles: int | None = None,
+        estimator: Literal["is", "smc"] | None = None,
+        refine: int | None = None,
+        masking: Policy | None = None,
+        output: Output | None = None,
+        seed: int = 0,
+        progress: bool = True,
+    ) -> Any:
+        """Score documents by their likelihood, or for NoRBERT and seq2seq by filling masks.
+
+        Args:
+            texts: A corpus, or whatever else the model takes as data.
+            particles: Draws of the latents for each document; 32 if not given.
+            estimator: "is" for importance sampling, which is the default, or "smc".
+            refine: First fit the guide to each document for this many steps.
+            masking: For a model that fills masks, the policy; "low" if not given.
+            output: For such a model, what its layer gives.
+            seed: Of every random draw.
+            progress: Whether to show a progress bar.
+
+        Returns:
+            The figures as attributes, such as `log_likelihood`, `elbo`, `kl` by site and, if the
+            model counts tokens, `perplexity`. It also has `per_document`, `to_dict()` and
+            `against(other)`.
+
+        Example:
+            >>> run.evaluate(corpus[:2], particles=2).documents
+            2
+        """
+        config = settings_of(self.model).evaluation.parse(set_arguments(locals(), "texts"))
+        return evaluate(self.model, self.guide, texts, config)
+
+    def posterior(self, texts: Any, *, draws: int = 16, seed: int = 0) -> Posterior:
+        """The guide's posterior for each document, at every site.
+
+        Args:
+            texts: A corpus, or whatever else the model takes as data.
+            draws: How many to keep for each document.
+            seed: With a document's content, it decides that document's draws.
+
+        Returns:
+            The `mean`, `scale` and `draws` of each site, as `posterior["z_t"]` or `posterior.z_t`,
+            with `to_pandas` and `to_arviz`.
+
+        Example:
+            >>> len(run.posterior(corpus[:3])["z_t"].mean)
+            3
+        """
+        return posterior(self.model, self.guide, texts, SamplingConfig.pick(locals()))
+
+    def encode(
+        self,
+        texts: Any,
+        out: PathLike,
+        *,
+        draws: int = 16,
+        seed: int = 0,
+        overwrite: bool = False,
+        progress: bool = True,
+    ) -> None:
+        """Write the `posterior` to an HDF5 file, a block of documents at a time.
+
+        Args:
+            texts: A corpus, or whatever else the model takes as data.
+            out: The file, whose layout docs/formats.md gives.
+            draws: How many to keep for each document.
+            seed: As for `posterior`.
+            overwrite: Whether to replace an existing file.
+            progress: Whether to show a progress bar.
+
+        Example:
+            >>> run.encode(corpus[:3], "posterior.h5")
+        """
+        file = OutputFile(out, overwrite, [*getattr(texts, "files", ()), *self.files])
+        encode(self.model, self.guide, texts, file, SamplingConfig.pick(locals()), progress)
+
+    def clusters(self, texts: Any, *, seed: int = 0) -> Tensor:
+        """How likely each document is to be from each component of the model's mixture prior.
+
+        Args:
+            texts: A corpus, or whatever else the model takes as data.
+            seed: Of the guide's draws, which the probabilities are averaged over.
+
+        Returns:
+            [documents, components]
+
+        Example:
+            >>> gmvae_run.clusters(vectors[:5]).shape
+            torch.Size([5, 2])
+        """
+        return clusters(self.model, self.guide, texts, seed)
+
+    def generate(
+        self,
+        n: int | None = None,
+        *,
+        title: Title = None,
+        fields: Fields = None,
+        like: Texts | None = None,
+        keep: Literal["all", "global"] = "all",
+        opening: str | None = None,
+        shift: Tensor | None = None,
+        seed: int | None = None,
+        temperature: float = 1.0,
+        top_k: int = 50,
+        top_p: float = 1.0,
+        max_length: int = 512,
+        batch_size: int = 32,
+    ) -> list[str]:
+        """Generate texts, with latents from the prior that the model's `forward` states.
+
+        Args:
+            n: How many; one if not given.
+            title: For a conditional model, one title for all texts or one for each.
+            fields: For a prior that reads `batch.fields`, one dict for all texts or one for each.
+            like: In place of `n`, generate a text from each of these documents' posteriors.
+            keep: What to take from those: "all" latents, or with "global" z_t alone.
+            opening: Each text begins with this. Without `like`, the latents are from its posterior.
+            shift: Is added to z_t. See `direction`.
+            seed: Of every random draw. Without one, they come from torch's global stream.
+            temperature: Divides the logits. 0 always takes the likeliest token.
+            top_k: Draw from this many likeliest tokens, or with 0 from all.
+            top_p: Draw from the likeliest tokens that hold this probability.
+            max_length: Stop a text at this many tokens and markers.
+            batch_size: How many texts are generated at once.
+
+        Returns:
+            The texts.
+
+        Example:
+            >>> len(run.generate(2, seed=0, max_length=5))
+            2
+        """
+        generator = self._generator("generate", seed, locals())
+        return generator(
+            n, title=title, fields=fields, like=like, keep=keep, opening=opening, shift=shift
+        )
+
+    def decode(
+        self,
+        z_t: Tensor | None = None,
+        z: Sequence[Tensor] | Tensor | None = None,
+        *,
+        title: Title = None,
+        fields: Fields = None,
+        seed: int | None = None,
+        temperature: float = 1.0,
+        top_k: int = 50,
+        top_p: float = 1.0,
+        max_length: int = 512,
+        batch_size: int = 32,
+    ) -> list[str]:
+        """Generate a text from each of these latents. The prior draws whatever is not given.
+
+        Args:
+            z_t: [texts, global_dim]. For a baseline, its codes.
+            z: A [sentences, local_dim] tensor for each text.
+            title, fields, seed, temperature, top_k, top_p, max_length, batch_size: As for
+                `generate`.
+
+        Returns:
+            The texts.
+
+        Example:
+            >>> len(run.decode(run.posterior(corpus[:2]).z_t.mean, max_length=5))
+            2
+        """
+        return self._generator("decode", seed, locals())(z_t, z, title=title, fields=fields)
+
+    def interpolate(
+        self,
+        start: str | Document | None = None,
+        end: str | Document | None = None,
+        *,
+        n: int = 5,
+        title: str | None = None,
+        fields: Fields = None,
+        seed: int | None = None,
+        temperature: float = 1.0,
+        top_k: int = 50,
+        top_p: float = 1.0,
+        max_length: int = 512,
+        batch_size: int = 32,
+    ) -> list[str]:
+        """Generate texts along the line between two values of z_t.
+
+        The texts share all other random numbers, so they differ by z_t alone.
+
+        Args:
+            start, end: Documents, whose posterior means are the ends. The prior draws an end that
+                is not given.
+            n: How many texts, with both ends.
+            title, fields, seed, temperature, top_k, top_p, max_length, batch_size: As for
+                `generate`.
+
+        Returns:
+            The texts, from `start` to `end`.
+
+        Example:
+            >>> len(run.interpolate(corpus[0], corpus[1], n=3, max_length=5))
+            3
+        """
+        return self._generator("interpolate", seed, locals())(
+            start, end, n=n, title=title, fields=fields
+        )
+
+    def rewrite(
+        self,
+        text: str | Document,
+        sentence: int,
+        *,
+        n: int = 1,
+        title: str | None = None,
+        fields: Fields = None,
+        seed: int | None = None,
+        temperature: float = 1.0,
+        top_k: int = 50,
+        top_p: float = 1.0,
+        max_length: int = 512,
+        batch_size: int = 32,
+    ) -> list[str]:
+        """Generate one sentence of a text anew, from a new z_i.
+
+        Args:
+            text: The whole text.
+            sentence: Its number, from 0. The last is also -1.
+            n: How many versions.
+            title, fields, seed, temperature, top_k, top_p, max_length, batch_size: As for
+                `generate`.
+
+        Returns:
+            Copies of the text, each with its own version of the sentence.
+
+        Example:
+            >>> run.rewrite("The cat paints. A dog follows.", 1, max_length=5)[0][:15]
+            'The cat paints.'
+        """
+        return self._generator("rewrite", seed, locals())(
+            text, sentence, n=n, title=title, fields=fields
+        )
+
+    def direction(self, start: Texts, end: Texts) -> Tensor:
+        """The way from one group of documents to another, as a `shift` for `generate`.
+
+        Args:
+            start, end: The two groups.
+
+        Returns:
+            The mean z_t of `end` less that of `start`, [global_dim].
+
+        Example:
+            >>> texts = run.generate(shift=run.direction(corpus[:2], corpus[2:4]), max_length=5)
+        """
+        return self._generator("direction", None, {})(start, end)
+
+    def impute(
+        self,
+        texts: Texts,
+        *,
+        samples: int | None = None,
+        temperature: float = 1.0,
+        top: int = 0,
+        masking: Literal["low", "medium", "high", "b1", "b2"] | None = None,
+        rewrite: bool = False,
+        output: Output | None = None,
+        seed: int = 0,
+        progress: bool = True,
+    ) -> list[Any]:
+        """Fill each [MASK] in texts, for NoRBERT or seq2seq.
+
+        Args:
+            texts: A corpus or strings.
+            samples: Draw this many for each text. If not given, take the likeliest words.
+            temperature: Of the samples.
+            top: Also give this many alternatives for each mask.
+            masking: First hide words by this policy.
+            rewrite: Let the model change the other words too.
+            output: What the layer gives, if not as in training.
+            seed: Of every random draw.
+            progress: Whether to show a progress bar.
+
+        Returns:
+            A result for each text or sample, with `row`, `template`, `text` and `alternatives`.
+
+        Example:
+            >>> filler = ppl.Run(ppl.Seq2Seq(corpus, layer="none"))
+            >>> filler.impute(["The [MASK] paints."])[0].template
+            'The [MASK] paints.'
+        """
+        return require(self.model, Imputes).impute(texts, ImputeConfig.pick(locals()))
+
+    def sample(
+        self,
+        n: int | None = None,
+        *,
+        condition: Any = None,
+        noisy: bool = False,
+        seed: int | None = None,
+    ) -> Tensor:
+        """Draw vectors from a GMVAE.
+
+        Args:
+            n: How many; one, or one for each condition, if not given.
+            condition: A matrix with one row, or with one for each vector.
+            noisy: Whether to add the decoder's noise to its means.
+            seed: Of every random draw.
+
+        Returns:
+            [n, dim]
+
+        Example:
+            >>> gmvae_run.sample(5).shape
+            torch.Size([5, 8])
+        """
+        with evaluating(require(self.model, ModelsVectors), None, seed):
+            return self.model.sample_vectors(n, condition, noisy)
+
+    def reconstruct(self, x: Any, *, output: Output = "sample", seed: int | None = None) -> Tensor:
+        """Pass vectors through a GMVAE's guide and decoder.
+
+        Args:
+            x: `Vectors`, or a matrix.
+            output: "sample" is the decoder's mean at a draw of z, "noisy" adds the decoder's noise,
+                and "mean" draws nothing.
+            seed: Of every random draw.
+
+        Returns:
+            [vectors, dim]
+
+        Example:
+            >>> gmvae_run.reconstruct(vectors[:5], output="mean").shape
+            torch.Size([5, 8])
+        """
+        with evaluating(require(self.model, ModelsVectors), self.guide, seed):
+            return self.model.reconstruct_vectors(require_guide(self.guide), x, output)
+
+    def save(self, path: PathLike, *, overwrite: bool = False) -> None:
+        """Write a folder that `load` and the command open. It holds weights, and no code.
+
+        Args:
+            path: A new or empty folder.
+            overwrite: Whether to replace a run that is there.
+
+        Example:
+            >>> run.save("runs/saved")
+        """
+        if self.lacks_its_guide and self.guide is None:
+            raise InputError(
+                "This run was loaded without its custom guide, which saving would lose."
+            )
+        check_owns_parameters(self.model, self.guide)
+        folder = Path(path).expanduser()
+        with claim(folder, replace=overwrite):
+            write_run(folder, self.model, self.guide, self.settings, self.history)
+            MetricsFile(folder / METRICS, self.history)
+
+    def _generator(self, method: str, seed: int | None, arguments: Mapping[str, Any]) -> Any:
+        model, config = require(self.model, Generates), GenerationConfig.pick(arguments)
+        generator = model.generator_for(self.guide, seed, config)
+        if not hasattr(generator, method):
+            raise InputError(f"A model of the kind {kind_of(model)} cannot {method}.")
+        return getattr(generator, method)
+
+
+def load(
+    path: PathLike,
+    *,
+    model: Any = None,
+    guide: Any = None,
+    device: str | torch.device = "auto",
+) -> Run:
+    """Open a saved run, in evaluation mode. It needs no network, and runs no code from the folder.
+
+    Args:
+        path: The run's folder.
+        model: For a model of your own, or one with custom parts: one that is built as it was for
+            training, or its class if that can be built from the run's options.
+        guide: For a guide of your own: its class or an instance. Without it the run can still
+            generate from the prior.
+        device: Such as "cpu" or "cuda". "auto" takes an accelerator if there is one.
+
+    Returns:
+        The run, with its settings and history.
+
+    Example:
+        >>> run.save("runs/example")
+        >>> ppl.load("runs/example")
+        <Run of ht-hvae with MeanField>
+    """
+    stored = StoredRun(path)
+    run = Run(*stored.build(model, guide, device), settings=stored.settings, history=stored.history)
+    run.lacks_its_guide = run.guide is None and stored.index["guide"] is not None
+    run.folder = stored.folder
+    return run

@@ -1,0 +1,171 @@
+"""What `Run.evaluate` returns for a likelihood, and how it reads."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import pandas as pd
+
+from ppl_models.data.pieces import first_pieces
+from ppl_models.errors import counted
+from ppl_models.run.comparable import require_comparable
+from ppl_models.run.intervals import Interval, bootstrap, perplexity_ratio
+
+_IN_ROWS = ("perplexity", "perplexity_se", "bits_per_byte", "tokens", "bytes")
+
+
+class LooseWarning(UserWarning):
+    """An estimate of log p(x) is probably too low, since a few particles have most weight.
+
+    Example:
+        >>> import warnings
+        >>> with warnings.catch_warnings(action="ignore", category=ppl.LooseWarning):
+        ...     scores = run.evaluate(corpus[:2], particles=2)
+    """
+
+
+@dataclass(frozen=True, repr=False)
+class Scores:
+    """A pair's bounds on log p(x), as sums over the documents in nats.
+
+    The `figures` are attributes too: each KL under its metric's name, `perplexity` and its
+    relatives if the model counts tokens, and any of the model's own.
+
+    Attributes:
+        kl: By site.
+        observed: log p(site | text), for each observed site beside a text.
+        ess, pareto_k: Medians over the documents.
+        loose: The number of documents whose estimate those two show to be loose.
+        trained_on: The number of documents whose text the model has trained on.
+        per_document: A row for each document, in their order.
+    """
+
+    documents: int
+    skipped: int
+    trained_on: int
+    log_likelihood: float
+    elbo: float
+    reconstruction: float
+    kl: dict[str, float]
+    observed: dict[str, float]
+    ess: float
+    pareto_k: float | None
+    loose: int
+    estimator: str
+    particles: int
+    refine: int
+    seed: int
+    figures: dict[str, Any]
+    per_document: pd.DataFrame = field(compare=False)
+    conditions: dict[str, Any] = field(compare=False)  # that another must share, to compare
+    noun: str = field(default="document", compare=False)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in vars(self).get("figures", ()):
+            return self.figures[name]
+        hint = " The model needs a method token_count(document)." * (name in _IN_ROWS)
+        raise AttributeError(f"These scores have no {name}.{hint}")
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *self.figures]
+
+    def __repr__(self) -> str:
+        rows = self.rows()
+        return "\n".join(f"{name:<{max(map(len, rows))}}  {value}" for name, value in rows.items())
+
+    @property
+    def measures(self) -> str:
+        return "perplexity" if "perplexity" in self.figures else "density"
+
+    def to_dict(self) -> dict[str, Any]:
+        """Every figure but the table, with no nesting."""
+        own = {each.name: getattr(self, each.name) for each in fields(self) if each.compare}
+        beside = {f"log_prob_{site}": value for site, value in own.pop("observed").items()}
+        del own["kl"]
+        return own.pop("figures") | own | beside
+
+    def against(self, other: "Scores") -> Interval:
+        """This perplexity over `other`'s, or with no perplexity this log p(x) less `other`'s.
+
+        Returns:
+            The `estimate`, and the ends `low` and `high` of its paired 95% interval.
+        """
+        require_comparable(self, other)
+        if self.measures == "perplexity":
+            ours, theirs = by_source(self.per_document), by_source(other.per_document)
+            columns = (ours.log_likelihood, theirs.log_likelihood, ours.tokens)
+            log_p, other_log_p, tokens = (column.to_numpy() for column in columns)
+            return perplexity_ratio(log_p, other_log_p, tokens, self.seed)
+        gaps = (self.per_document.log_likelihood - other.per_document.log_likelihood).to_numpy()
+        return bootstrap(lambda at: gaps[at].mean(), len(gaps), self.seed)
+
+    def versus(self, other: "Scores") -> dict[str, Any]:
+        """`against`, as the command reports it."""
+        estimate, *interval = self.against(other)
+        about = {"interval": interval, "trained_on": other.trained_on}
+        if self.measures == "perplexity":
+            return {"perplexity": other.perplexity, "ratio": estimate, **about}
+        return {"difference": estimate, **about}
+
+    def rows(self, versus: Mapping[str, Any] | None = None) -> dict[str, str]:
+        """The figures in words, by their labels."""
+        n, each = self.documents, f"nats a {self.noun}"
+        bound = "an upper" if self.measures == "perplexity" else "a lower"
+        method = f" ({bound} bound, by {self._method})" if self.kl else ""
+        log_p, count = f"{self.log_likelihood / n:.2f} {each}", f"{n:,}"
+        rows = {"log p(x)": log_p + method}
+        if self.measures == "perplexity":
+            error = "" if self.perplexity_se is None else f" ± {self.perplexity_se:.2f}"
+            rows = {"perplexity": f"{self.perplexity:.2f}{error}{method}", "log p(x)": log_p}
+            count += f" ({self.tokens:,} tokens)"
+        if "bits_per_byte" in self.figures:
+            rows["bits per byte"] = f"{self.bits_per_byte:.4f}"
+        rows[f"{self.noun}s"] = f"{count}, {self.skipped:,} skipped"
+        rows |= {f"log p({site} | x)": f"{v / n:.2f} {each}" for site, v in self.observed.items()}
+        if self.kl:
+            k = "" if self.pareto_k is None else f", Pareto k {self.pareto_k:.1f}"
+            rows |= {
+                "ELBO": f"{self.elbo / n:.2f} {each}",
+                "reconstruction": f"{self.reconstruction / n:.2f} {each}",
+                "KL": kl_levels(self.figures, n, self.noun),
+                "weights": f"effective sample size {self.ess:.1f}{k} (medians); "
+                f"{self.loose:,} loose",
+            }
+        for name, value in self.figures.items():
+            if not (name.startswith("kl_") or name in _IN_ROWS or value is None):
+                rows[name.replace("_", " ")] = (
+                    f"{value:.3f}" if isinstance(value, float) else str(value)
+                )
+        if versus and "ratio" in versus:
+            rows["against"] = (
+                f"{versus['ratio']:.3f} times the other run's perplexity of "
+                f"{versus['perplexity']:.2f} ({in_words(versus['interval'], '.3f')})"
+            )
+        elif versus:
+            rows["against"] = (
+                f"{versus['difference']:+.2f} {each} from the other run's log p(x) "
+                f"({in_words(versus['interval'], '+.2f')})"
+            )
+        return rows
+
+    @property
+    def _method(self) -> str:
+        name = "SMC" if self.estimator == "smc" else "importance sampling"
+        refined = f" after {counted(self.refine, 'step')} of refinement" * bool(self.refine)
+        return f"{name} with {counted(self.particles, 'particle')}{refined}"
+
+
+def by_source(table: pd.DataFrame) -> pd.DataFrame:
+    """The pieces of a split document are not independent, so for a spread they count as one."""
+    return table[["log_likelihood", "tokens"]].groupby(first_pieces(table.row)).sum()
+
+
+def in_words(interval: list[float], style: str) -> str:
+    low, high = interval
+    return f"95% interval {low:{style}} to {high:{style}}"
+
+
+def kl_levels(figures: Mapping[str, Any], count: int, noun: str) -> str:
+    """Each KL in `figures`, over `count`. Empty if it has none."""
+    levels = [f"{kl / count:.2f} {name[3:]}" for name, kl in figures.items() if name[:3] == "kl_"]
+    return f"{' + '.join(levels)} nats a {noun}" if levels else ""

@@ -1,1 +1,0 @@
-"""A model with its guide and history: fitted, saved and loaded."""

@@ -1,0 +1,1 @@
+"""What models of text share: batches, encoders, decoders, the likelihood and generation."""

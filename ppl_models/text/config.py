@@ -1,0 +1,67 @@
+"""The settings that models of text share."""
+
+import os
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from ppl_models.data.config import Splitter
+from ppl_models.settings import Settings, with_default
+from ppl_models.train.config import KLTarget, Optimizer, SVIConfig
+
+DEFAULT_BERT = "google-bert/bert-base-uncased"
+DEFAULT_DECODER = "distilbert/distilgpt2"
+
+Name = Annotated[
+    str,
+    Field(min_length=1),
+    BeforeValidator(lambda name: os.fspath(name) if isinstance(name, os.PathLike) else name),
+    AfterValidator(lambda name: name.rstrip("/") or name),
+]
+
+
+class TokenizerConfig(Settings):
+    decoder: Name = Field(DEFAULT_DECODER, description="a causal model's hub name or folder")
+    splitter: Splitter | None = Field(
+        None,
+        description="of sentences: sentencex, punkt, or lines for one a line; if not set, "
+        "sentencex, or that of a prepared corpus",
+    )
+
+
+class DecoderConfig(TokenizerConfig):
+    preset: Literal["topics", "paper"] = Field(
+        "topics", description="or paper: the paper's networks, trained in one stage"
+    )
+    dropout: float = Field(0.0, ge=0, lt=1, description="in the decoder, while it trains")
+    freeze_embeddings: bool = Field(
+        False, description="do not train the decoder's token embeddings and output layer"
+    )
+    lora_rank: int | None = Field(
+        None, ge=1, description="freeze the decoder, and train LoRA adapters of this rank in it"
+    )
+
+
+class EncoderConfig(Settings):
+    encoder: Name = Field(
+        "bag",
+        description="the guide's: bag, scratch (the HT-HVAE paper's), flat, cnn, a hub name or a "
+        "folder",
+    )
+    encoder_width: int = Field(256, ge=4, multiple_of=4, description="of the guide's features")
+    encoder_layers: int = Field(2, ge=1, description="at each of its levels")
+
+
+class TextSVIConfig(KLTarget, SVIConfig):
+    batch_size: int = with_default(Optimizer, "batch_size", 4)
+    kl_warmup: float = with_default(SVIConfig, "kl_warmup", 0.5)
+    encoder_learning_rate: float = Field(
+        2e-5, gt=0, description="the peak, for a guide's pretrained encoder"
+    )
+
+
+class FineTuningConfig(TextSVIConfig):
+    """For a model over a pretrained decoder."""
+
+    learning_rate: float = Field(2e-4, gt=0, description="the peak, for the pretrained decoder")
+    new_learning_rate: float = Field(1e-3, gt=0, description="the peak, for all other weights")

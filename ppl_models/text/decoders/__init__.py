@@ -1,0 +1,1 @@
+"""Networks that give a text's tokens their probabilities."""

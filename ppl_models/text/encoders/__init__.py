@@ -1,0 +1,1 @@
+"""Networks that read a batch of texts for a guide."""

@@ -1,0 +1,21 @@
+"""Each of the encoders that a guide can ask for by name."""
+
+from ppl_models.text.encoders.bag import BagEncoder
+from ppl_models.text.encoders.hierarchical import Encoder, FlatEncoder, HierarchicalEncoder
+from ppl_models.text.encoders.summary import Summary, SummaryConvolution, SummaryTransformer
+from ppl_models.text.encoders.words import PretrainedWords, ScratchWords
+
+_SUMMARIES: dict[str, Summary] = {"scratch": SummaryTransformer, "cnn": SummaryConvolution}
+OWN_ENCODERS = ("bag", "flat", *_SUMMARIES)
+
+
+def build_encoder(name: str, vocabulary: int, width: int, layers: int, look_ahead: bool) -> Encoder:
+    """`name` is one of `OWN_ENCODERS`, or a pretrained encoder's for the word level."""
+    if name == "bag":
+        return BagEncoder(vocabulary, width, layers, look_ahead)
+    if name == "flat":
+        return FlatEncoder(vocabulary, width, layers)
+    if name in _SUMMARIES:
+        words = ScratchWords(vocabulary, width, layers, _SUMMARIES[name])
+        return HierarchicalEncoder(words, width, layers, look_ahead, _SUMMARIES[name])
+    return HierarchicalEncoder(PretrainedWords(name), width, layers, look_ahead)

@@ -1,0 +1,93 @@
+"""The word level of the guide (eq. 14): a batch -> one vector for each sentence, in order."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import AutoModel
+
+from ppl_models.errors import InputError
+from ppl_models.text.batch import Batch, pad, to_device
+from ppl_models.text.checkpoints import context_length
+from ppl_models.text.encoders.summary import Summary, SummaryTransformer
+from ppl_models.text.pretrained import Pretrained, Source
+
+_GROUP_POSITIONS = 1024  # padded positions for each call of a network
+
+
+class ScratchWords(nn.Module):
+    """Over the decoder's tokens, and trained from nothing. The paper's is a Transformer."""
+
+    def __init__(
+        self, vocabulary: int, width: int, layers: int, summary: Summary = SummaryTransformer
+    ) -> None:
+        super().__init__()
+        self.width = width
+        self.embedding = nn.Embedding(vocabulary, width)
+        self.reader = summary(width, layers)
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self.encode(batch.sentence_tokens)
+
+    def encode(self, rows: Sequence[np.ndarray]) -> Tensor:
+        """Rows of token ids -> [rows, width]."""
+        return _by_length(
+            lambda tokens, mask: self.reader(self.embedding(tokens), mask),
+            rows,
+            self.embedding.weight.device,
+        )
+
+
+class PretrainedWords(Pretrained):
+    """The mean of a pretrained encoder's last states, over the sentence in its own tokens."""
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(source, AutoModel)
+        self.require_all_weights()
+        self.check_vocabulary(special=True)
+        config = self.network.config
+        if config.is_encoder_decoder:
+            raise InputError(f"{source} cannot be an encoder: it is an encoder-decoder model.")
+        self.width = config.hidden_size
+        # RoBERTa reserves two positions.
+        self.window = min(self.tokenizer.model_max_length, context_length(config) - 2)
+
+    def forward(self, batch: Batch) -> Tensor:
+        sentences = [sentence for document in batch.sentences for sentence in document]
+        return self.encode(sentences, batch.device)
+
+    def encode(self, texts: list[str], device: torch.device) -> Tensor:
+        # A text longer than the encoder's window is read in several, and none of it is cut.
+        windows = self.tokenizer(
+            texts,
+            max_length=self.window,
+            truncation=True,
+            return_overflowing_tokens=True,
+            split_special_tokens=True,
+        )
+        sums = _by_length(self._sum_and_count, [np.array(ids) for ids in windows.input_ids], device)
+        owner = to_device(np.array(windows.overflow_to_sample_mapping), device)
+        totals = sums.new_zeros(len(texts), self.width + 1).index_add(0, owner, sums)
+        return totals[:, :-1] / totals[:, -1:].clamp(min=1)
+
+    def _sum_and_count(self, tokens: Tensor, mask: Tensor) -> Tensor:
+        with self.autocast(tokens.device):
+            states = self.network(input_ids=tokens, attention_mask=mask).last_hidden_state
+        return (
+            nn.functional.pad(states.to(self.network.dtype), (0, 1), value=1) * mask[..., None]
+        ).sum(1)
+
+
+def _by_length(
+    network: Callable[[Tensor, Tensor], Tensor], rows: Sequence[np.ndarray], device: torch.device
+) -> Tensor:
+    """Apply `network` to groups of similar length, so that one long row does not pad them all."""
+    order = np.argsort([len(row) for row in rows], kind="stable")
+    groups: list[list[np.ndarray]] = [[]]
+    for index in order:
+        if groups[-1] and (len(groups[-1]) + 1) * len(rows[index]) > _GROUP_POSITIONS:
+            groups.append([])
+        groups[-1].append(rows[index])
+    vectors = torch.cat([network(*pad(group, device)) for group in groups])
+    return vectors[to_device(np.argsort(order), device)]

@@ -1,0 +1,101 @@
+"""Draw texts from a decoder, token by token, with a key/value cache."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from transformers import TopPLogitsWarper
+
+from ppl_models.errors import InputError
+from ppl_models.run.config import GenerationConfig
+from ppl_models.seeding import derive_seed, seeded
+from ppl_models.text.decoders.base import TokenDecoder
+
+
+@dataclass(frozen=True)
+class Constraints:
+    """What is fixed in the texts that are generated together."""
+
+    opening: Sequence[int] = ()  # the tokens and markers that each begins with
+    one_sentence: bool = False  # after the opening, stop where the sentence ends
+    noise: int | None = None  # a seed: all texts share every random number, drawn from it
+
+
+UNCONSTRAINED = Constraints()
+
+
+@torch.no_grad()
+def generate_tokens(
+    decoder: TokenDecoder,
+    rows: int,
+    plans: Callable[[int], Tensor | None],
+    prompt: Tensor,
+    sampling: GenerationConfig,
+    constraints: Constraints = UNCONSTRAINED,
+) -> list[list[int]]:
+    """The tokens and markers of `rows` texts, after any opening.
+
+    One that ended by itself ends in end-of-text, or in a marker if one sentence was asked for.
+    """
+    room = decoder.tokenizer.context - len(prompt) + 1 - len(constraints.opening)
+    if room < 1:
+        given = "opening" if constraints.opening else "title"
+        raise InputError(
+            f"The {given} fills the decoder's {decoder.tokenizer.context:,} positions."
+        )
+    generated: list[list[int]] = [[] for _ in range(rows)]
+    active = torch.arange(rows, device=prompt.device)
+    sentence = torch.zeros_like(active)
+    new = prompt.expand(rows, -1)
+    cache = None
+    for at in range(-len(constraints.opening), min(sampling.max_length, room)):
+        every = plans(int(sentence.max()) + 1)
+        plan = None if every is None else every[active, sentence]
+        log_probs, cache = decoder.next_log_probs(new, plan, cache)
+        if at < 0:
+            new = torch.full_like(new[:, :1], constraints.opening[at])
+            sentence += constraints.opening[at] == decoder.marker
+            continue
+        noise = None if constraints.noise is None else derive_seed(constraints.noise, "token", at)
+        drawn = draw(log_probs, sampling, noise)
+        for row, token in zip(active.tolist(), drawn.tolist(), strict=True):
+            generated[row].append(token)
+        ends_sentence = drawn == decoder.marker
+        sentence += ends_sentence
+        stops = (drawn == decoder.tokenizer.end) | (ends_sentence & constraints.one_sentence)
+        going = _closed_up(stops)
+        if not len(going):
+            break
+        if len(going) < len(active):
+            cache.reorder_cache(going)
+        active, sentence, new = active[going], sentence[going], drawn[going, None]
+    return generated
+
+
+def _closed_up(stops: Tensor) -> Tensor:
+    """The rows that go on. The last take the places of those that stop, so that few move."""
+    going = (~stops).nonzero()[:, 0]
+    rows = torch.arange(len(going), device=stops.device)
+    return rows.masked_scatter(stops[: len(going)], going[going >= len(going)])
+
+
+def draw(log_probs: Tensor, sampling: GenerationConfig, noise: int | None = None) -> Tensor:
+    """[rows, choices] -> [rows], after temperature, then top-k, then top-p.
+
+    With the seed `noise`, all rows share one Gumbel draw, so like rows make like choices.
+    """
+    if sampling.temperature == 0:
+        return log_probs.argmax(-1)
+    scores, size = log_probs, log_probs.shape[-1]
+    choices = torch.arange(size, device=scores.device).expand_as(scores)
+    if 0 < sampling.top_k < size:  # the others then take no work, and no random numbers
+        scores, choices = scores.topk(sampling.top_k)
+    scores = (scores - scores.amax(-1, keepdim=True)) / max(sampling.temperature, 1e-30)
+    if sampling.top_p < 1:
+        scores = TopPLogitsWarper(sampling.top_p)(None, scores)
+    if noise is None:
+        return choices.gather(1, torch.multinomial(scores.softmax(-1), 1))[:, 0]
+    with seeded(noise, scores.device):
+        gumbel = -torch.empty_like(log_probs[0]).exponential_().clamp(min=1e-30).log()
+    return choices.gather(1, (scores + gumbel[choices]).argmax(-1, keepdim=True))[:, 0]

@@ -1,0 +1,91 @@
+"""What the training of every model of text has: learning rates by part, and word tables."""
+
+import warnings
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from ppl_models.data.corpus import Corpus
+from ppl_models.data.document import Document
+from ppl_models.errors import InputError
+from ppl_models.infer.mode import trained_on
+from ppl_models.run.job import TrainingJob, TrainingPlan
+from ppl_models.seeding import seeded
+from ppl_models.text.lexicon import WordTable, make_lexicon
+from ppl_models.text.pretrained import Pretrained
+from ppl_models.train.optimizer import ParamGroup
+from ppl_models.train.weights import joined
+
+
+def plan_one_stage(job: TrainingJob) -> TrainingPlan:
+    warn_of_unread_titles(job)
+    training, basis = job.split.training, job.past.before
+    # Warming up keeps a decoder from giving up on its latents. A frozen one cannot.
+    warming: list[str] | None = [] if job.config.freeze_model else None
+    stage = job.stage(last_stage(job), param_groups=param_groups(job), warming=warming)
+    if is_trial(job) and basis.is_outgrown(len(training)) and job.config.steps != 0:
+        basis = replace(basis, started_from=len(training))
+        if not job.past.resuming:
+            start_word_tables(
+                job.model, joined(job.model, job.guide).modules(), training, job.config.seed
+            )
+    return job.plan([stage], basis=basis)
+
+
+def last_stage(job: TrainingJob) -> str:
+    return "guide" if job.config.freeze_model else "decoder"
+
+
+def is_trial(job: TrainingJob) -> bool:
+    """Whether the model is going to train, and so far has at most been tried out."""
+    return not job.config.freeze_model and job.past.before.is_trial(
+        "decoder", len(trained_on(job.model))
+    )
+
+
+def warn_of_unread_titles(job: TrainingJob) -> None:
+    if job.split.given.has_titles and not job.model.conditional:
+        can = "conditional" in job.model.options
+        cause = "it was not built with conditional=True" if can else f"{job.model.kind} takes none"
+        warnings.warn(f"The model ignores the titles: {cause}.", stacklevel=5)
+
+
+def param_groups(job: TrainingJob) -> dict[nn.Parameter, ParamGroup]:
+    new = getattr(job.config, "new_learning_rate", job.config.learning_rate)
+    every = dict.fromkeys(joined(job.model, job.guide).parameters(), ParamGroup(new))
+    return every | pretrained_groups(job)
+
+
+def pretrained_groups(job: TrainingJob) -> dict[nn.Parameter, ParamGroup]:
+    """An encoder has a rate of its own. At a decoder's, BERT ends with one output for all texts."""
+    config, networks = job.config, joined(job.model, job.guide)
+    parts = [part for part in networks.modules() if isinstance(part, Pretrained)]
+    encoders = {*parts} - {*job.model.decoder.modules()}
+    if config.changed("encoder_learning_rate") and not encoders:
+        raise InputError("There is no pretrained encoder, so nothing takes encoder_learning_rate.")
+    return {
+        weight: ParamGroup(
+            config.encoder_learning_rate if part in encoders else config.learning_rate
+        )
+        for part in parts
+        for weight in part.parameters()
+    }
+
+
+def start_word_tables(model: Any, parts: Iterable[nn.Module], corpus: Corpus, seed: int) -> None:
+    """Give each `WordTable` among `parts` the corpus's commonest tokens, and vectors for them."""
+
+    def words(document: Document) -> np.ndarray:
+        encoding = model.decoder.tokenizer.encoding(document)
+        return np.append(encoding.title, encoding.tokens) if model.conditional else encoding.tokens
+
+    if tables := [part for part in parts if isinstance(part, WordTable)]:
+        width, vocabulary = max(table.weight.shape[1] for table in tables), len(tables[0].rows)
+        with seeded(seed, torch.device("cpu")):
+            lexicon = make_lexicon(map(words, corpus), len(corpus), vocabulary, width)
+        for table in tables:
+            table.start_from(lexicon)
