@@ -12,7 +12,7 @@ from ppl_models.data.prepared import part_names
 from ppl_models.data.sources import MissingColumn
 from ppl_models.data.vectors import Vectors
 from ppl_models.errors import InputError
-from ppl_models.run.protocol import filtered_by_length, kind_of, options_of, settings_of
+from ppl_models.run.protocol import Model, filtered_by_length, kind_of, options_of, settings_of
 from ppl_models.run.registry import Role, find_class
 from ppl_models.run.run import Run, load
 from ppl_models.run.storage import StoredRun
@@ -41,7 +41,7 @@ def open_run(given: Mapping[str, Any], run: str = "run", *, needs_guide: bool = 
     return load(given[run], **classes, device=given.get("device", "auto"))
 
 
-def read_data(model: Any, path: str, settings: Mapping[str, Any]) -> Any:
+def read_data(model: Model, path: str, settings: Mapping[str, Any]) -> Any:
     """As this model, or model's class, takes a file."""
     if settings_of(model).reading is MatrixConfig or Path(path).suffix.lower() == ".npy":
         return Vectors.read(path, **MatrixConfig.pick(settings).model_dump())

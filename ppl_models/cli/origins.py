@@ -6,7 +6,7 @@ from typing import Any
 from ppl_models.errors import InputError
 from ppl_models.guides import EncoderGuide
 from ppl_models.run.fit import changed
-from ppl_models.run.protocol import require_model, settings_of
+from ppl_models.run.protocol import Model, require_model, settings_of
 from ppl_models.run.registry import build_guide, build_model, find_class
 from ppl_models.run.storage import StoredRun
 from ppl_models.text.config import EncoderConfig
@@ -22,7 +22,7 @@ def build_pair(model_class: Any, settings: Mapping[str, Any], data: Any) -> tupl
     return model, _new_guide(model, settings)
 
 
-def _new_guide(model: Any, settings: Mapping[str, Any]) -> Any:
+def _new_guide(model: Model, settings: Mapping[str, Any]) -> Any:
     groups = settings_of(model)
     if not (choice := settings.get("guide") or groups.default_guide):
         return None

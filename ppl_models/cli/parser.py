@@ -130,8 +130,8 @@ def _add_model(command: ArgumentParser, model: str | None, is_positional: bool) 
     command.add_argument("data", metavar="DATA", help=f"{_DATA}; for vectors, .npy or HDF5")
     command.add_argument("--model", metavar=_CLASS, help="a model of your own, in place of MODEL")
     if model is None:
-        command.epilog = "Each model has more settings. See `ppl-models train MODEL --help`."
-        _add(command.add_argument_group("training"), TrainConfig)
+        command.epilog = "For a model's defaults and other flags, see `train MODEL --help`."
+        _add(command.add_argument_group("training"), TrainConfig, with_defaults=False)
         return
     with redirect_stdout(sys.stderr):  # whatever a user's file prints is no part of the result
         model_class = find_class("model", model)
@@ -301,23 +301,23 @@ def _add_reading(command: ArgumentParser) -> None:
     _add(reading, LengthConfig)
 
 
-def _add(command: Any, group: type[Settings], only: Collection[str] | None = None) -> None:
+def _add(
+    command: Any,
+    group: type[Settings],
+    only: Collection[str] | None = None,
+    with_defaults: bool = True,
+) -> None:
     """A flag for each setting. Values stay strings: the group converts and checks them."""
     for name, about in group.model_fields.items():
         if only is not None and name not in only:
             continue
-        flag, words = f"--{name.replace('_', '-')}", about.description or ""
-        words += (
-            ""
-            if about.default is None or about.annotation is bool or about.is_required()
-            else f" (default: {about.default})"
-        )
-        kind: Any = (
-            {"action": "store_true"}
-            if about.annotation is bool
-            else {"metavar": name.rpartition("_")[2].upper()}
-        )
-        command.add_argument(flag, help=words.replace("%", "%%"), **kind)
+        flag, words = f"--{name.replace('_', '-')}", (about.description or "").replace("%", "%%")
+        if about.annotation is bool and about.default is not True:
+            command.add_argument(flag, action="store_true", help=words)
+            continue
+        if with_defaults and about.default is not None and not about.is_required():
+            words += f" (default: {about.default})"
+        command.add_argument(flag, metavar=name.rpartition("_")[2].upper(), help=words)
 
 
 def _count(text: str) -> int:

@@ -20,7 +20,7 @@ from ppl_models.infer.importance import (
 from ppl_models.infer.mode import computing_in, device_of, evaluating
 from ppl_models.infer.refine import refined
 from ppl_models.infer.smc import require_sequential, smc
-from ppl_models.infer.traces import Guide, no_guide, run_sites
+from ppl_models.infer.traces import Guide, Program, no_guide, run_sites
 from ppl_models.seeding import seeded
 
 _CHUNK_TOKENS = 2048  # that the decoder takes at a time, over a chunk's particles
@@ -41,7 +41,7 @@ class Estimate(NamedTuple):
 
 
 def estimate(
-    model: Any,
+    model: Program,
     guide: Guide | None,
     batch: Any,
     *,
@@ -76,7 +76,7 @@ def estimate(
 
 @torch.no_grad()
 def run_estimator(
-    model: Any, guide: Guide | None, batch: Any, config: EstimatorConfig, vectorized: bool
+    model: Program, guide: Guide | None, batch: Any, config: EstimatorConfig, vectorized: bool
 ) -> Estimate:
     """`vectorized` says whether the pair can take many particles at once."""
     if guide is None:  # with no latents, one pass is exact
@@ -104,7 +104,7 @@ def run_estimator(
     return Estimate(log_likelihood, log_weights.mean(0), kl, ess, k, loose, beside)
 
 
-def chunk_for(model: Any, batch: Any) -> int:
+def chunk_for(model: Program, batch: Any) -> int:
     """How many particles to score at a time."""
     with seeded(0, device_of(model)):  # so that looking does not move the stream
         sites = run_sites(model, batch).values()

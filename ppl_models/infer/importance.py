@@ -12,7 +12,7 @@ from pyro.ops.stats import fit_generalized_pareto
 from torch import Tensor
 
 from ppl_models.infer.terms import Draw, log_probs, scored_as_the_likelihood
-from ppl_models.infer.traces import Guide, as_float64, in_particles
+from ppl_models.infer.traces import Guide, Program, as_float64, in_particles
 
 
 class Draws(NamedTuple):
@@ -25,7 +25,7 @@ class Draws(NamedTuple):
 
 @torch.no_grad()
 def importance_weights(
-    model: Any, guide: Guide, batch: Any, particles: int, chunk: int | None
+    model: Program, guide: Guide, batch: Any, particles: int, chunk: int | None
 ) -> Draws:
     """Draw `chunk` particles at a time, or with None one at a time and in no outer plate."""
     log_weights, observed = [], defaultdict(list)

@@ -18,7 +18,7 @@ from ppl_models.errors import InputError
 from ppl_models.infer.mode import SelfRegistering, note_trained_on, register
 from ppl_models.infer.schedules import KLController, kl_targets
 from ppl_models.infer.terms import Draw, Terms, log_probs
-from ppl_models.infer.traces import Site, plates_of
+from ppl_models.infer.traces import Program, Site, plates_of
 
 Beta = float | Callable[[int], float]
 
@@ -34,7 +34,7 @@ class Bound(pyro.infer.ELBO):
     terms: Terms | None = None
     objective: Tensor | None = None
 
-    def differentiable_loss(self, model: Any, guide: Any, *args: Any, **kwargs: Any) -> Tensor:
+    def differentiable_loss(self, model: Program, guide: Any, *args: Any, **kwargs: Any) -> Tensor:
         draws = list(self._get_traces(model, guide, args, kwargs))
         drawn = [each.terms() for each in draws]
         reconstruction = self._by_particle(each.reconstruction for each in drawn).mean(0)
@@ -46,11 +46,11 @@ class Bound(pyro.infer.ELBO):
         self.objective = objective.detach()
         return -objective.sum()
 
-    def loss(self, model: Any, guide: Any, *args: Any, **kwargs: Any) -> float:
+    def loss(self, model: Program, guide: Any, *args: Any, **kwargs: Any) -> float:
         with torch.no_grad():
             return self.differentiable_loss(model, guide, *args, **kwargs).item()
 
-    def loss_and_grads(self, model: Any, guide: Any, *args: Any, **kwargs: Any) -> float:
+    def loss_and_grads(self, model: Program, guide: Any, *args: Any, **kwargs: Any) -> float:
         """What `SVI.step` calls. It registers the modules' parameters, so that they train."""
         for each in (model, guide):
             if isinstance(each, nn.Module) and not isinstance(each, SelfRegistering):
@@ -63,10 +63,10 @@ class Bound(pyro.infer.ELBO):
             )
         return loss.item()
 
-    def _objective(self, model: Any, terms: Terms, draws: list[Draw]) -> Tensor:
+    def _objective(self, model: Program, terms: Terms, draws: list[Draw]) -> Tensor:
         raise NotImplementedError
 
-    def _get_trace(self, model: Any, guide: Any, args: Any, kwargs: Any) -> Draw:
+    def _get_trace(self, model: Program, guide: Any, args: Any, kwargs: Any) -> Draw:
         draw = Draw.scored(model, guide, *args, **kwargs)
         for name, site in draw.guide.items() if torch.is_grad_enabled() else ():
             if not site["fn"].has_rsample:
@@ -152,7 +152,7 @@ class ELBO(Bound):
         beta = self._beta(site)
         return getattr(beta, "peak", 1.0) if callable(beta) else beta
 
-    def controller(self, model: Any, sites: Iterable[str]) -> KLController | None:
+    def controller(self, model: Program, sites: Iterable[str]) -> KLController | None:
         """What holds `rate`, if there is one."""
         if self._controller is None and isinstance(self.rate, Mapping):
             self._controller = KLController(self.rate)
@@ -160,7 +160,7 @@ class ELBO(Bound):
             self._controller = KLController(kl_targets(model, sites, self.rate))
         return self._controller
 
-    def _objective(self, model: Any, terms: Terms, draws: list[Draw]) -> Tensor:
+    def _objective(self, model: Program, terms: Terms, draws: list[Draw]) -> Tensor:
         floors = self.free_bits
         if not isinstance(floors, Mapping):
             floors = dict.fromkeys(terms.kl, floors)
@@ -231,10 +231,10 @@ class IWAE(Bound):
             **pyro_options,
         )
 
-    def _get_trace(self, model: Any, guide: Any, args: Any, kwargs: Any) -> Draw:
+    def _get_trace(self, model: Program, guide: Any, args: Any, kwargs: Any) -> Draw:
         return super()._get_trace(_UnevenlyWeighted()(model), guide, args, kwargs)
 
-    def _objective(self, model: Any, terms: Terms, draws: list[Draw]) -> Tensor:
+    def _objective(self, model: Program, terms: Terms, draws: list[Draw]) -> Tensor:
         first = draws[0]
         for name, site in first.guide.items() if first.plate.name else ():
             if first.plate.name not in [each.name for each in plates_of(site)]:

@@ -17,7 +17,15 @@ from ppl_models.distributions.padded import Padded
 from ppl_models.errors import InputError
 from ppl_models.infer.mode import frozen
 from ppl_models.infer.terms import log_joint
-from ppl_models.infer.traces import Guide, Site, guide_moments, log_density, run_sites, values_of
+from ppl_models.infer.traces import (
+    Guide,
+    Program,
+    Site,
+    guide_moments,
+    log_density,
+    run_sites,
+    values_of,
+)
 
 _DRAWS = 64  # for the guide's moments
 # In the guide's standard deviations, so that they suit any model:
@@ -67,7 +75,7 @@ class Moves(Messenger):
             site["fn"] = _moved(site["fn"], offset, stretch)
 
 
-def refined(model: Any, guide: Guide, batch: Any, steps: int) -> Guide:
+def refined(model: Program, guide: Guide, batch: Any, steps: int) -> Guide:
     """Adam on the ELBO, at a falling rate. No weight of the model or the guide changes."""
     with frozen(model, guide), torch.enable_grad():
         if not (moves := Moves(guide, batch)).shifts:
@@ -84,7 +92,7 @@ def refined(model: Any, guide: Guide, batch: Any, steps: int) -> Guide:
     return moved
 
 
-def _loss(model: Any, moves: Moves, moved: Guide, batch: Any) -> Tensor:
+def _loss(model: Program, moves: Moves, moved: Guide, batch: Any) -> Tensor:
     """The negative ELBO, with a gradient through the draws alone (Roeder et al., 2017).
 
     Its noise vanishes as the guide nears the posterior, so a good guide is left where it is.

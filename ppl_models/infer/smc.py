@@ -12,13 +12,21 @@ from ppl_models.errors import InputError
 from ppl_models.infer.importance import effective_size, log_mean
 from ppl_models.infer.mode import device_of
 from ppl_models.infer.terms import scored_as_the_likelihood
-from ppl_models.infer.traces import Guide, Sites, as_float64, latents_of, run_sites, values_of
+from ppl_models.infer.traces import (
+    Guide,
+    Program,
+    Sites,
+    as_float64,
+    latents_of,
+    run_sites,
+    values_of,
+)
 from ppl_models.seeding import seeded
 
 
 @torch.no_grad()
 def smc(
-    model: Any, guide: Guide, batch: Any, particles: int, threshold: float = 0.5
+    model: Program, guide: Guide, batch: Any, particles: int, threshold: float = 0.5
 ) -> tuple[Tensor, Tensor]:
     """Each document's estimate of log p(x), and its lowest effective sample size on the way.
 
@@ -64,7 +72,7 @@ def smc(
     return log_mean(log_weights), lowest
 
 
-def require_sequential(model: Any, guide: Guide, batch: Any, vectorized: bool) -> None:
+def require_sequential(model: Program, guide: Guide, batch: Any, vectorized: bool) -> None:
     """Refuse, by the name of the site, a pair that cannot be run one sentence at a time."""
     with seeded(0, device_of(model, guide)):
         cause = next(_obstacles(model, guide, batch), None)
@@ -75,7 +83,7 @@ def require_sequential(model: Any, guide: Guide, batch: Any, vectorized: bool) -
         )
 
 
-def _obstacles(model: Any, guide: Guide, batch: Any) -> Iterator[str]:
+def _obstacles(model: Program, guide: Guide, batch: Any) -> Iterator[str]:
     forms = (
         "It takes a Padded, a MarkovChain, or a distribution that is independent across sentences"
     )

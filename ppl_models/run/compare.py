@@ -29,7 +29,7 @@ def compare(
     """Score several guides of one model on the same documents.
 
     Args:
-        model: Any model with latents.
+        model: Model model with latents.
         guides: By the names that their rows get.
         documents: A corpus, or whatever else the model takes as data.
         particles, estimator, seed, progress: As for `Run.evaluate`.

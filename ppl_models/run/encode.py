@@ -20,7 +20,7 @@ from ppl_models.infer.traces import Guide
 from ppl_models.run.comparable import hashed
 from ppl_models.run.config import SamplingConfig
 from ppl_models.run.posterior import Posterior, posterior
-from ppl_models.run.protocol import kept_by
+from ppl_models.run.protocol import Model, kept_by
 from ppl_models.train.logs import progress_bar
 
 KIND = "ppl-models posterior"
@@ -29,7 +29,7 @@ _BLOCK = 512  # documents
 
 
 def encode(
-    model: Any,
+    model: Model,
     guide: Guide | None,
     data: Any,
     out: OutputFile,

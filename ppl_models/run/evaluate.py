@@ -25,6 +25,7 @@ from ppl_models.run.protocol import (
     AddsScores,
     CountsTokens,
     GroupsForScoring,
+    Model,
     ScoresItself,
     StatesConditions,
     kept_by,
@@ -35,14 +36,14 @@ from ppl_models.seeding import derive_seed, seeded
 from ppl_models.train.logs import progress_bar
 
 
-def measure_of(model: Any) -> str:
+def measure_of(model: Model) -> str:
     """What `evaluate` gives. Runs compare only if this is the same."""
     if isinstance(model, ScoresItself):
         return model.measures
     return "perplexity" if isinstance(model, CountsTokens) else "density"
 
 
-def conditions(model: Any, guide: Any, kept: Any, config: Any) -> dict[str, Any]:
+def conditions(model: Model, guide: Any, kept: Any, config: Any) -> dict[str, Any]:
     """What two evaluations must share if their scores are to compare. It scores nothing."""
     found: dict[str, Any]
     if isinstance(kept, Vectors):
@@ -60,7 +61,7 @@ def conditions(model: Any, guide: Any, kept: Any, config: Any) -> dict[str, Any]
     )
 
 
-def warn_if_trained_on(model: Any, kept: Any, consequence: str) -> int:
+def warn_if_trained_on(model: Model, kept: Any, consequence: str) -> int:
     """Returns how many of these documents the model has trained on."""
     if count := count_trained_on(model, kept):
         warnings.warn(
@@ -71,7 +72,7 @@ def warn_if_trained_on(model: Any, kept: Any, consequence: str) -> int:
     return count
 
 
-def evaluate(model: Any, guide: Any, data: Any, config: Any) -> Any:
+def evaluate(model: Model, guide: Any, data: Any, config: Any) -> Any:
     if isinstance(model, ScoresItself):
         return model.scores(data, config)
     kept = kept_by(model, data)
@@ -122,7 +123,7 @@ def evaluate(model: Any, guide: Any, data: Any, config: Any) -> Any:
     )
 
 
-def _sizes(model: Any, kept: Any) -> pd.DataFrame:
+def _sizes(model: Model, kept: Any) -> pd.DataFrame:
     table = pd.DataFrame({"row": range(len(kept)) if isinstance(kept, Vectors) else kept.rows})
     if isinstance(model, CountsTokens):
         if hasattr(model, "sentence_count"):

@@ -79,7 +79,7 @@ def fit(
     default, which docs/reference.md lists, or on resuming the value that the run had.
 
     Args:
-        model: Any `Model`.
+        model: Model `Model`.
         guide: An `nn.Module`, or None if the model has no latents for one.
         train: A corpus, or any sequence of the items that the model's `collate` takes.
         valid: Data to validate on. Without it, a small part of `train` is held out.

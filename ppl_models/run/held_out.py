@@ -9,7 +9,7 @@ from ppl_models.data.corpus import Corpus
 from ppl_models.data.document import Document
 from ppl_models.data.pieces import first_pieces
 from ppl_models.errors import counted
-from ppl_models.run.protocol import kept_by
+from ppl_models.run.protocol import Model, kept_by
 from ppl_models.seeding import derive_seed
 
 _HELD_OUT_SHARE = 0.05
@@ -22,7 +22,7 @@ class Split(NamedTuple):
     description: dict[str, Any]
 
 
-def split_for_training(model: Any, train: Any, valid: Any, most: int) -> Split:
+def split_for_training(model: Model, train: Any, valid: Any, most: int) -> Split:
     """Without `valid`, a few of the training documents are held out: `most` at the most."""
     given = kept_by(model, train)
     if valid is None:

@@ -27,6 +27,7 @@ from ppl_models.run.protocol import (
     CountsTokens,
     GroupsDocuments,
     MakesObjective,
+    Model,
     kl_names_of,
     require_guide,
 )
@@ -77,7 +78,7 @@ class TrainingJob:
         ['warm-up', 'warm-up', 'main']
     """
 
-    model: Any
+    model: Any  # its own `training_plan` knows its class
     guide: Any
     train: Any
     valid: Any
@@ -254,7 +255,7 @@ def default_plan(job: TrainingJob) -> TrainingPlan:
 
 
 def objective_for(
-    model: Any, config: SVIConfig, kl_names: Mapping[str, str], particles: int, at_once: bool
+    model: Model, config: SVIConfig, kl_names: Mapping[str, str], particles: int, at_once: bool
 ) -> Bound:
     """The objective that the settings describe. `at_once` draws its particles in one plate."""
     drawing: Any = {
@@ -274,7 +275,7 @@ def free_bits_by_site(config: SVIConfig, kl_names: Mapping[str, str]) -> dict[st
     return {site: getattr(config, f"free_bits_{name[3:]}", 0.0) for site, name in kl_names.items()}
 
 
-def sampled_latents(model: Any, guide: Any, batch: Any) -> list[str]:
+def sampled_latents(model: Model, guide: Any, batch: Any) -> list[str]:
     """The model's latent sites that are not summed out. The pair must be whole."""
     if isinstance(guide, AutoGuide):
         raise InputError(

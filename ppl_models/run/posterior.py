@@ -37,7 +37,7 @@ from ppl_models.infer.traces import (
 )
 from ppl_models.run.config import SamplingConfig
 from ppl_models.run.job import sampled_latents
-from ppl_models.run.protocol import kept_by, kind_of
+from ppl_models.run.protocol import Model, kept_by, kind_of
 from ppl_models.run.views import Shown
 from ppl_models.seeding import derive_seed, seeded
 
@@ -198,7 +198,7 @@ def seeded_by(document: Any, seed: int, device: torch.device) -> AbstractContext
 
 
 @torch.no_grad()
-def posterior(model: Any, guide: Guide | None, data: Any, config: SamplingConfig) -> Posterior:
+def posterior(model: Model, guide: Guide | None, data: Any, config: SamplingConfig) -> Posterior:
     kept, device = kept_by(model, data), device_of(model, guide)
     found, sentences = [], list[list[str]]()
     with evaluating(model, guide, None):
@@ -225,7 +225,7 @@ def posterior(model: Any, guide: Guide | None, data: Any, config: SamplingConfig
     return Posterior(kept, sites, sentences, by_sentence)
 
 
-def _survey(model: Any, guide: Guide | None, batch: Any) -> tuple[bool, bool]:
+def _survey(model: Model, guide: Guide | None, batch: Any) -> tuple[bool, bool]:
     """Whether the pair takes particles, and whether the model has sites to add to the guide's."""
     with seeded(0, device_of(model, guide)):
         trace = run_trace(model, batch)
@@ -248,7 +248,7 @@ def _derived(trace: Trace) -> Sites:
 
 
 def _of_one(
-    model: Any, guide: Guide, batch: Any, draws: int, vectorized: bool, model_adds: bool
+    model: Model, guide: Guide, batch: Any, draws: int, vectorized: bool, model_adds: bool
 ) -> dict[str, Latent]:
     """For a batch of one document, without the documents' dimension."""
     count, found = max(draws, FOR_MOMENTS), {}
@@ -271,7 +271,7 @@ def _of_one(
     return {name: _alone(*each, draws) for name, each in found.items()}
 
 
-def _added_by(model: Any, batch: Any, particles: int | None, given: dict[str, Tensor]) -> Sites:
+def _added_by(model: Model, batch: Any, particles: int | None, given: dict[str, Tensor]) -> Sites:
     """The enumerated sites, drawn from their exact posterior, and the deterministic ones."""
     drawn = draw_enumerated(model, batch, particles, given)
     trace = run_trace(model, batch, particles, given | drawn)
@@ -303,7 +303,7 @@ def _alone(latent: Latent, site: Site, draws: int) -> Latent:
 
 
 @torch.no_grad()
-def clusters(model: Any, guide: Guide | None, data: Any, seed: int) -> Tensor:
+def clusters(model: Model, guide: Guide | None, data: Any, seed: int) -> Tensor:
     kept, device, found = kept_by(model, data), device_of(model, guide), []
     of_vectors = isinstance(kept, Vectors)
     with evaluating(model, guide, seed):
@@ -316,7 +316,7 @@ def clusters(model: Any, guide: Guide | None, data: Any, seed: int) -> Tensor:
 
 
 @torch.no_grad()
-def responsibilities(model: Any, guide: Guide | None, batch: Any, draws: int) -> Tensor:
+def responsibilities(model: Model, guide: Guide | None, batch: Any, draws: int) -> Tensor:
     """[documents, components]: of the model's mixture prior, averaged over the guide's draws."""
     given = values_of(run_sites(guide or no_guide, batch, draws))
     for name, site in run_sites(model, batch, draws, given).items():

@@ -4,7 +4,7 @@ Each other class here is one optional part. A model has it by defining its membe
 base class. The built-in models use these and nothing else. docs/own-model.md explains them.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, runtime_checkable
@@ -61,6 +61,8 @@ class Model(Protocol):
 
     def forward(self, batch: Any) -> Any:
         """A Pyro model, with its sites in `pyro.plate("documents", n)`."""
+
+    __call__: Callable[..., Any]  # which every module has
 
 
 @dataclass(frozen=True)
@@ -230,7 +232,7 @@ class HasLayer(Protocol):
         """The layer's model and guide, the vectors that it gets, and each one's token or None."""
 
 
-def require_model(model: Any) -> None:
+def require_model(model: Model) -> None:
     if not isinstance(model, nn.Module) or not callable(getattr(model, "collate", None)):
         given = (
             f"the class {model.__name__}"
@@ -243,7 +245,7 @@ def require_model(model: Any) -> None:
         )
 
 
-def require(model: Any, ability: type) -> Any:
+def require(model: Model, ability: type) -> Any:
     if not isinstance(model, ability):
         raise InputError(f"A model of the kind {kind_of(model)} cannot {ability.__doc__}.")
     return model
@@ -258,13 +260,13 @@ def require_guide(guide: T | None) -> T:
     return guide
 
 
-def kind_of(model: Any) -> str:
+def kind_of(model: Model) -> str:
     """Its name in messages and in a stored run. A subclass of one of ours has its parent's."""
     kind = getattr(model, "kind", None)
     return kind if isinstance(kind, str) else type(model).__name__
 
 
-def settings_of(model: Any) -> ModelSettings:
+def settings_of(model: Model) -> ModelSettings:
     """Of a model or its class."""
     settings = getattr(model, "settings", None)
     return settings if isinstance(settings, ModelSettings) else ModelSettings()
@@ -275,11 +277,11 @@ def options_of(module: Any) -> dict[str, Any]:
     return options if isinstance(options, dict) else {}
 
 
-def kl_names_of(model: Any, sites: Iterable[str]) -> dict[str, str]:
+def kl_names_of(model: Model, sites: Iterable[str]) -> dict[str, str]:
     return {site: getattr(model, "kl_names", {}).get(site, f"kl_{site}") for site in sites}
 
 
-def kept_by(model: Any, data: Any) -> Any:
+def kept_by(model: Model, data: Any) -> Any:
     """The documents that the model takes, as a Corpus, Vectors or Items. There must be some."""
     if isinstance(model, ChoosesDocuments):
         data = model.keep(data)
@@ -297,7 +299,7 @@ def kept_by(model: Any, data: Any) -> Any:
     return data
 
 
-def filtered_by_length(model: Any, data: T, lengths: LengthConfig) -> T:
+def filtered_by_length(model: Model, data: T, lengths: LengthConfig) -> T:
     if isinstance(model, FiltersByLength):
         return model.filter_by_length(data, lengths)
     for name in lengths.changed("min_tokens", "max_tokens", "split_long"):

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ppl_models.errors import InputError
+from ppl_models.run.protocol import Model
 
 Role = Literal["model", "guide"]
 
@@ -65,7 +66,7 @@ def build_model(model_class: Any, arguments: Mapping[str, Any]) -> Any:
     return model
 
 
-def build_guide(guide_class: Any, model: Any, options: Mapping[str, Any]) -> Any:
+def build_guide(guide_class: Any, model: Model, options: Mapping[str, Any]) -> Any:
     """The guide keeps these `options` beside any of its own, so that a run saves them."""
     guide = _built(guide_class, (model,), options)
     if options:

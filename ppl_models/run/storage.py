@@ -26,6 +26,7 @@ from ppl_models.run.protocol import (
     DescribesNetwork,
     FollowsStoredRun,
     GivesExample,
+    Model,
     kind_of,
     options_of,
     require_model,
@@ -62,7 +63,7 @@ def stored_folder(source: PathLike) -> Path | None:
 
 
 @torch.no_grad()
-def check_owns_parameters(model: Any, guide: Any) -> None:
+def check_owns_parameters(model: Model, guide: Any) -> None:
     """A user's script can train a `pyro.param` that only Pyro's store holds, and no file would."""
     networks = joined(model, guide)
     if guide is not None and isinstance(model, GivesExample):
@@ -73,7 +74,7 @@ def check_owns_parameters(model: Any, guide: Any) -> None:
         )
 
 
-def describe(model: Any, guide: Any) -> dict[str, Any]:
+def describe(model: Model, guide: Any) -> dict[str, Any]:
     """What it takes to build the pair again. `custom` code has to be supplied by the caller."""
     installed = installed_name("model", model)
     about: dict[str, Any] = {
@@ -101,7 +102,7 @@ def describe(model: Any, guide: Any) -> dict[str, Any]:
 
 def write_run(
     folder: Path,
-    model: Any,
+    model: Model,
     guide: Any,
     settings: Mapping[str, Any],
     history: list[dict[str, Any]],
@@ -182,7 +183,7 @@ class StoredRun:
                 for number, source in enumerate(self.index["networks"])
             }
 
-    def build(self, model: Any, guide: Any, device: str | torch.device) -> tuple[Any, Any]:
+    def build(self, model: Model, guide: Any, device: str | torch.device) -> tuple[Any, Any]:
         """The saved pair, with its weights. `model` and `guide` are as for `load`."""
         target, about_guide = pick_device(device), self.index["guide"]
         if about_guide is None and guide is not None:
@@ -222,7 +223,7 @@ class StoredRun:
         self.pass_on(given)
         return given
 
-    def pass_on(self, model: Any) -> None:
+    def pass_on(self, model: Model) -> None:
         """Give a model that the caller built what this run has beside its weights."""
         if (
             isinstance(model, FollowsStoredRun)
@@ -230,7 +231,7 @@ class StoredRun:
         ):
             model.follow_stored(self.index["model"]["options"], self._networks)
 
-    def _check_alike(self, model: Any) -> None:
+    def _check_alike(self, model: Model) -> None:
         """Weights of the right shapes do not show, for one, whether a model is conditional."""
         saved, given = self.index["model"], describe(model, None)["model"]
         saved, given = ({**about.pop("options"), **about} for about in (dict(saved), given))

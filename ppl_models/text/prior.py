@@ -7,7 +7,7 @@ that have grown.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 import torch
@@ -23,6 +23,9 @@ from ppl_models.infer.terms import TEXT
 from ppl_models.infer.traces import Site, run_sites
 from ppl_models.seeding import derive_seed, seeded
 from ppl_models.text.likelihood import Tokens
+
+if TYPE_CHECKING:
+    pass
 
 # By site, a value for each text. That of a site with sentences may have any number of them.
 GivenLatents = Mapping[str, Sequence[Tensor]]

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -19,6 +19,9 @@ from ppl_models.text.lexicon import WordTable, make_lexicon
 from ppl_models.text.pretrained import Pretrained
 from ppl_models.train.optimizer import ParamGroup
 from ppl_models.train.weights import joined
+
+if TYPE_CHECKING:
+    from ppl_models.text.model import TextModel
 
 
 def plan_one_stage(job: TrainingJob) -> TrainingPlan:
@@ -76,7 +79,9 @@ def pretrained_groups(job: TrainingJob) -> dict[nn.Parameter, ParamGroup]:
     }
 
 
-def start_word_tables(model: Any, parts: Iterable[nn.Module], corpus: Corpus, seed: int) -> None:
+def start_word_tables(
+    model: "TextModel", parts: Iterable[nn.Module], corpus: Corpus, seed: int
+) -> None:
     """Give each `WordTable` among `parts` the corpus's commonest tokens, and vectors for them."""
 
     def words(document: Document) -> np.ndarray:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -20,6 +20,9 @@ from ppl_models.run.posterior import seeded_by
 from ppl_models.run.run import Fields, Title
 from ppl_models.text.generation import UNCONSTRAINED, Constraints, generate_tokens
 from ppl_models.text.prior import GivenLatents
+
+if TYPE_CHECKING:
+    pass
 
 
 @dataclass

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
+from ppl_models.infer.traces import Program
+
 _TRIAL_STEPS = 20  # a last stage of fewer steps than this was only a trial
 _TRIAL_DOCUMENTS = 64  # and so was a script of the user's that saw no more than these
 
@@ -33,7 +35,7 @@ class Completed:
     all_finished: bool = False
 
     @classmethod
-    def of(cls, model: Any) -> "Completed":
+    def of(cls, model: Program) -> "Completed":
         return getattr(model, "completed", cls())
 
     @classmethod

@@ -14,6 +14,7 @@ from ppl_models.infer.check.faults import Fault, GuideError
 from ppl_models.infer.mode import collated, device_of, map_tensors
 from ppl_models.infer.traces import (
     Guide,
+    Program,
     Sites,
     documents_plate,
     latents_of,
@@ -27,7 +28,7 @@ _DRAWS = 8
 
 @torch.no_grad()
 def company_faults(
-    model: Any, guide: Guide, batch: Any, documents: Sequence[Any] | None
+    model: Program, guide: Guide, batch: Any, documents: Sequence[Any] | None
 ) -> Iterator[Fault]:
     """The same latents of a document are scored in several batches, and must score the same."""
     documents = getattr(batch, "documents", None) if documents is None else documents

@@ -35,7 +35,7 @@ from ppl_models.infer.check.sites import (
 from ppl_models.infer.mode import device_of, follow, in_mode, modules_among, own_parameters
 from ppl_models.infer.smc import require_sequential
 from ppl_models.infer.terms import Draw, closed_form_kls
-from ppl_models.infer.traces import Guide, Sites, is_flat, no_guide, run_sites, values_of
+from ppl_models.infer.traces import Guide, Program, Sites, is_flat, no_guide, run_sites, values_of
 from ppl_models.seeding import seeded
 
 
@@ -63,7 +63,7 @@ class GuideReport:
 
 
 def check_guide(
-    model: Any, guide: Guide, batch: Any, *, documents: Sequence[Any] | None = None
+    model: Program, guide: Guide, batch: Any, *, documents: Sequence[Any] | None = None
 ) -> GuideReport:
     """Find the faults that would make a guide train badly or give wrong numbers.
 
@@ -92,7 +92,11 @@ def check_guide(
 
 
 def checked(
-    model: Any, guide: Guide, batch: Any, documents: Sequence[Any] | None, allowed: Collection[Kind]
+    model: Program,
+    guide: Guide,
+    batch: Any,
+    documents: Sequence[Any] | None,
+    allowed: Collection[Kind],
 ) -> GuideReport:
     if isinstance(guide, type) or not callable(guide):
         raise InputError("A guide is a callable of one batch, such as MeanField(model).")
@@ -122,7 +126,7 @@ def checked(
     return GuideReport({name: name in closed for name in prior}, takes_smc, harmless)
 
 
-def require_valid(model: Any, guide: Guide | None, batch: Any) -> bool:
+def require_valid(model: Program, guide: Guide | None, batch: Any) -> bool:
     """The quick checks, of what would make a likelihood wrong. The pair is in evaluation mode.
 
     Returns whether it can take many particles at once.
@@ -133,7 +137,7 @@ def require_valid(model: Any, guide: Guide | None, batch: Any) -> bool:
 
 
 @torch.no_grad()
-def _sound(model: Any, guide: Guide, batch: Any) -> tuple[Sites, Sites]:
+def _sound(model: Program, guide: Guide, batch: Any) -> tuple[Sites, Sites]:
     """The model's latent sites that the guide samples, at a draw of the guide, and the guide's."""
     _refuse(model_faults(model, batch))
     _refuse(site_faults(model, guide, batch))
@@ -154,7 +158,7 @@ def _refuse(faults: Iterable[Fault]) -> None:
 
 
 @torch.no_grad()
-def _takes_smc(model: Any, guide: Guide, batch: Any, vectorized: bool) -> bool:
+def _takes_smc(model: Program, guide: Guide, batch: Any, vectorized: bool) -> bool:
     try:
         require_sequential(model, guide, batch, vectorized)
     except InputError:
@@ -163,7 +167,7 @@ def _takes_smc(model: Any, guide: Guide, batch: Any, vectorized: bool) -> bool:
 
 
 @contextmanager
-def _undisturbed(model: Any, guide: Guide, batch: Any) -> Iterator[None]:
+def _undisturbed(model: Program, guide: Guide, batch: Any) -> Iterator[None]:
     """A fixed stream of its own, and running statistics put back afterwards."""
     if isinstance(batch, Corpus | Vectors) or (isinstance(batch, list) and hasattr(model, "keep")):
         raise InputError("This takes a batch, not documents. Make one with model.collate.")

@@ -14,6 +14,7 @@ from ppl_models.errors import first_line
 from ppl_models.infer.check.faults import Fault, GuideError
 from ppl_models.infer.traces import (
     Guide,
+    Program,
     Site,
     Sites,
     asks_for_enumeration,
@@ -29,7 +30,7 @@ _PARTICLES = 11  # unlikely to be any other size, which would hide a fault
 _LIBRARIES = {"torch", "pyro", "ppl_models"}
 
 
-def model_faults(model: Any, batch: Any) -> Iterator[Fault]:
+def model_faults(model: Program, batch: Any) -> Iterator[Fault]:
     """Is each site in the documents' plate, with a shape that its plates explain?"""
     sites = run_sites(model, batch)
     plate = documents_plate(sites)
@@ -58,7 +59,7 @@ def model_faults(model: Any, batch: Any) -> Iterator[Fault]:
                 break
 
 
-def site_faults(model: Any, guide: Guide, batch: Any) -> Iterator[Fault]:
+def site_faults(model: Program, guide: Guide, batch: Any) -> Iterator[Fault]:
     prior = latents_of(run_sites(model, batch))
     try:
         q = run_sites(guide, batch)
@@ -133,7 +134,7 @@ def particle_faults(guide: Guide, batch: Any) -> Iterator[Fault]:
 
 
 @torch.no_grad()
-def takes_particles(model: Any, guide: Guide, batch: Any) -> bool:
+def takes_particles(model: Program, guide: Guide, batch: Any) -> bool:
     """Whether the model gives each of several particles at once what it gives that one alone.
 
     If it does not broadcast, the particles are simply taken one at a time.

@@ -1,6 +1,6 @@
 """The NoRBERT paper's bound (eq. 4), which takes a closed-form KL to each component."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pyro.distributions import MixtureSameFamily
 from torch import Tensor
@@ -9,6 +9,9 @@ from torch.distributions import kl_divergence
 from ppl_models.errors import InputError
 from ppl_models.infer.objectives import Bound
 from ppl_models.infer.terms import Draw, Terms
+
+if TYPE_CHECKING:
+    pass
 
 
 class ComponentELBO(Bound):

@@ -1,7 +1,7 @@
 """Fit a GMVAE, alone or as one stage of a larger training."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -17,6 +17,9 @@ from ppl_models.train.config import TrainConfig
 from ppl_models.train.loader import Loader
 from ppl_models.train.optimizer import ParamGroup
 from ppl_models.train.weights import joined
+
+if TYPE_CHECKING:
+    from ppl_models.models.gmvae.model import GMVAE
 
 _HELD_OUT_SHARE = 0.05
 _FEW = 1024  # rows. A run of format 1 knows its data by these alone
@@ -56,18 +59,18 @@ def plan_gmvae(job: TrainingJob) -> TrainingPlan:
     return job.plan([stage], data=data | {"identity": identity}, basis=basis)
 
 
-def whole_pair(model: Any, guide: Any, config: TrainConfig) -> dict[nn.Parameter, ParamGroup]:
+def whole_pair(model: "GMVAE", guide: Any, config: TrainConfig) -> dict[nn.Parameter, ParamGroup]:
     return dict.fromkeys(joined(model, guide).parameters(), ParamGroup(config.learning_rate))
 
 
-def start_pair(model: Any, guide: Any, vectors: Vectors) -> None:
+def start_pair(model: "GMVAE", guide: Any, vectors: Vectors) -> None:
     model.start_from(vectors)
     if hasattr(guide, "start"):
         guide.start()
 
 
 def vector_loader(
-    model: Any,
+    model: "GMVAE",
     vectors: Callable[[], Vectors],
     size: int,
     left_out: np.ndarray,

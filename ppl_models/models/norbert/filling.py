@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -20,6 +20,9 @@ from ppl_models.run.config import GenerationConfig, ImputeConfig
 from ppl_models.seeding import derive_seed, seeded
 from ppl_models.text.generation import draw
 from ppl_models.train.logs import progress_bar
+
+if TYPE_CHECKING:
+    from ppl_models.models.norbert.imputer import Imputer
 
 MASK = "[MASK]"
 _TYPED_MASK = re.compile(r"\[mask\]|<mask>", re.IGNORECASE)
@@ -60,7 +63,9 @@ class Template:
 
 
 @torch.no_grad()
-def fill(model: Any, templates: Sequence[Template], temperature: float | None, top: int) -> None:
+def fill(
+    model: "Imputer", templates: Sequence[Template], temperature: float | None, top: int
+) -> None:
     """Choose each template's words: drawn at this temperature, or with None the most likely."""
     tokenizer, layer = model.tokenizer, model.layer
     is_random = layer is not None and model.has_active_layer and layer.output != "mean"
@@ -97,7 +102,7 @@ def fill(model: Any, templates: Sequence[Template], temperature: float | None, t
 
 @torch.no_grad()
 def rewrite(
-    model: Any, inputs: Tensor, mask: Tensor, temperature: float | None = None
+    model: "Imputer", inputs: Tensor, mask: Tensor, temperature: float | None = None
 ) -> list[list[int]]:
     """The tokens that the model gives for each whole row, as in the paper's tables."""
     return model.network.rewrite(inputs, mask, _chooser(model, temperature))
@@ -108,7 +113,7 @@ def _fuses(character: str) -> bool:
     return character.isalnum() and unicodedata.east_asian_width(character) != "W"
 
 
-def _chooser(model: Any, temperature: float | None) -> Callable[[Tensor], Tensor]:
+def _chooser(model: "Imputer", temperature: float | None) -> Callable[[Tensor], Tensor]:
     allowed = torch.zeros(len(model.network.head.weight), dtype=torch.bool, device=model.device)
     allowed[model.tokenizer.ordinary] = True
     if not model.tokenizer.before:  # a decoder says where its text ends
@@ -140,7 +145,7 @@ class Imputation:
     alternatives: list[list[tuple[str, float]]]
 
 
-def impute(model: Any, texts: Texts, options: ImputeConfig) -> list[Imputation]:
+def impute(model: "Imputer", texts: Texts, options: ImputeConfig) -> list[Imputation]:
     report_skipped(corpus := as_corpus(texts))
     pairs = [
         (document.row, _template(model, document, options, sample))
@@ -179,7 +184,7 @@ def impute(model: Any, texts: Texts, options: ImputeConfig) -> list[Imputation]:
     ]
 
 
-def _template(model: Any, document: Document, options: ImputeConfig, sample: int) -> Template:
+def _template(model: "Imputer", document: Document, options: ImputeConfig, sample: int) -> Template:
     if not model.tokenizer.is_huge(document.text):
         seed = derive_seed(options.seed, sample) if sample else options.seed
         hidden = choose_words(document.text, options.masking, seed) if options.masking else []

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -24,6 +24,9 @@ from ppl_models.run.intervals import Interval, bootstrap
 from ppl_models.run.scores import in_words
 from ppl_models.seeding import derive_seed, seeded
 from ppl_models.train.logs import progress_bar
+
+if TYPE_CHECKING:
+    from ppl_models.models.norbert.imputer import Imputer
 
 _AT_ONCE = 64
 _FOR_HEALTH = 512  # documents
@@ -114,7 +117,7 @@ class ImputationScores:
         return rows
 
 
-def score_imputation(model: Any, texts: Texts, scoring: MaskEvalConfig) -> ImputationScores:
+def score_imputation(model: "Imputer", texts: Texts, scoring: MaskEvalConfig) -> ImputationScores:
     corpus = model.keep(texts)
     settings = scoring.model_dump(exclude={"progress"})
     processes.require_alike(lambda: {**settings, "the data's hash": corpus.fingerprint[:16]})
@@ -190,7 +193,7 @@ def _compare(
     }
 
 
-def _layer_health(model: Any, corpus: Corpus, scoring: MaskEvalConfig) -> dict[str, Any]:
+def _layer_health(model: "Imputer", corpus: Corpus, scoring: MaskEvalConfig) -> dict[str, Any]:
     if model.layer is None or not model.has_active_layer:
         return dict.fromkeys(("explained_variance", "components_in_use", "components"))
     groups = model.masked_epoch(

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -30,6 +30,9 @@ from ppl_models.train.completed import Completed, Past, Work
 from ppl_models.train.loader import Loader
 from ppl_models.train.optimizer import ParamGroup
 from ppl_models.train.svi import SVIStage
+
+if TYPE_CHECKING:
+    from ppl_models.models.norbert.imputer import Imputer
 
 _MOST_GMVAE_STEPS = 1000
 _GMVAE_STEPS_A_STEP = 10  # so that a trial of a few steps stays quick
@@ -125,7 +128,7 @@ def _within_time(groups: list[Any], minutes: float | None) -> Iterator[Any]:
 
 
 def _stage_lengths(
-    model: Any, documents: int, config: ImputerTrainConfig, past: Past
+    model: "Imputer", documents: int, config: ImputerTrainConfig, past: Past
 ) -> tuple[int, int, Completed]:
     """The steps of the network and of the GMVAE, and the record that they add to."""
     last, before = config.steps, past.before
