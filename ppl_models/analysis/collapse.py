@@ -222,7 +222,7 @@ class _Summary(NamedTuple):
     """One site of one document."""
 
     kl: float
-    by_dimension: Tensor
+    by_dimension: Tensor  # [vectors, dim]
     by_position: list[float]
     mean: Tensor  # [vectors, dim]
     scale: Tensor
@@ -241,10 +241,10 @@ def _summaries(draws: list[Draw]) -> dict[str, _Summary]:
         )
         dim = event[-1] if event else 1
         moments = site_moments(q) if is_one else value_moments(values)
-        is_discrete, by_dimension = q["fn"].support.is_discrete, torch.zeros(0)
+        is_discrete, by_dimension = q["fn"].support.is_discrete, torch.zeros(1, 0)
         if not (is_discrete or depends_on_enumeration(p)):
             each = [kl_divergence(_normal(d.guide[name]), _normal(d.model[name])) for d in draws]
-            by_dimension = as_float64(torch.stack(each)).reshape(-1, dim).sum(0) / len(values)
+            by_dimension = as_float64(torch.stack(each)).reshape(len(values), -1, dim).mean(0)
         terms = sentence_log_probs(draws, name)
         found[name] = _Summary(
             float(np.mean([float(as_float64(kl[name]).mean()) for kl in kls])),
@@ -271,12 +271,17 @@ def _normal(site: Site) -> Normal:
 
 
 def _level(name: str, each: list[_Summary], costs: pd.Series) -> Level:
-    mean, scale = torch.cat([one.mean for one in each]), torch.cat([one.scale for one in each])
+    # An inner plate of one size for all documents holds the dimensions of one vector.
+    is_one_vector = not each[0].has_rows and len({one.mean.shape for one in each}) == 1
+    width = each[0].mean.numel() if is_one_vector else each[0].mean.shape[1]
+    mean = torch.cat([one.mean.reshape(-1, width) for one in each])
+    scale = torch.cat([one.scale.reshape(-1, width) for one in each])
+    kl = [one.by_dimension.flatten() if is_one_vector else one.by_dimension.sum(0) for one in each]
     chosen = torch.randperm(len(mean), device="cpu")[:_MOST_COMPARED]
     return Level(
         label=f"the {name}_i" if each[0].has_rows else name,
         kl=Mean.of([one.kl for one in each]),
-        kl_by_dimension=torch.stack([one.by_dimension for one in each]).mean(0),
+        kl_by_dimension=torch.stack(kl).mean(0),
         active=int((mean.var(0) > _ACTIVE).sum()),
         dimensions=mean.shape[1],
         information=None if each[0].is_discrete else _information(mean[chosen], scale[chosen]),

@@ -1,6 +1,7 @@
 """Is the guide good? The gap between the ELBO and log p(x), split as by Cremer et al. (2018)."""
 
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ import pandas as pd
 from ppl_models.analysis.sampling import Mean
 from ppl_models.data.vectors import Vectors
 from ppl_models.errors import InputError, counted
+from ppl_models.infer.refine import NothingToRefine
 from ppl_models.run.protocol import kept_by, kind_of, require_guide
 from ppl_models.run.run import Run
 from ppl_models.run.scores import LooseWarning
@@ -22,13 +24,14 @@ class GuideQuality(Shown):
     """In nats a document. `gap` is the sum of the other two.
 
     amortisation: what refining each document's own parameters adds to the ELBO.
-    approximation: what is left from there to the best estimate of log p(x).
+    approximation: what is left from there to the best estimate of log p(x). Both are None if no
+        latent has all real numbers as its support, since refinement then has nothing to move.
     per_document: `elbo`, `log_likelihood`, `ess`, `pareto_k` and `loose`, each also as `refined_`.
     """
 
     gap: Mean
-    amortisation: Mean
-    approximation: Mean
+    amortisation: Mean | None
+    approximation: Mean | None
     particles: int
     noun: str  # "document", or "vector"
     per_document: pd.DataFrame
@@ -42,6 +45,8 @@ class GuideQuality(Shown):
         opening = f"The ELBO is {at_least}{self.gap.value:z.1f} nats a {self.noun} below log p(x)."
         if self.gap.value < _SMALL:
             return f"{opening} There is little to gain."
+        if self.amortisation is None or self.approximation is None:
+            return f"{opening} Its latents cannot be refined, so the gap is not split."
         if self.amortisation.value > self.approximation.value:
             return f"{opening} Most of that is amortisation: fit the guide to the frozen model."
         return f"{opening} Most of that remains after refinement: try a richer family of guides."
@@ -54,8 +59,8 @@ class GuideQuality(Shown):
 
         rows = {
             "gap": f"{self.gap} nats, over {counted(len(table), self.noun)}",
-            "amortisation": str(self.amortisation),
-            "approximation": str(self.approximation),
+            "amortisation": str(self.amortisation or "not measured"),
+            "approximation": str(self.approximation or "not measured"),
             f"median effective sample size of {self.particles}": medians("ess"),
         }
         return rows | ({"median Pareto k": medians("pareto_k")} if table.pareto_k.count() else {})
@@ -97,9 +102,9 @@ def guide_quality(
         raise InputError("This takes 2 documents or more, and refine is 1 or more.")
     options: dict[str, Any] = {"particles": particles, "seed": seed, "progress": progress}
     with warnings.catch_warnings(action="ignore", category=LooseWarning):  # it has a column
-        plain, refined = (
-            run.evaluate(documents, refine=steps, **options).per_document for steps in (0, refine)
-        )
+        plain = refined = run.evaluate(documents, **options).per_document
+        with suppress(NothingToRefine):
+            refined = run.evaluate(documents, refine=refine, **options).per_document
     columns = ["elbo", "log_likelihood", "ess", "pareto_k", "loose"]
     table = plain.filter(["row", "exact", *columns]).join(refined[columns].add_prefix("refined_"))
     # Both are lower bounds. One is chosen for all, since each document's larger one is biased.
@@ -107,8 +112,8 @@ def guide_quality(
     log_p = table.get("exact", bounds[bounds.mean().idxmax()])
     return GuideQuality(
         gap=Mean.of(log_p - table.elbo),
-        amortisation=Mean.of(table.refined_elbo - table.elbo),
-        approximation=Mean.of(log_p - table.refined_elbo),
+        amortisation=None if refined is plain else Mean.of(table.refined_elbo - table.elbo),
+        approximation=None if refined is plain else Mean.of(log_p - table.refined_elbo),
         particles=particles,
         noun="vector" if isinstance(documents, Vectors) else "document",
         per_document=table,

@@ -27,6 +27,7 @@ from ppl_models.run.posterior import Posterior
 from ppl_models.run.protocol import Generates, HasLayer, Imputes, ModelsVectors, kept_by, kind_of
 from ppl_models.run.run import Run
 from ppl_models.run.views import Shown, render
+from ppl_models.text.batch import MissingField
 
 _SAMPLES = 3
 _SAMPLE_TOKENS = 120
@@ -204,8 +205,11 @@ def _samples(run: Run, corpus: Any, seed: int) -> Section:
         warnings.filterwarnings("ignore", ".*had not ended")  # the note says so
         try:
             like = run.generate(like=sources, **how)
-            fields = [each.fields for each in sources]
-            free = run.generate(len(sources), title=titles, fields=fields, **how)
+            try:
+                free = run.generate(len(sources), title=titles, **how)
+            except MissingField:
+                fields = [each.fields for each in sources]
+                free = run.generate(len(sources), title=titles, fields=fields, **how)
         except InputError as reason:
             return Section("Samples", note=f"None. {reason}")
     texts = []

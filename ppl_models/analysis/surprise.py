@@ -81,7 +81,8 @@ def surprise(run: Run, texts: Any, *, seed: int = 0) -> Surprise:
             if terms is None:
                 raise InputError(
                     f'surprise takes a "z" with a term for each sentence, as a MarkovChain, '
-                    f"HiddenMarkovChain or Padded has. {type(run.model).__name__} with "
+                    f"HiddenMarkovChain or Padded has unless it depends on an enumerated site. "
+                    f"{type(run.model).__name__} with "
                     f"{type(run.guide).__name__} has none."
                 )
             log_q, log_p = terms

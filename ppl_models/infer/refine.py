@@ -33,6 +33,10 @@ _MOST_RATE = 0.3
 _SMALL_GRADIENT = 1.0  # nats. Adam would take as long a step for a gradient that is only noise
 
 
+class NothingToRefine(InputError):
+    """No latent of the guide can be shifted and stretched."""
+
+
 class Moves(Messenger):
     """Around `guide`, for this batch, it shifts and stretches each element of each latent.
 
@@ -79,7 +83,7 @@ def refined(model: Program, guide: Guide, batch: Any, steps: int) -> Guide:
     """Adam on the ELBO, at a falling rate. No weight of the model or the guide changes."""
     with frozen(model, guide), torch.enable_grad():
         if not (moves := Moves(guide, batch)).shifts:
-            raise InputError(
+            raise NothingToRefine(
                 "refine moves latents whose support is all real numbers, and this guide has none."
             )
         moved, own = moves(guide), [*moves.shifts.values(), *moves.log_stretches.values()]

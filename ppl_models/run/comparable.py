@@ -16,6 +16,8 @@ _DIFFERENCES = {
     "different tokenizers. Score each alone, and compare bits_per_byte.",
     "masks": "Scores compare only over the same tokens and masks, and these differ. The runs need "
     "the same tokenizer, masking and seed.",
+    "given": "One model's text is conditional on an observed site that the other's is not, which "
+    "makes it easier to predict. Compare models that are given the same.",
     "titles": "One run is given titles that the other is not, and a title makes its text easier to "
     "predict. Compare runs that both take titles, or that both do not.",
 }

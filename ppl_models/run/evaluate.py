@@ -14,6 +14,7 @@ from ppl_models.data.pieces import first_pieces
 from ppl_models.data.vectors import Vectors
 from ppl_models.errors import InputError, counted
 from ppl_models.infer.check.guide import require_valid
+from ppl_models.infer.conditioning import conditioning_sites
 from ppl_models.infer.config import EstimatorConfig
 from ppl_models.infer.estimators import run_estimator
 from ppl_models.infer.mode import collated, count_trained_on, device_of, evaluating
@@ -55,6 +56,10 @@ def conditions(model: Model, guide: Any, kept: Any, config: Any) -> dict[str, An
         found["token counts"] = hashed(repr([int(model.token_count(d)) for d in kept]).encode())
     if isinstance(model, StatesConditions):
         found |= model.comparison_conditions(kept, config)
+    if not isinstance(model, ScoresItself):
+        with evaluating(model, guide, 0):
+            first = collated(model, kept[:1], device_of(model, guide))
+            found["given"] = ", ".join(conditioning_sites(model, first))
     # Without a guide the likelihood is exact.
     return found | (
         {} if guide is None else config.model_dump(include={*EstimatorConfig.model_fields})
@@ -95,6 +100,7 @@ def evaluate(model: Model, guide: Any, data: Any, config: Any) -> Any:
     table = table.rename(columns={f"kl_{site}": name for site, name in names.items()})
     figures = {names[site]: value for site, value in kl.items()}
     figures |= _perplexity(table) if is_text else {}
+    figures |= {"given": shared["given"]} if shared["given"] else {}
     if isinstance(model, AddsScores):
         with evaluating(model, guide, config.seed):
             figures |= model.more_scores(guide, kept, table, config.seed)

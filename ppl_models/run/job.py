@@ -29,7 +29,6 @@ from ppl_models.run.protocol import (
     MakesObjective,
     Model,
     kl_names_of,
-    require_guide,
 )
 from ppl_models.train.completed import Completed, Past
 from ppl_models.train.config import SVIConfig, TrainConfig
@@ -287,9 +286,13 @@ def sampled_latents(model: Model, guide: Any, batch: Any) -> list[str]:
         summed = {name for name, site in latents.items() if asks_for_enumeration(site)}
         if summed and guide is not None:
             summed -= run_sites(guide, batch).keys()
-    if names := [name for name in latents if name not in summed]:
-        require_guide(guide)
-    elif guide is not None:
+    names = [name for name in latents if name not in summed]
+    if names and guide is None:
+        raise InputError(
+            f'This needs the model\'s guide, for its latent "{names[0]}". To the command, pass '
+            "--guide FILE.py:Class. A stored run keeps no code, so give a custom guide to load too."
+        )
+    if guide is not None and not names:
         raise InputError("This model has no latents for a guide to sample, so its guide is None.")
     return names
 

@@ -48,7 +48,7 @@ _VECTORS_AT_ONCE, _VECTOR_DRAWS = 256, 16
 class Latent(NamedTuple):
     """`scale` is a standard deviation. `draws` has one more dimension, in front.
 
-    For an enumerated site, `mean` has the probability of each of its states.
+    For a discrete site with a few states, `mean` has the probability of each of its states.
     """
 
     mean: Any
@@ -260,7 +260,9 @@ def _of_one(
     for name, site in runs[0].items():
         values = site["value"] if vectorized else torch.stack([run[name]["value"] for run in runs])
         moments = site_moments(site) if vectorized else value_moments(values)
-        found[name] = (Latent(*moments, values), site)
+        is_categorical = site["fn"].has_enumerate_support
+        latent = _summary(site, values, count) if is_categorical else Latent(*moments, values)
+        found[name] = (latent, site)
     if model_adds:
         added = [_added_by(model, batch, count if vectorized else None, values_of(q)) for q in runs]
         for name, site in added[0].items():

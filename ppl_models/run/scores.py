@@ -33,7 +33,8 @@ class Scores:
 
     Attributes:
         kl: By site.
-        observed: log p(site | text), for each observed site beside a text.
+        observed: log p(site | text), for each observed site beside a text. If the text depends on
+            the site, this is log p(site), the figure `given` names it, and the scores are given it.
         ess, pareto_k: Medians over the documents.
         loose: The number of documents whose estimate those two show to be loose.
         trained_on: The number of documents whose text the model has trained on.
@@ -121,7 +122,13 @@ class Scores:
         if "bits_per_byte" in self.figures:
             rows["bits per byte"] = f"{self.bits_per_byte:.4f}"
         rows[f"{self.noun}s"] = f"{count}, {self.skipped:,} skipped"
-        rows |= {f"log p({site} | x)": f"{v / n:.2f} {each}" for site, v in self.observed.items()}
+        given = self.figures.get("given", "")
+        for site, value in self.observed.items():
+            rows[f"log p({site}{' | x' * (site not in given.split(', '))})"] = (
+                f"{value / n:.2f} {each}"
+            )
+        if given:
+            rows = {name.replace("p(x)", f"p(x | {given})"): value for name, value in rows.items()}
         if self.kl:
             k = "" if self.pareto_k is None else f", Pareto k {self.pareto_k:.1f}"
             rows |= {

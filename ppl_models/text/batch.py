@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ppl_models.data.document import Document, Encoding
-from ppl_models.errors import counted
+from ppl_models.errors import InputError, counted
 from ppl_models.text.tokenizer import Tokenizer
 
 
@@ -25,6 +25,18 @@ class Counts(NamedTuple):
 
 
 UNCOUNTED = Counts()
+
+
+class MissingField(InputError, KeyError):
+    __str__ = InputError.__str__  # KeyError's would quote the message
+
+
+class _Fields(dict[str, Any]):
+    def __missing__(self, name: str) -> Any:
+        raise MissingField(
+            f'The model reads the field "{name}", which a document lacks. To generate, pass '
+            f'fields={{"{name}": ...}}, or --field {name}=VALUE.'
+        )
 
 
 @dataclass(frozen=True, repr=False)
@@ -65,7 +77,7 @@ class Batch:
 
     @property
     def fields(self) -> list[Mapping[str, Any]]:
-        return [document.fields for document in self.documents]
+        return [_Fields(document.fields) for document in self.documents]
 
     @property
     def token_count(self) -> int:

@@ -248,7 +248,10 @@ class TextModel(SelfRegistering):
 
     def posterior_code(self, guide: Any, batch: Batch) -> Tensor:
         """The posterior mean of `code_site`, [documents, code_dim]."""
-        return guide_moments(require_guide(guide), batch, FOR_MOMENTS)[str(self.code_site)].mean
+        moments = guide_moments(require_guide(guide), batch, FOR_MOMENTS)
+        if self.code_site not in moments:
+            raise InputError(f'{type(self).__name__} samples no latent "{self.code_site}" to move.')
+        return moments[self.code_site].mean
 
 
 class TitledModel(TextModel):

@@ -6,11 +6,13 @@ that have grown.
 """
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 import torch
+from pyro.distributions import Unit
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
@@ -19,9 +21,15 @@ from torch.distributions import Independent
 from ppl_models.data.document import Document
 from ppl_models.distributions.forms import by_sentence
 from ppl_models.errors import InputError
+from ppl_models.infer.conditioning import (
+    conditioning_sites,
+    observed_beside_the_text,
+    states_another_text,
+)
 from ppl_models.infer.terms import TEXT
-from ppl_models.infer.traces import Site, run_sites
+from ppl_models.infer.traces import Site, latents_of, run_sites, values_of
 from ppl_models.seeding import derive_seed, seeded
+from ppl_models.text.batch import MissingField
 from ppl_models.text.likelihood import Tokens
 
 if TYPE_CHECKING:
@@ -90,6 +98,8 @@ class PriorPlans:
         return self.plans
 
     def code(self) -> Tensor:
+        if self.model.code_site not in self.handlers[0].values:
+            raise self._refusal(f'it samples no latent "{self.model.code_site}" to move')
         return torch.cat([each.values[self.model.code_site] for each in self.handlers])
 
     def _run(self, rows: slice, handler: "_Growing") -> Any:
@@ -100,14 +110,10 @@ class PriorPlans:
                 sites = run_sites(handler(self.model), self.model.collate(blanks))
         except _CannotGrow as error:
             raise self._refusal(str(error)) from None
-        except KeyError as error:
-            name = error.args[0]
-            if not isinstance(name, str) or all(name in each.fields for each in blanks):
-                raise
-            raise InputError(
-                f'The model reads the field "{name}". Pass fields={{"{name}": ...}}, or '
-                f"--field {name}=VALUE."
-            ) from error
+        for name in (name for name, site in sites.items() if isinstance(site["fn"], Unit)):
+            raise self._refusal(
+                f'its factor "{name}" reweights the prior, which then has no sampler'
+            )
         likelihood = sites.get(TEXT, {}).get("fn")
         if type(likelihood) is not Tokens or likelihood.decoder is not self.model.decoder:
             raise self._refusal(
@@ -138,6 +144,7 @@ class _Growing(Messenger):
         super().__init__()
         self.given, self.shifts = given, shifts
         self.values: dict[str, Tensor] = {}
+        self.log_probs: dict[str, Tensor] = {}
 
     def _pyro_sample(self, site: Site) -> None:
         if site["is_observed"] or site_is_subsample(site):
@@ -150,6 +157,9 @@ class _Growing(Messenger):
                 known = (slice(min(len(own), len(given))),) if own.dim() else ()
                 own[known] = given[known]
             value = value + self.shifts[name] if name in self.shifts else value
+            self.log_probs[name] = distribution.log_prob(value)
+        elif not torch.allclose(distribution.log_prob(value), self.log_probs[name], 1e-3, 1e-3):
+            raise _CannotGrow(f'the prior of its "{name}" depends on the number of sentences')
         site["value"], site["done"] = value, True
         self.values[name] = value
 
@@ -172,3 +182,20 @@ def _extended(name: str, distribution: Any, old: Tensor) -> Tensor:
         )
     value[earlier] = old
     return value
+
+
+@torch.no_grad()
+def require_fields_above_latents(model: Any, blank: Document) -> None:
+    """Fields that set only a label below the latents would not change what is generated."""
+    sites = run_sites(model, batch := model.collate([blank]))
+    latents = values_of(latents_of(sites))
+    for name in observed_beside_the_text(sites):
+        with suppress(MissingField):  # then the model needs them in any case
+            without = run_sites(model, model.collate([replace(blank, fields={})]), given=latents)
+            if not (
+                states_another_text(sites, without, latents) or conditioning_sites(model, batch)
+            ):
+                raise InputError(
+                    f'{type(model).__name__} cannot generate text for given fields: its "{name}" '
+                    "depends on the latents, and they do not depend on it."
+                )

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -19,7 +19,7 @@ from ppl_models.run.config import GenerationConfig
 from ppl_models.run.posterior import seeded_by
 from ppl_models.run.run import Fields, Title
 from ppl_models.text.generation import UNCONSTRAINED, Constraints, generate_tokens
-from ppl_models.text.prior import GivenLatents
+from ppl_models.text.prior import GivenLatents, require_fields_above_latents
 
 if TYPE_CHECKING:
     pass
@@ -64,6 +64,7 @@ class Steering:
                 sources = [replace(each, text=normalise(opening)) for each in sources]
             given = self._posterior_draws(sources) if sources[0].text else {}
             if keep == "global":
+                self._require_code(given)
                 given = dict([*given.items()][: [*given].index(self.model.code_site) + 1])
             if shift is not None:
                 shift = self._latents("shift", shift, "1 or texts", self.model.code_dim)
@@ -98,7 +99,11 @@ class Steering:
         if n < 2:
             raise InputError(f"An interpolation has 2 texts or more, not {n}.")
         with self._drawing():
-            blanks = self._blanks(n, title, fields)
+            own = next((each.fields for each in (start, end) if isinstance(each, Document)), {})
+            blanks = [
+                replace(each, fields={**own, **each.fields})
+                for each in self._blanks(n, title, fields)
+            ]
             first, last = (
                 model.plan_source(blanks[:1], {}, None, None).code()[0]
                 if each is None
@@ -166,7 +171,17 @@ class Steering:
         _require_some(n)
         if self.model.conditional and title is None:
             raise InputError("This model was trained with titles, so it needs one: pass --title.")
-        return self._labelled([Document("")] * n, title, fields)
+        blanks = self._labelled([Document("")] * n, title, fields)
+        if fields and hasattr(self.model, "local_dim"):
+            require_fields_above_latents(self.model, blanks[0])
+        return blanks
+
+    def _require_code(self, latents: Collection[str]) -> None:
+        if self.model.code_site not in latents:
+            raise InputError(
+                f'This takes the latent site "{self.model.code_site}", and the forward of '
+                f"{type(self.model).__name__} samples {', '.join(latents)}."
+            )
 
     def _sources(self, texts: Any, title: Title, fields: Fields) -> list[Document]:
         """The documents as the model keeps them, under any `title` and `fields` that are given."""

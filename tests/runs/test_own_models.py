@@ -260,3 +260,86 @@ def test_a_prior_that_a_tool_cannot_follow_is_refused_by_name(decoder):
     ):
         with pytest.raises(ppl.InputError, match='"z"'):
             tool()
+
+
+def test_a_label_above_the_text_makes_the_scores_conditional_and_says_so():
+    class Below(Shifted):
+        def forward(self, x):
+            with pyro.plate("documents", len(x)):
+                y = pyro.sample("y", dist.Bernoulli(0.5), obs=(x > 0).float())
+                pyro.sample("tokens", dist.Normal(self.loc * y, 1.0), obs=x)
+
+    above, apart = (ppl.Run(Below(loc)).evaluate([3.0, 2.0], **QUIET) for loc in (3.0, 0.0))
+    assert above.given == "y" and "given" not in apart.to_dict()
+    assert "log p(x | y)" in str(above) and "log p(y | x)" in str(apart)
+    with pytest.raises(ppl.InputError, match="conditional on an observed site"):
+        above.against(apart)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [("factor", 'factor "tilt"'), ("length", "number of sentences"), ("label", "given fields")],
+)
+def test_generation_refuses_what_it_would_otherwise_ignore(decoder, change, message):
+    class Changed(ppl.HTHVAE):
+        def forward(self, batch):
+            mask = batch.sentence_mask
+            loc = mask.sum(-1, keepdim=True) * torch.ones(self.global_dim) * (change == "length")
+            with pyro.plate("documents", len(batch)):
+                z_t = pyro.sample("z_t", dist.Normal(loc, 1.0).to_event(1))
+                z = pyro.sample("z", ppl.MarkovChain(self.transition, self.z_0, z_t[:, None], mask))
+                pyro.sample(
+                    "tokens", self.likelihood(batch, self.planner(z_t, z)), obs=batch.tokens
+                )
+                if change == "factor":
+                    pyro.factor("tilt", z_t[:, 0])
+                if change == "label":
+                    labels = torch.tensor([each.get("y", 0.0) for each in batch.fields])
+                    pyro.sample("y", dist.Bernoulli(logits=z_t[:, 0]), obs=labels)
+
+    with pytest.raises(ppl.InputError, match=message):
+        ppl.Run(Changed(decoder, **SMALL)).generate(fields={"y": 1.0}, max_length=3)
+
+
+def test_diagnostics_take_an_inner_plate_and_other_supports():
+    class Positive(Shifted):
+        def forward(self, y):
+            with pyro.plate("documents", len(y), dim=-2), pyro.plate("dims", 2, dim=-1):
+                u = pyro.sample("u", dist.LogNormal(self.loc, 1.0))
+                pyro.sample("y", dist.Normal(u, 1.0), obs=y[:, None].expand(-1, 2))
+
+    class PositiveGuide(Linear):
+        def forward(self, y):
+            with pyro.plate("documents", len(y), dim=-2), pyro.plate("dims", 2, dim=-1):
+                pyro.sample("u", dist.LogNormal(self.w[0] * y[:, None], 0.5))
+
+    run, data = ppl.Run(model := Positive(), PositiveGuide(model)), numbers(6)
+    level = ppl.analysis.collapse(run, data, **QUIET).u
+    assert (level.active, level.dimensions, len(level.kl_by_dimension)) == (2, 2, 2)
+    assert level.ceiling == math.log(6)
+    quality = ppl.analysis.guide_quality(run, data[:3], particles=8, **QUIET)
+    assert quality.gap.value > 0 and quality.amortisation is None
+
+
+def test_a_sampled_discrete_site_has_probabilities_as_its_mean():
+    class Both(Linear):
+        def forward(self, y):
+            with pyro.plate("documents", len(y)):
+                pyro.sample("k", dist.Bernoulli(0.9))
+                pyro.sample("u", dist.Normal(self.w[0] * y, 1.0))
+
+    class Sampled(Shifted):
+        def forward(self, y):
+            with pyro.plate("documents", len(y)):
+                u = pyro.sample("u", dist.Normal(pyro.sample("k", dist.Bernoulli(0.3)), 1.0))
+                pyro.sample("y", dist.Normal(u, 1.0), obs=y)
+
+    mean = ppl.Run(model := Sampled(), Both(model)).posterior([1.0, 2.0]).k.mean
+    torch.testing.assert_close(mean, torch.tensor([[0.1, 0.9]] * 2), atol=0.1, rtol=0)
+
+
+def test_a_missing_field_is_named_wherever_it_is_read(decoder):
+    run = ppl.Run(model := Placed(decoder, **SMALL), MeanField(model, **SMALL_GUIDE))
+    for tool in (run.evaluate, lambda texts: run.generate(like=texts), run.posterior):
+        with pytest.raises(ppl.InputError, match='the field "place"'):
+            tool(["A dog."])

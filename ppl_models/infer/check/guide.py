@@ -88,7 +88,7 @@ def check_guide(
         >>> ppl.check_guide(model, guide, batch)
         The guide passes. KL: z_t in closed form, z in closed form. SMC takes it.
     """
-    return checked(model, guide, batch, documents, allowed=())
+    return checked(model, no_guide if guide is None else guide, batch, documents, allowed=())
 
 
 def checked(
