@@ -6,10 +6,12 @@ from collections.abc import Mapping
 from importlib.metadata import entry_points
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from ppl_models.errors import InputError
-from ppl_models.run.protocol import Model
+
+if TYPE_CHECKING:  # the command's help does without torch
+    from ppl_models.run.protocol import Model
 
 Role = Literal["model", "guide"]
 
@@ -66,7 +68,7 @@ def build_model(model_class: Any, arguments: Mapping[str, Any]) -> Any:
     return model
 
 
-def build_guide(guide_class: Any, model: Model, options: Mapping[str, Any]) -> Any:
+def build_guide(guide_class: Any, model: "Model", options: Mapping[str, Any]) -> Any:
     """The guide keeps these `options` beside any of its own, so that a run saves them."""
     guide = _built(guide_class, (model,), options)
     if options:
