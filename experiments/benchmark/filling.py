@@ -9,6 +9,7 @@ from steps import Steps, text_groups
 from torch import Tensor
 
 import ppl_models as ppl
+from ppl_models.models.norbert.batch import MaskedGroup
 
 
 def trainer(args: Namespace, frozen: bool = True, by_length: bool = False) -> dict[str, float]:
@@ -29,7 +30,7 @@ def trainer(args: Namespace, frozen: bool = True, by_length: bool = False) -> di
 def ours(args: Namespace) -> dict[str, float]:
     model: Any = ppl.NoRBERT(args.encoder, layer=1)
     texts = text_groups(args, model.tokenizer.backend, by_length=True)
-    groups = [(model.keep(each), "bert", 0) for each in texts]
+    groups = [MaskedGroup(model.keep(each), "bert", 0) for each in texts]
     steps = Steps(args, groups, model.collate, lambda batch: _sizes(batch.attention_mask))
     return steps.by_fit(model, None, texts[0], first_steps=0, gmvae_steps=1)
 

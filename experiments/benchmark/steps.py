@@ -60,9 +60,11 @@ class Steps:
     def by_fit(self, model: Any, guide: Any, texts: Any, **settings: Any) -> dict[str, float]:
         def after(record: dict[str, Any]) -> None:
             if record["stage"] in ("decoder", "fine-tuning"):
-                if not self.ends:  # not earlier, since checks and other stages collate too
-                    model.collate, self.sizes = self.collate, [()]
                 self.end()
+
+        # Only after the first step, since checks and other stages collate too.
+        model.collate = lambda group: self.collate() if self.ends else self._collate(group)
+        self.sizes = [()]
 
         settings |= {
             n: getattr(self.args, n) for n in ("batch_size", "precision", "device", "seed")
