@@ -11,6 +11,7 @@ from ppl_models.errors import InputError
 from ppl_models.run.config import GenerationConfig
 from ppl_models.seeding import derive_seed, seeded
 from ppl_models.text.decoders.base import TokenDecoder
+from ppl_models.text.decoders.roomy_cache import make_room
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,8 @@ def generate_tokens(
         every = plans(int(sentence.max()) + 1)
         plan = None if every is None else every[active, sentence]
         log_probs, cache = decoder.next_log_probs(new, plan, cache)
+        if at == -len(constraints.opening):
+            make_room(cache)
         if at < 0:
             new = torch.full_like(new[:, :1], constraints.opening[at])
             sentence += constraints.opening[at] == decoder.marker
