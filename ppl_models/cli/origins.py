@@ -6,7 +6,7 @@ from typing import Any
 from ppl_models.errors import InputError
 from ppl_models.guides import EncoderGuide
 from ppl_models.run.fit import changed
-from ppl_models.run.protocol import Model, require_model, settings_of
+from ppl_models.run.protocol import BuildsFromData, Model, require_model, settings_of
 from ppl_models.run.registry import build_guide, build_model, find_class
 from ppl_models.run.storage import StoredRun
 from ppl_models.text.config import EncoderConfig
@@ -15,7 +15,7 @@ from ppl_models.train.weights import copy_matching_parts
 
 def build_pair(model_class: Any, settings: Mapping[str, Any], data: Any) -> tuple[Any, Any]:
     """Only the settings that were given are passed, since a subclass may have other defaults."""
-    arguments = model_class.options_from(data) if hasattr(model_class, "options_from") else {}
+    arguments = model_class.options_from(data) if isinstance(model_class, BuildsFromData) else {}
     arguments |= settings_of(model_class).model.pick(settings).model_dump(include=set(settings))
     model = build_model(model_class, arguments | (settings.get("model_options") or {}))
     require_model(model)

@@ -27,9 +27,10 @@ def conditioning_sites(model: Program, batch: Any) -> list[str]:
 
     def matters(name: str) -> bool:
         observed, distribution = sites[name]["value"], sites[name]["fn"]
-        others = [distribution.sample().to(observed) for _ in range(_TRIES)]
         if distribution.has_enumerate_support:  # a draw would miss the unlikely values
             others = [each.to(observed) for each in distribution.enumerate_support()[:_TRIES]]
+        else:
+            others = [distribution.sample().to(observed) for _ in range(_TRIES)]
         changed = (run_sites(model, batch, given=latents | {name: each}) for each in others)
         return any(states_another_text(sites, each, latents) for each in changed)
 

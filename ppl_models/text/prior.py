@@ -188,14 +188,13 @@ def _extended(name: str, distribution: Any, old: Tensor) -> Tensor:
 def require_fields_above_latents(model: Any, blank: Document) -> None:
     """Fields that set only a label below the latents would not change what is generated."""
     sites = run_sites(model, batch := model.collate([blank]))
+    if not (labels := observed_beside_the_text(sites)):
+        return
     latents = values_of(latents_of(sites))
-    for name in observed_beside_the_text(sites):
-        with suppress(MissingField):  # then the model needs them in any case
-            without = run_sites(model, model.collate([replace(blank, fields={})]), given=latents)
-            if not (
-                states_another_text(sites, without, latents) or conditioning_sites(model, batch)
-            ):
-                raise InputError(
-                    f'{type(model).__name__} cannot generate text for given fields: its "{name}" '
-                    "depends on the latents, and they do not depend on it."
-                )
+    with suppress(MissingField):  # then the model needs them in any case
+        without = run_sites(model, model.collate([replace(blank, fields={})]), given=latents)
+        if not (states_another_text(sites, without, latents) or conditioning_sites(model, batch)):
+            raise InputError(
+                f'{type(model).__name__} cannot generate text for given fields: its "{labels[0]}" '
+                "depends on the latents, and they do not depend on it."
+            )
