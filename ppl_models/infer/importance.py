@@ -11,8 +11,14 @@ import torch
 from pyro.ops.stats import fit_generalized_pareto
 from torch import Tensor
 
+from ppl_models.distributions.forms import PlannedLikelihood
+from ppl_models.infer.mode import device_of
 from ppl_models.infer.terms import Draw, log_probs, scored_as_the_likelihood
-from ppl_models.infer.traces import Guide, Program, as_float64, in_particles
+from ppl_models.infer.traces import Guide, Program, as_float64, in_particles, run_sites
+from ppl_models.seeding import seeded
+
+_CHUNK_TOKENS = 2048  # that the decoder takes at a time, over a chunk's particles
+_CHUNK_NUMBERS = 2**21  # in the values of any other model's sites
 
 
 class Draws(NamedTuple):
@@ -45,6 +51,15 @@ def importance_weights(
     return Draws(torch.cat(log_weights), dict(kl), beside)
 
 
+def chunk_for(model: Program, batch: Any) -> int:
+    """How many particles to score at a time."""
+    with seeded(0, device_of(model)):  # so that looking does not move the stream
+        sites = run_sites(model, batch).values()
+    if tokens := sum(s["value"].numel() for s in sites if isinstance(s["fn"], PlannedLikelihood)):
+        return max(1, _CHUNK_TOKENS // tokens)
+    return max(1, _CHUNK_NUMBERS // max(1, sum(site["value"].numel() for site in sites)))
+
+
 _LEAST_TAIL = 5
 _FLAT = 1e-3  # nats: weights that are closer than this differ by rounding
 _FEW = 5  # effective particles, with which p(x) is uncertain by about a half
@@ -58,6 +73,15 @@ def log_mean(log_weights: Tensor) -> Tensor:
 def effective_size(log_weights: Tensor) -> Tensor:
     """(sum w)^2 / sum w^2: from 1, when one particle has all the weight, to their number."""
     return 1 / log_weights.softmax(0).square().sum(0)
+
+
+def resampled(log_weights: Tensor, count: int) -> Tensor:
+    """Ancestors, [count, documents]. Each has its expected number of children, to within 1."""
+    particles, documents = log_weights.shape
+    offsets = torch.rand(documents, 1, dtype=torch.float64, device="cpu")
+    points = (torch.arange(count, device="cpu") + offsets) / count
+    edges = log_weights.softmax(0).cumsum(0).T.contiguous()
+    return torch.searchsorted(edges, points, right=True).clamp(max=particles - 1).T
 
 
 def pareto_k(log_weights: Tensor) -> Tensor:

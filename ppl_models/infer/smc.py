@@ -4,17 +4,21 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from pyro.distributions import Normal
 from torch import Tensor
 from torch.distributions import Distribution
 
-from ppl_models.distributions.forms import PlannedLikelihood, by_sentence
+from ppl_models.distributions.chain import MarkovChain
+from ppl_models.distributions.forms import PlannedLikelihood, as_normal, by_sentence
 from ppl_models.errors import InputError
-from ppl_models.infer.importance import effective_size, log_mean
+from ppl_models.infer.importance import effective_size, log_mean, resampled
 from ppl_models.infer.mode import device_of
+from ppl_models.infer.recurrence import OneSentence
 from ppl_models.infer.terms import scored_as_the_likelihood
 from ppl_models.infer.traces import (
     Guide,
     Program,
+    Site,
     Sites,
     as_float64,
     latents_of,
@@ -34,6 +38,7 @@ def smc(
     """
     q = run_sites(guide, batch, particles)
     latents, mask = values_of(q), batch.sentence_mask.cpu()
+    latents["z"] = latents["z"].clone()
     p = run_sites(model, batch, particles, given=latents)
     # Paid at once, z_t's ratio would thin the particles out before any sentence had spoken for
     # them. Spread evenly, it is the same by the end.
@@ -43,14 +48,16 @@ def smc(
     log_weights = torch.zeros_like(share)  # [particles, documents]
     lowest = effective_size(log_weights)
     caches: dict[int, Any] = {}
+    planning = OneSentence(mask.shape[1])
 
     for i in range(mask.shape[1]):
-        proposal = _each(q, latents["z"])
+        z = latents["z"]
+        proposal, _, at = _around(q["z"]["fn"], z, i)
         drawn = proposal.sample()
-        latents["z"] = torch.cat([latents["z"][..., :i, :], drawn[..., i:, :]], -2)
-        p = run_sites(model, batch, particles, given=latents)
-        log_ratio = _score(_each(p, latents["z"]), latents["z"]) - _score(proposal, drawn)
-        gain = share + log_ratio[..., i] + _sentence_log_prob(p, i, caches)
+        z[..., i, :] = drawn[..., at, :]
+        p = run_sites(planning(model), batch, particles, given=latents)
+        log_ratio = _score_at(p["z"], i) - _score(proposal, drawn)[..., at]
+        gain = share + log_ratio + _sentence_log_prob(p, i, caches)
         log_weights = log_weights + torch.where(mask[:, i], gain, 0)
 
         size = effective_size(log_weights)
@@ -58,7 +65,9 @@ def smc(
         due = (size < threshold * particles) & mask[:, i + 1 :].any(1)
         if due.any():
             ancestors = torch.where(
-                due, _systematic(log_weights), torch.arange(particles, device="cpu")[:, None]
+                due,
+                resampled(log_weights, particles),
+                torch.arange(particles, device="cpu")[:, None],
             )
             # The survivors all get the mean weight, so that it goes on estimating p(x).
             log_weights = torch.where(due, log_mean(log_weights), log_weights)
@@ -66,6 +75,7 @@ def smc(
             ancestors = ancestors.to(drawn.device)
             documents = torch.arange(len(batch), device=drawn.device)
             latents = {name: value[ancestors, documents] for name, value in latents.items()}
+            planning.reorder(ancestors)
             for d, cache in caches.items():
                 cache.reorder_cache(ancestors[:, d])
             q = run_sites(guide, batch, particles, given=latents)  # its z may depend on z_t
@@ -114,9 +124,27 @@ def _obstacles(model: Program, guide: Guide, batch: Any) -> Iterator[str]:
         yield f'in this model\'s "{name}", a sentence\'s plan depends on later sentences\' "z"'
 
 
-def _each(sites: Sites, z: Tensor) -> Distribution:
-    each: Any = by_sentence(sites["z"]["fn"], z)
-    return each if each.batch_shape == z.shape[:-1] else each.expand(z.shape[:-1])
+def _around(distribution: Any, value: Tensor, i: int) -> tuple[Distribution, Tensor, int]:
+    """The distribution of some sentences given those before them, their values, and i's place.
+
+    Where the distribution's form allows, that is sentence i alone.
+    """
+    own = value[..., i : i + 1, :]
+    if type(distribution) is MarkovChain:
+        previous = value[..., i - 1 : i, :] if i else distribution.start.unsqueeze(-2)
+        each = distribution.step(previous.expand_as(own), distribution.context[..., i : i + 1, :])
+    elif (normal := as_normal(each := by_sentence(distribution, value), value)) is not None:
+        parts = (part[..., i : i + 1, :] for part in (normal.loc, normal.scale))
+        each = Normal(*parts).to_event(1)
+    else:
+        own = value
+    shape = torch.broadcast_shapes(each.batch_shape, own.shape[:-1])
+    return each if each.batch_shape == shape else each.expand(shape), own, i * (own is value)
+
+
+def _score_at(site: Site, i: int) -> Tensor:
+    distribution, value, at = _around(site["fn"], site["value"], i)
+    return _score(distribution, value)[..., at]
 
 
 def _score(distribution: Distribution, value: Tensor) -> Tensor:
@@ -131,14 +159,4 @@ def _sentence_log_prob(model: Sites, i: int, caches: dict[int, Any]) -> Tensor:
     likelihood, x = model[name]["fn"], model[name]["value"]
     if isinstance(likelihood, PlannedLikelihood):
         return as_float64(likelihood.sentence_log_prob(x, i, caches))
-    each: Any = by_sentence(likelihood, x)
-    return _score(each, x)[..., i]
-
-
-def _systematic(log_weights: Tensor) -> Tensor:
-    """Ancestors, [particles, documents]. Each has its expected number of children, to within 1."""
-    particles, documents = log_weights.shape
-    offsets = torch.rand(documents, 1, dtype=torch.float64, device="cpu")
-    points = (torch.arange(particles, device="cpu") + offsets) / particles
-    edges = log_weights.softmax(0).cumsum(0).T.contiguous()
-    return torch.searchsorted(edges, points, right=True).clamp(max=particles - 1).T
+    return _score_at(model[name], i)

@@ -10,7 +10,8 @@ from pyro.distributions import MultivariateNormal, Normal
 import ppl_models as ppl
 from helpers import SMALL_GUIDE, batch_of, same_weights, shake, snapshot
 from ppl_models.guides import Exact, Flow, LowRank, MeanField, Structured
-from ppl_models.infer.smc import _systematic, smc
+from ppl_models.infer.importance import resampled
+from ppl_models.infer.smc import smc
 
 MODEL = ppl.LinearGaussian()
 DOCUMENTS = [x for n in (1, 3, 4) for x in MODEL.sample(1, sentences=(n, n), seed=n)]
@@ -86,7 +87,7 @@ def test_with_the_exact_guide_nothing_is_loose_and_smc_loses_little():
 @given(st.lists(st.floats(-30, 30), min_size=1, max_size=20))
 def test_resampling_gives_each_particle_its_share_to_within_one(values):
     log_weights = torch.tensor(values, dtype=torch.float64)[:, None]
-    children = _systematic(log_weights)[:, 0].bincount(minlength=len(values))
+    children = resampled(log_weights, len(values))[:, 0].bincount(minlength=len(values))
     assert ((children - len(values) * log_weights.softmax(0)[:, 0]).abs() < 1 + 1e-9).all()
 
 
@@ -174,3 +175,13 @@ def test_refinement_tightens_any_guide_and_changes_no_weight(guide_class, estima
     assert refined.log_likelihood.tolist() == pytest.approx(EXACT[:2].tolist(), abs=0.5)
     assert same_weights(before, snapshot(guide))
     assert all(weight.requires_grad and weight.grad is None for weight in guide.parameters())
+
+
+def test_smc_plans_each_sentence_once(make_pair):
+    model, guide = make_pair(shaken=True)
+    batch, planned = batch_of(model, ["A dog. The cat paints. Why? Her brother. A boat."]), []
+    for part in (model.planner.gru, model.transition):
+        part.register_forward_pre_hook(lambda _, args: planned.append(args[0].shape[:-1].numel()))
+    smc(model, guide, batch, 3, threshold=1)
+    # One run of the whole model, for z_t's prior, and then a sentence of each particle at a time.
+    assert [size for size in planned if size != 3] == [3 * 5]

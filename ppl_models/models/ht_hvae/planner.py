@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from ppl_models.infer.recurrence import recurrence
 from ppl_models.text.layers import GRU
 
 
@@ -15,8 +16,16 @@ class Planner(nn.Module):
 
     def forward(self, z_t: Tensor, z: Tensor) -> Tensor:
         """[..., global_dim], [..., sentences, local_dim] -> [..., sentences, plan_dim]"""
-        plans, _ = self.gru(z.reshape(-1, *z.shape[-2:]))
-        return plans.reshape(*z.shape[:-1], -1)
+        return recurrence(self.plan, z_t.unsqueeze(-2), z)
+
+    def plan(self, z_t: Tensor, z: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
+        """These sentences' plans, and the GRU's state after them."""
+        if state is not None:
+            z = z.expand(*state.shape[:-1], -1, -1)
+            state = state.reshape(1, -1, state.shape[-1]).contiguous()
+        states, _ = self.gru(z.reshape(-1, *z.shape[-2:]), state)
+        states = states.reshape(*z.shape[:-1], -1)
+        return states, states[..., -1, :]
 
 
 class TopicPlanner(Planner):
@@ -30,8 +39,9 @@ class TopicPlanner(Planner):
             nn.Linear(width, 4 * plan_dim), nn.GELU(), nn.Linear(4 * plan_dim, plan_dim)
         )
 
-    def forward(self, z_t: Tensor, z: Tensor) -> Tensor:
-        parts = (super().forward(z_t, z), z, z_t.unsqueeze(-2))
+    def plan(self, z_t: Tensor, z: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
+        states, state = super().plan(z_t, z, state)
+        parts = (states, z, z_t)
         shape = torch.broadcast_shapes(*(part.shape[:-1] for part in parts))
         joined = torch.cat([part.expand(*shape, -1) for part in parts], -1)
-        return self.linear(joined) + self.mlp(joined)
+        return self.linear(joined) + self.mlp(joined), state
