@@ -5,9 +5,11 @@ from .document import DocumentGuide
 from .exact import Exact
 from .flow import Flow
 from .gmvae import GMVAEGuide
+from .laplace import Laplace
 from .low_rank import LowRank
 from .mean_field import MeanField
 from .structured import Structured
+from .top_down import TopDown
 
 __all__ = [
     "DocumentGuide",
@@ -15,7 +17,9 @@ __all__ = [
     "Exact",
     "Flow",
     "GMVAEGuide",
+    "Laplace",
     "LowRank",
     "MeanField",
     "Structured",
+    "TopDown",
 ]

@@ -15,8 +15,8 @@ class EncoderGuide(SelfRegistering):
 
     Args:
         model: It is held unregistered, so its weights are not the guide's.
-        encoder: "bag", "scratch", "flat", "cnn", or a pretrained encoder's hub name or folder. If
-            it is None, the model chooses.
+        encoder: "bag", "evidence", "scratch", "flat", "cnn", or a pretrained encoder's hub name or
+            folder. If it is None, the model chooses.
         encoder_width: That of the features.
         encoder_layers: At each of the encoder's levels.
 
@@ -61,7 +61,7 @@ class EncoderGuide(SelfRegistering):
 
     def head(self, dim: int, extra: int = 0) -> GaussianHead:
         """A new head of the kind that suits the encoder, for its features and `extra` more."""
-        shortcut = self.options["encoder"] == "bag"
+        shortcut = self.options["encoder"] in ("bag", "evidence")
         return GaussianHead(self.encoder.width + extra, dim, shortcut=shortcut)
 
 

@@ -1,5 +1,6 @@
 """Diagnostics of a run's latents, their plots, and the report. See docs/analysis.md."""
 
+from ppl_models.analysis.bracket import bracket
 from ppl_models.analysis.collapse import collapse
 from ppl_models.analysis.components import components
 from ppl_models.analysis.contents import nearest, probe
@@ -12,6 +13,7 @@ from ppl_models.analysis.plots import (
     plot_map,
     plot_noise,
     plot_path,
+    plot_posterior,
     plot_training,
     plot_weights,
 )
@@ -19,6 +21,7 @@ from ppl_models.analysis.report import report
 from ppl_models.analysis.surprise import surprise
 
 __all__ = [
+    "bracket",
     "collapse",
     "components",
     "dependence",
@@ -30,6 +33,7 @@ __all__ = [
     "plot_map",
     "plot_noise",
     "plot_path",
+    "plot_posterior",
     "plot_training",
     "plot_weights",
     "probe",

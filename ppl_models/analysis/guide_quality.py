@@ -3,7 +3,7 @@
 import warnings
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import pandas as pd
 
@@ -11,22 +11,29 @@ from ppl_models.analysis.sampling import Mean
 from ppl_models.data.vectors import Vectors
 from ppl_models.errors import InputError, counted
 from ppl_models.infer.refine import NothingToRefine
+from ppl_models.run.compare import best_log_likelihood
+from ppl_models.run.config import EvalConfig
+from ppl_models.run.evaluate import with_defaults
 from ppl_models.run.protocol import kept_by, kind_of, require_guide
 from ppl_models.run.run import Run
-from ppl_models.run.scores import LooseWarning
+from ppl_models.run.scores import TOLERATED, LooseWarning
 from ppl_models.run.views import Shown
 
 _SMALL = 0.5  # nats
+_SOURCES = {"exact": "exact", "ais": "by annealing", "is": "the best bound by importance sampling"}
 
 
 @dataclass(frozen=True, repr=False)
 class GuideQuality(Shown):
     """In nats a document. `gap` is the sum of the other two.
 
+    kl_to_posterior: the same as `gap`. `elbo_se` is its standard error, paired by document.
     amortisation: what refining each document's own parameters adds to the ELBO.
     approximation: what is left from there to the best estimate of log p(x). Both are None if no
         latent has all real numbers as its support, since refinement then has nothing to move.
     per_document: `elbo`, `log_likelihood`, `ess`, `pareto_k` and `loose`, each also as `refined_`.
+        They are from the guide's own draws. `kl_to_posterior` is from the best estimate.
+    estimator: of that log p(x): "exact", "ais" or "is".
     """
 
     gap: Mean
@@ -35,13 +42,22 @@ class GuideQuality(Shown):
     particles: int
     noun: str  # "document", or "vector"
     per_document: pd.DataFrame
+    estimator: str
+    is_loose: bool  # whether that estimate is probably too low
 
     title = "Is the guide good?"
 
     @property
+    def kl_to_posterior(self) -> Mean:
+        return self.gap
+
+    @property
+    def elbo_se(self) -> float:
+        return self.gap.se
+
+    @property
     def verdict(self) -> str:
-        table = self.per_document
-        at_least = "at least " if "exact" not in table and table.refined_loose.any() else ""
+        at_least = "at least " * self.is_loose
         opening = f"The ELBO is {at_least}{self.gap.value:z.1f} nats a {self.noun} below log p(x)."
         if self.gap.value < _SMALL:
             return f"{opening} There is little to gain."
@@ -58,7 +74,8 @@ class GuideQuality(Shown):
             return f"{table[name].median():.1f}; refined, {table[f'refined_{name}'].median():.1f}"
 
         rows = {
-            "gap": f"{self.gap} nats, over {counted(len(table), self.noun)}",
+            "KL to the posterior": f"{self.gap} nats, over {counted(len(table), self.noun)}",
+            "log p(x)": _SOURCES[self.estimator],
             "amortisation": str(self.amortisation or "not measured"),
             "approximation": str(self.approximation or "not measured"),
             f"median effective sample size of {self.particles}": medians("ess"),
@@ -71,6 +88,7 @@ def guide_quality(
     texts: Any,
     *,
     particles: int = 32,
+    estimator: Literal["ais", "is"] | None = None,
     refine: int = 20,
     seed: int = 0,
     progress: bool = True,
@@ -82,13 +100,14 @@ def guide_quality(
     Args:
         run: Of any model with a guide.
         texts: A corpus, or whatever else the model takes as data.
-        particles: For each estimate of log p(x).
+        particles: The guide's draws for each document, before and after refinement.
+        estimator: Of log p(x), which is estimated once. The default is that of `Run.evaluate`.
         refine: The steps for which the guide is fitted to each document.
         seed: Of every random draw.
         progress: Whether to show a progress bar.
 
     Returns:
-        The `gap`, its two parts, and a `verdict` in words.
+        The `kl_to_posterior` or `gap`, its two parts, and a `verdict` in words.
 
     Example:
         >>> len(ppl.analysis.guide_quality(run, corpus[:2], particles=2, refine=1).per_document)
@@ -100,21 +119,29 @@ def guide_quality(
     documents = kept_by(run.model, texts)[:]
     if len(documents) < 2 or refine < 1:
         raise InputError("This takes 2 documents or more, and refine is 1 or more.")
-    options: dict[str, Any] = {"particles": particles, "seed": seed, "progress": progress}
+    config = with_defaults(
+        EvalConfig.parse({"estimator": estimator}), run.model, run.guide, documents
+    )
+    shared: dict[str, Any] = {"seed": seed, "progress": progress}
+    options, annealed = shared | {"particles": particles, "estimator": "is"}, None
     with warnings.catch_warnings(action="ignore", category=LooseWarning):  # it has a column
         plain = refined = run.evaluate(documents, **options).per_document
         with suppress(NothingToRefine):
             refined = run.evaluate(documents, refine=refine, **options).per_document
+        if config.estimator == "ais" and "exact" not in plain:
+            annealed = run.evaluate(documents, estimator="ais", **shared).per_document
     columns = ["elbo", "log_likelihood", "ess", "pareto_k", "loose"]
     table = plain.filter(["row", "exact", *columns]).join(refined[columns].add_prefix("refined_"))
-    # Both are lower bounds. One is chosen for all, since each document's larger one is biased.
-    bounds = table.filter(like="log_likelihood")
-    log_p = table.get("exact", bounds[bounds.mean().idxmax()])
+    log_p = best_log_likelihood([plain, refined], annealed)
+    table["kl_to_posterior"] = log_p - table.elbo
+    is_loose = refined.loose.any() if annealed is None else annealed.loose.mean() > TOLERATED
     return GuideQuality(
-        gap=Mean.of(log_p - table.elbo),
+        gap=Mean.of(table.kl_to_posterior),
         amortisation=None if refined is plain else Mean.of(table.refined_elbo - table.elbo),
         approximation=None if refined is plain else Mean.of(log_p - table.refined_elbo),
         particles=particles,
         noun="vector" if isinstance(documents, Vectors) else "document",
         per_document=table,
+        estimator="exact" if "exact" in table else "is" if annealed is None else "ais",
+        is_loose="exact" not in table and bool(is_loose),
     )

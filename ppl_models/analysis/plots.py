@@ -230,6 +230,63 @@ def plot_path(posterior: Posterior, row: int | None = None, *, ax: Axes | None =
     return ax
 
 
+def plot_posterior(
+    true: Posterior,
+    guide: Posterior,
+    row: int | None = None,
+    *,
+    site: str | None = None,
+    dimensions: int = 12,
+    ax: Axes | None = None,
+) -> Axes:
+    """One document's true posterior beside a guide's: each one's mean, and one deviation around it.
+
+    Args:
+        true: From `Run.posterior` with method="ais". Its draws are shown as dots.
+        guide: From `Run.posterior`, with the same document.
+        row: The document's row in its file, if it is not the first document.
+        site: Its name, if it is not the first.
+        dimensions: How many to show. They are those in which the two are narrowest.
+        ax: The axes to draw on, if not those of a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> true = run.posterior(corpus[:1], method="ais", draws=8)
+        >>> ax = ppl.analysis.plot_posterior(true, run.posterior(corpus[:1]))
+    """
+    if true.weights is None or guide.weights is not None:
+        raise InputError('Give the posterior of method="ais" first, and then a guide\'s.')
+    site, own = site or next(iter(true)), true.labels().iloc[at := place_of(true, row)]
+    other = place_of(guide, own.row)
+    if guide.labels().text.iloc[other] != own.text:
+        raise InputError(f"The two posteriors have different documents in row {own.row}.")
+    ours, theirs = true[site], guide[site]
+    shape, draws = (
+        ours.mean[at].shape,
+        ours.draws[:, at] if site in true.by_document else ours.draws[at],
+    )
+    # Both scales choose, since a few draws alone would choose where they are too narrow by chance.
+    shown = (ours.scale[at] * theirs.scale[other]).flatten().argsort()[:dimensions].sort().values
+    ax, places = _axes(ax), np.arange(len(shown))
+    if draws.shape[1:] == shape:
+        dots = draws.reshape(len(draws), -1)[:, shown]
+        ax.scatter(np.tile(places - 0.15, len(dots)), dots.flatten(), s=6, color=_GREY)
+    for n, (label, latent, place) in enumerate(
+        (("true posterior", ours, at), ("guide", theirs, other))
+    ):
+        mean, scale = (each[place].flatten()[shown] for each in latent[:2])
+        style: Any = {"color": _COLOURS[n], "marker": _MARKERS[n], "linestyle": "", "capsize": 2}
+        ax.errorbar(places + 0.3 * n - 0.15, mean, scale, label=label, **style)
+    names = (",".join(map(str, np.unravel_index(each, shape))) for each in shown.tolist())
+    ax.set_xticks(places, [*names], fontsize="small")
+    noun = "sentence and dimension" if site in true.by_sentence else "dimension"
+    ax.set(xlabel=f"{noun} of {site}, for row {own.row}", ylabel="mean ± standard deviation")
+    ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, frameon=False)
+    return ax
+
+
 def plot_components(result: Components, *, ax: Axes | None = None) -> Axes:
     """Each component's share of the responsibility.
 

@@ -17,7 +17,7 @@ from ppl_models.infer.mode import collated, device_of, evaluating
 from ppl_models.infer.terms import Draw
 from ppl_models.infer.traces import as_float64
 from ppl_models.run.job import sampled_latents
-from ppl_models.run.posterior import seeded_by
+from ppl_models.run.latents import seeded_by
 from ppl_models.run.protocol import ScoresItself, kept_by, kind_of, require_guide
 from ppl_models.run.run import Run
 from ppl_models.seeding import sample_places

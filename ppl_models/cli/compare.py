@@ -1,6 +1,7 @@
 """`ppl-models compare`"""
 
 import json
+import textwrap
 from itertools import cycle
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 
 from ppl_models.cli.opening import open_run, read_for
 from ppl_models.errors import InputError, counted
+from ppl_models.guides import Laplace
 from ppl_models.run.compare import compare
 from ppl_models.run.config import EvalConfig
 from ppl_models.run.protocol import options_of
@@ -16,7 +18,13 @@ from ppl_models.run.run import Run
 from ppl_models.run.storage import StoredRun
 from ppl_models.train.weights import weights_of
 
-_HEADINGS = {"elbo": "ELBO", "log_likelihood": "log p(x)", "ess": "ESS"}
+_HEADINGS = {
+    "elbo": "ELBO",
+    "elbo_se": "±",
+    "kl_to_posterior": "KL to posterior",
+    "log_likelihood": "log p(x)",
+    "ess": "ESS",
+}
 
 
 def run(given: dict[str, Any]) -> dict[str, Any]:
@@ -38,9 +46,11 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
             )
         guides[f"{folder} ({about['name']})"] = opened.guide
     assert first is not None
+    guides |= {"laplace": Laplace(first.model)} if given.get("laplace") else {}
     corpus = read_for([first], given["data"], given)
     table = compare(first.model, guides, corpus, **scoring)
     del scoring["progress"]
+    scoring |= table.attrs
     rows = json.loads(table.reset_index().to_json(orient="records"))  # NaN becomes null
     return {"guides": rows, "documents": len(corpus), "skipped": len(corpus.skipped), **scoring}
 
@@ -69,12 +79,21 @@ def _same_model(one: Run, other: Run) -> bool:
 
 def show(result: dict[str, Any]) -> str:
     table = pd.DataFrame(result["guides"]).set_index("guide").astype(float)
+    is_annealed = result["estimator"] == "ais"
+    table = table.drop(columns=["se", "gap"] if is_annealed else [])
     text = (
         table.rename_axis(None)
         .rename(columns=_HEADINGS)
         .to_string(float_format="{:.2f}".format, formatters={"loose": "{:.0%}".format}, na_rep="")
     )
-    return (
-        f"{text}\n\nNats a document, over {result['documents']:,} with {result['particles']} "
-        "particles. se is that of the difference in log p(x) from the first row."
+    about = (
+        "log p(x) is by annealing, and ESS is that of the guide's own draws."
+        if is_annealed
+        else "se is the same for log p(x). Unless that is exact, the KL is from the highest bound, "
+        "and may be too low: try --estimator ais."
+    )
+    return f"{text}\n\n" + textwrap.fill(
+        f"Nats a document, over {result['documents']:,} with {result['particles']} particles. ± is "
+        f"the standard error of the ELBO's difference from the first row. {about}",
+        100,
     )

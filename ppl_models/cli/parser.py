@@ -21,7 +21,7 @@ from ppl_models.settings import Settings
 from ppl_models.text.config import DecoderConfig
 from ppl_models.train.config import TrainConfig
 
-SCORING_FLAGS = ("particles", "estimator", "refine", "seed", "masking", "output")
+SCORING_FLAGS = ("particles", "estimator", "temperatures", "refine", "seed", "masking", "output")
 _DATA = (
     "a .jsonl, .json, .csv, .tsv, .xlsx, .parquet or .txt file (or .gz), a folder of texts, or a "
     "prepared corpus"
@@ -165,6 +165,9 @@ def _compare(command: ArgumentParser) -> None:
     _add_scoring(command)
     command.add_argument("--model", metavar=_CLASS, help="the runs' custom model")
     command.add_argument("--guide", metavar=_CLASS, action="append", help="for each custom guide")
+    command.add_argument(
+        "--laplace", action="store_true", help="add the Laplace guide, which needs no training"
+    )
 
 
 def _generate(command: ArgumentParser) -> None:

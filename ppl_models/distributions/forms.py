@@ -148,6 +148,13 @@ def support_of(distribution: Distribution, value: Tensor) -> str:
     return _words(distribution.support)
 
 
+def declares_its_support(distribution: Distribution) -> bool:
+    """Whether its `support` can be trusted. That of a chain or a `Padded` is always real."""
+    while isinstance(distribution, Independent | MaskedDistribution):
+        distribution = distribution.base_dist
+    return not isinstance(distribution, MarkovChain | Padded | Delta)
+
+
 def _words(constraint: Any) -> str:
     while hasattr(constraint, "base_constraint"):
         constraint = constraint.base_constraint

@@ -6,10 +6,22 @@ from pydantic import Field
 
 from ppl_models.settings import Settings
 
+Estimator = Literal["ais", "is", "smc"]
+
 
 class EstimatorConfig(Settings):
-    particles: int = Field(32, ge=1, description="draws of the latents for each document")
-    estimator: Literal["is", "smc"] = Field(
-        "is", description="of log p(x): importance sampling, or smc for sequential Monte Carlo"
+    particles: int | None = Field(
+        None,
+        ge=1,
+        description="draws of the latents for each document, or chains; if not set, 32, or 8 for "
+        "ais with a stand-in",
+    )
+    estimator: Estimator | None = Field(
+        None,
+        description="of log p(x): ais for annealed importance sampling, is for plain importance "
+        "sampling, or smc; if not set, ais for ht-hvae and ht-vae, and is for other models",
+    )
+    temperatures: int | None = Field(
+        None, ge=1, description="for ais; if not set, as many as each document needs, up to 200"
     )
     refine: int = Field(0, ge=0, description="first fit the guide to each document for these steps")

@@ -1,16 +1,21 @@
 """`estimate`: log p(x) for each document of a batch, with what shows whether to trust it."""
 
 import math
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from ppl_models.distributions.forms import PlannedLikelihood
+from ppl_models.errors import InputError
 from ppl_models.hardware import pick_precision
+from ppl_models.infer.ais.annealing import Annealer, searching
+from ppl_models.infer.ais.coordinates import CannotAnneal, Coordinates
+from ppl_models.infer.ais.stand_in import has_stand_in
 from ppl_models.infer.check.guide import require_valid
-from ppl_models.infer.config import EstimatorConfig
+from ppl_models.infer.config import Estimator, EstimatorConfig
 from ppl_models.infer.importance import (
+    Draws,
+    chunk_for,
     effective_size,
     importance_weights,
     is_loose,
@@ -20,12 +25,15 @@ from ppl_models.infer.importance import (
 from ppl_models.infer.mode import computing_in, device_of, evaluating
 from ppl_models.infer.refine import refined
 from ppl_models.infer.smc import require_sequential, smc
-from ppl_models.infer.traces import Guide, Program, no_guide, run_sites
+from ppl_models.infer.traces import Guide, Program, no_guide
 from ppl_models.seeding import seeded
 
-_CHUNK_TOKENS = 2048  # that the decoder takes at a time, over a chunk's particles
-_CHUNK_NUMBERS = 2**21  # in the values of any other model's sites
-_PARTICLES_A_DRAW = 8  # SMC's particles are not draws from the guide, so the ELBO needs its own
+C = TypeVar("C", bound=EstimatorConfig)
+
+_PARTICLES, _CHAINS = 32, 8  # the defaults; the second is for annealing on a stand-in
+# SMC's particles and annealing's chains are not draws from the guide, so the ELBO needs its own.
+_PARTICLES_A_DRAW, _CHAINS_A_DRAW = 8, 4
+_CHEAP_DRAWS = 128  # for the ELBO of a stand-in
 
 
 class Estimate(NamedTuple):
@@ -38,6 +46,8 @@ class Estimate(NamedTuple):
     pareto_k: Tensor  # NaN for SMC, for 20 particles or fewer, and for equal weights
     loose: Tensor  # whether those two show that log_likelihood is probably too low
     observed: dict[str, Tensor]  # log p(site | text), for each observed site beside a text
+    se: Tensor  # the standard error of log_likelihood; NaN unless it is by annealing
+    estimator: str  # the one that was used
 
 
 def estimate(
@@ -45,8 +55,9 @@ def estimate(
     guide: Guide | None,
     batch: Any,
     *,
-    particles: int = 32,
-    estimator: Literal["is", "smc"] = "is",
+    particles: int | None = None,
+    estimator: Estimator | None = None,
+    temperatures: int | None = None,
     refine: int = 0,
 ) -> Estimate:
     """Estimate log p(x) for each document of one batch, drawing from torch's global stream.
@@ -56,31 +67,53 @@ def estimate(
         guide: Its guide, or None if it has no latents. One that would give a wrong number is
             refused.
         batch: What both are called with.
-        particles: Draws of the latents for each document.
-        estimator: "is" for importance sampling, or "smc" for sequential Monte Carlo.
-        refine: First fit the guide to each document for this many steps.
+        particles, estimator, temperatures, refine: As for `Run.evaluate`.
 
     Returns:
-        Tensors with a value for each document: `log_likelihood`, `elbo`, `ess`, `pareto_k` and
-        `loose`, and dicts of them by site in `kl` and `observed`.
+        Tensors with a value for each document: `log_likelihood`, `se`, `elbo`, `ess`, `pareto_k`
+        and `loose`, and dicts of them by site in `kl` and `observed`. It names its `estimator`.
 
     Example:
-        >>> found = ppl.estimate(model, guide, batch, particles=4)
+        >>> found = ppl.estimate(model, guide, batch, particles=4, estimator="is")
         >>> bool((found.log_likelihood >= found.elbo).all())
         True
     """
     config = EstimatorConfig.pick(locals())
     with evaluating(model, guide, None):
-        return run_estimator(model, guide, batch, config, require_valid(model, guide, batch))
+        vectorized = require_valid(model, guide, batch)
+        return run_estimator(model, guide, batch, resolved(config, model, guide, batch), vectorized)
+
+
+@torch.no_grad()
+def resolved(config: C, model: Program, guide: Guide | None, batch: Any) -> C:
+    """With the estimator and the particles that this model takes by default."""
+    with seeded(0, device_of(model, guide)):
+        is_offered = guide is not None and has_stand_in(model, batch)
+        wants_annealing = is_offered or config.temperatures is not None
+        estimator = config.estimator or ("ais" if wants_annealing else "is")
+        if estimator == "ais" and guide is not None:
+            try:
+                Coordinates(model, batch, vectorized=False)
+            except CannotAnneal:
+                if config.estimator or config.temperatures:
+                    raise
+                estimator = "is"
+    if config.temperatures and estimator != "ais":
+        raise InputError(f'temperatures is for the estimator "ais", not for "{estimator}".')
+    usual = _CHAINS if is_offered and estimator == "ais" else _PARTICLES
+    return config.model_copy(
+        update={"estimator": estimator, "particles": config.particles or usual}
+    )
 
 
 @torch.no_grad()
 def run_estimator(
-    model: Program, guide: Guide | None, batch: Any, config: EstimatorConfig, vectorized: bool
+    model: Program, guide: Guide | None, batch: Any, config: Any, vectorized: bool
 ) -> Estimate:
-    """`vectorized` says whether the pair can take many particles at once."""
+    """`config` is `resolved`. `vectorized` says whether the pair takes many particles at once."""
     if guide is None:  # with no latents, one pass is exact
-        guide, config, vectorized = no_guide, EstimatorConfig.parse({"particles": 1}), False
+        guide, vectorized = no_guide, False
+        config = EstimatorConfig.parse({"particles": 1, "estimator": "is"})
     particles, sequential = config.particles, config.estimator == "smc"
     if sequential:
         require_sequential(model, guide, batch, vectorized)
@@ -88,6 +121,8 @@ def run_estimator(
         # Any guide gives a valid bound, so the search for one need not be precise.
         with computing_in(pick_precision("auto", device_of(model, guide)), model, guide):
             guide = refined(model, guide, batch, config.refine)
+    if config.estimator == "ais":
+        return _annealed(model, guide, batch, config, vectorized)
     draws = math.ceil(particles / _PARTICLES_A_DRAW) if sequential else particles
     chunk = chunk_for(model, batch) if vectorized else None
     log_weights, kl, observed = importance_weights(model, guide, batch, draws, chunk)
@@ -96,18 +131,47 @@ def run_estimator(
         k = torch.full_like(ess, math.nan)
     else:
         log_likelihood, ess, k = (of(log_weights) for of in (log_mean, effective_size, pareto_k))
-    loose = is_loose(ess, k, particles) | (particles == 1 and bool(kl))  # one can show nothing
-    beside = {
-        name: log_mean(log_weights + each) - log_mean(log_weights)
-        for name, each in observed.items()
-    }
-    return Estimate(log_likelihood, log_weights.mean(0), kl, ess, k, loose, beside)
+    return Estimate(
+        log_likelihood=log_likelihood,
+        elbo=log_weights.mean(0),
+        kl=kl,
+        ess=ess,
+        pareto_k=k,
+        loose=is_loose(ess, k, particles) | (particles == 1 and bool(kl)),  # one can show nothing
+        observed=_given_the_text(observed, log_weights),
+        se=torch.full_like(ess, math.nan),
+        estimator=config.estimator,
+    )
 
 
-def chunk_for(model: Program, batch: Any) -> int:
-    """How many particles to score at a time."""
-    with seeded(0, device_of(model)):  # so that looking does not move the stream
-        sites = run_sites(model, batch).values()
-    if tokens := sum(s["value"].numel() for s in sites if isinstance(s["fn"], PlannedLikelihood)):
-        return max(1, _CHUNK_TOKENS // tokens)
-    return max(1, _CHUNK_NUMBERS // max(1, sum(site["value"].numel() for site in sites)))
+def _annealed(model: Program, guide: Guide, batch: Any, config: Any, vectorized: bool) -> Estimate:
+    with searching(model):
+        annealer = Annealer(model, guide, batch, config.particles, config.temperatures, vectorized)
+        chains = annealer.forward()
+
+        def draws(program: Program, count: int, chunk: int) -> Draws:
+            return importance_weights(program, guide, batch, count, chunk if vectorized else None)
+
+        if (stand_in := annealer.program) is model:
+            log_weights, kl, _ = draws(model, config.particles, annealer.chunk)
+        else:  # the stand-in's ELBO, and its error at a few draws that it shares with the model
+            log_weights, kl, _ = draws(stand_in, _CHEAP_DRAWS, annealer.coordinates.chunk)
+            seed, count = int(torch.randint(2**62, [])), -(-config.particles // _CHAINS_A_DRAW)
+            for sign, program in ((1, model), (-1, stand_in)):
+                with seeded(seed, device_of(model, guide)):
+                    log_weights += sign * draws(program, count, annealer.chunk).log_weights.mean(0)
+    return Estimate(
+        log_likelihood=log_mean(chains.log_weights),
+        elbo=log_weights.mean(0),
+        kl=kl,
+        ess=effective_size(chains.log_weights),
+        pareto_k=pareto_k(chains.log_weights),
+        loose=chains.loose,
+        observed=_given_the_text(chains.observed, chains.log_weights),
+        se=chains.se,
+        estimator="ais",
+    )
+
+
+def _given_the_text(observed: dict[str, Tensor], log_weights: Tensor) -> dict[str, Tensor]:
+    return {k: log_mean(log_weights + each) - log_mean(log_weights) for k, each in observed.items()}

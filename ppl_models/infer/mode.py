@@ -73,6 +73,7 @@ class SelfRegistering(nn.Module):
 def without_registering(*callables: object) -> Iterator[None]:
     """For an optimiser that holds the weights itself. Registering slows a small model's step."""
     parts = [each for each in callables if isinstance(each, SelfRegistering)]
+    parts = [part for part in parts if part.needs_the_store]
     for part in parts:
         part.needs_the_store = False
     try:

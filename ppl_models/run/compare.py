@@ -3,14 +3,15 @@
 import time
 import warnings
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any
 
 import pandas as pd
 
 from ppl_models.errors import InputError
+from ppl_models.infer.config import Estimator
 from ppl_models.infer.traces import Guide
 from ppl_models.run.config import EvalConfig
-from ppl_models.run.evaluate import evaluate
+from ppl_models.run.evaluate import evaluate, with_defaults
 from ppl_models.run.protocol import Model, ScoresItself, kept_by, kind_of, require_model
 from ppl_models.run.scores import LooseWarning
 
@@ -20,26 +21,30 @@ def compare(
     guides: Mapping[str, Guide],
     documents: Any,
     *,
-    particles: int = 32,
-    estimator: Literal["is", "smc"] = "is",
+    particles: int | None = None,
+    estimator: Estimator | None = None,
+    temperatures: int | None = None,
     refine: int = 0,
     seed: int = 0,
     progress: bool = True,
 ) -> pd.DataFrame:
-    """Score several guides of one model on the same documents.
+    """Score several guides of one model on the same documents, against one log p(x).
+
+    With the estimator "ais", log p(x) is estimated once for each document, and each guide draws
+    `particles` times for its ELBO. With another, each guide gives its own bound on log p(x), and
+    the highest of them stands for it.
 
     Args:
-        model: Model model with latents.
+        model: A model with latents.
         guides: By the names that their rows get.
         documents: A corpus, or whatever else the model takes as data.
-        particles, estimator, seed, progress: As for `Run.evaluate`.
+        particles, estimator, temperatures, seed, progress: As for `Run.evaluate`.
         refine: If above 0, each guide has a second row for this many steps of refinement.
 
     Returns:
-        A row for each guide, in nats a document. The columns are `elbo`, `log_likelihood`, their
-        `gap`, the median `ess`, the share of `loose` estimates and `seconds` for all documents.
-        `se` is the standard error of a row's difference in log_likelihood from the first. For
-        `LinearGaussian` there is also the `exact` log p(x).
+        A row for each guide, in nats a document. It has the `elbo`, and `kl_to_posterior`, which is
+        log p(x) less the ELBO. `elbo_se` is the standard error of the difference in either from
+        the first row. docs/guides.md describes the other columns.
 
     Example:
         >>> guides = {"trained": guide, "new": ppl.guides.Flow(model)}
@@ -52,7 +57,11 @@ def compare(
     require_model(model)
     if isinstance(model, ScoresItself):
         raise InputError(f"A model of the kind {kind_of(model)} has no guides to compare.")
-    kept, rows = kept_by(model, documents), {}
+    kept, first, rows = kept_by(model, documents), next(iter(guides.values())), {}
+    config, annealed = with_defaults(config, model, first, kept), None
+    if config.estimator == "ais":
+        annealed = evaluate(model, first, kept[:], config.model_copy(update={"refine": 0}))
+        config = config.model_copy(update={"estimator": "is", "temperatures": None})
     for name, guide in guides.items():
         for steps in sorted({0, config.refine}):
             began = time.perf_counter()
@@ -62,23 +71,42 @@ def compare(
                 )
             seconds = time.perf_counter() - began
             rows[f"{name}, refined" if steps else name] = (scores.per_document, seconds)
-    return comparison(rows)
+    table = comparison(rows, None if annealed is None else annealed.per_document)
+    used = config if annealed is None else annealed
+    table.attrs = {"estimator": used.estimator, "particles": used.particles}
+    return table
 
 
-def comparison(rows: Mapping[str, tuple[pd.DataFrame, float]]) -> pd.DataFrame:
-    """From each row's `per_document` table, and the seconds that it took."""
+def comparison(
+    rows: Mapping[str, tuple[pd.DataFrame, float]], annealed: pd.DataFrame | None = None
+) -> pd.DataFrame:
+    """From each row's `per_document` table and the seconds that it took, and annealing's table."""
     first, _ = next(iter(rows.values()))
-    table = [
-        {
-            "elbo": each.elbo.mean(),
-            "log_likelihood": each.log_likelihood.mean(),
-            "se": (each.log_likelihood - first.log_likelihood).sem(),
-            **({"exact": each.exact.mean()} if "exact" in each else {}),
-            "gap": (each.log_likelihood - each.elbo).mean(),
-            "ess": each.ess.median(),
-            "loose": each.loose.mean(),
-            "seconds": seconds,
-        }
-        for each, seconds in rows.values()
-    ]
+    log_p, table = best_log_likelihood([each for each, _ in rows.values()], annealed), []
+    for each, seconds in rows.values():
+        own = each if annealed is None else annealed
+        table.append(
+            {
+                "elbo": each.elbo.mean(),
+                "elbo_se": (each.elbo - first.elbo).sem(),
+                "kl_to_posterior": (log_p - each.elbo).mean(),
+                "log_likelihood": own.log_likelihood.mean(),
+                "se": (each.log_likelihood - first.log_likelihood).sem() * (own is each),
+                **({"exact": each.exact.mean()} if "exact" in each else {}),
+                "gap": (own.log_likelihood - each.elbo).mean(),
+                "ess": each.ess.median(),
+                "loose": own.loose.mean(),
+                "seconds": seconds,
+            }
+        )
     return pd.DataFrame(table, index=pd.Index(list(rows), name="guide"))
+
+
+def best_log_likelihood(bounds: list[pd.DataFrame], annealed: pd.DataFrame | None) -> pd.Series:
+    """For each document: the exact log p(x), or else annealing's, or else the highest bound."""
+    if "exact" in bounds[0]:
+        return bounds[0].exact
+    if annealed is not None:
+        return annealed.log_likelihood
+    # One is chosen for all, since each document's highest would be biased.
+    return max((each.log_likelihood for each in bounds), key=pd.Series.mean)

@@ -65,6 +65,10 @@ class SamplingConfig(_Seeded):
     draws: int = Field(16, ge=1, description="from each document's posterior")
 
 
+class PosteriorConfig(_Shown, SamplingConfig):
+    method: Literal["guide", "ais"] = "guide"
+
+
 class ReportConfig(_Shown):
     by: str | None = Field(
         None, description="the field to map and predict; if not set, the first whose values repeat"

@@ -18,8 +18,9 @@ from ppl_models.data.vectors import Vectors
 from ppl_models.errors import InputError
 from ppl_models.infer.traces import Guide
 from ppl_models.run.comparable import hashed
-from ppl_models.run.config import SamplingConfig
-from ppl_models.run.posterior import Posterior, posterior
+from ppl_models.run.config import PosteriorConfig, SamplingConfig
+from ppl_models.run.latents import posterior
+from ppl_models.run.posterior import Posterior
 from ppl_models.run.protocol import Model, kept_by
 from ppl_models.train.logs import progress_bar
 
@@ -45,7 +46,8 @@ def encode(
     )
 
     def encode_block(at: int) -> dict[str, np.ndarray]:
-        return _datasets(posterior(model, guide, kept[at : at + _BLOCK], config), at)
+        options = PosteriorConfig.parse(config.model_dump())
+        return _datasets(posterior(model, guide, kept[at : at + _BLOCK], options), at)
 
     starts, together, shapes = range(0, len(kept), _BLOCK), processes.count(), None
     with (

@@ -16,7 +16,7 @@ from ppl_models.errors import InputError, counted
 from ppl_models.infer.check.guide import require_valid
 from ppl_models.infer.conditioning import conditioning_sites
 from ppl_models.infer.config import EstimatorConfig
-from ppl_models.infer.estimators import run_estimator
+from ppl_models.infer.estimators import resolved, run_estimator
 from ppl_models.infer.mode import collated, count_trained_on, device_of, evaluating
 from ppl_models.run.comparable import hashed
 from ppl_models.run.config import EvalConfig
@@ -32,7 +32,7 @@ from ppl_models.run.protocol import (
     kept_by,
     kl_names_of,
 )
-from ppl_models.run.scores import LooseWarning, Scores, by_source
+from ppl_models.run.scores import TOLERATED, LooseWarning, Scores, by_source
 from ppl_models.seeding import derive_seed, seeded
 from ppl_models.train.logs import progress_bar
 
@@ -57,6 +57,7 @@ def conditions(model: Model, guide: Any, kept: Any, config: Any) -> dict[str, An
     if isinstance(model, StatesConditions):
         found |= model.comparison_conditions(kept, config)
     if not isinstance(model, ScoresItself):
+        config = with_defaults(config, model, guide, kept)
         with evaluating(model, guide, 0):
             first = collated(model, kept[:1], device_of(model, guide))
             found["given"] = ", ".join(conditioning_sites(model, first))
@@ -64,6 +65,12 @@ def conditions(model: Model, guide: Any, kept: Any, config: Any) -> dict[str, An
     return found | (
         {} if guide is None else config.model_dump(include={*EstimatorConfig.model_fields})
     )
+
+
+def with_defaults(config: Any, model: Model, guide: Any, kept: Any) -> Any:
+    """The settings, with the estimator and the particles that will be used."""
+    with evaluating(model, guide, 0):
+        return resolved(config, model, guide, collated(model, kept[:1], device_of(model, guide)))
 
 
 def warn_if_trained_on(model: Model, kept: Any, consequence: str) -> int:
@@ -83,6 +90,7 @@ def evaluate(model: Model, guide: Any, data: Any, config: Any) -> Any:
     kept = kept_by(model, data)
     first = collated(model, kept[:1], device_of(model, guide))
     kl_names = kl_names_of(model, sampled_latents(model, guide, first))
+    config = with_defaults(config, model, guide, kept)
     shared = conditions(model, guide, kept, config)
     processes.require_alike(
         lambda: {
@@ -106,12 +114,14 @@ def evaluate(model: Model, guide: Any, data: Any, config: Any) -> Any:
             figures |= model.more_scores(guide, kept, table, config.seed)
     noun = "vector" if isinstance(kept, Vectors) else "document"
     ess, k = table.ess.median(), table.pareto_k.dropna().median()
+    error = math.hypot(*table.get("log_likelihood_se", [math.nan]))
     _warn_if_loose(table, config, noun, smc_may_help={*kl} == {"z_t", "z"})
     return Scores(
         documents=len(table),
         skipped=len(kept.skipped),
         trained_on=seen,
         log_likelihood=float(table.log_likelihood.sum()),
+        log_likelihood_se=None if math.isnan(error) else error,
         elbo=float(table.elbo.sum()),
         reconstruction=float(table.reconstruction.sum()),
         kl=kl,
@@ -153,6 +163,7 @@ def _estimates(model: Any, guide: Any, kept: Any, config: EvalConfig) -> pd.Data
         bar.update(len(places))
         columns = {
             "log_likelihood": found.log_likelihood,
+            **({"log_likelihood_se": found.se} if found.estimator == "ais" else {}),
             "elbo": found.elbo,
             "reconstruction": found.elbo + sum(found.kl.values()),
             **{f"kl_{site}": each for site, each in found.kl.items()},
@@ -197,10 +208,17 @@ def _perplexity(table: pd.DataFrame) -> dict[str, Any]:
 
 
 def _warn_if_loose(table: pd.DataFrame, config: EvalConfig, noun: str, smc_may_help: bool) -> None:
-    if not (loose := table.loose.sum()):
+    # One of annealing's loose estimates is too low by a nat or two, and another's by many.
+    is_annealed = config.estimator == "ais"
+    if (loose := table.loose.sum()) <= is_annealed * TOLERATED * len(table):
         return
     ess, k = table.ess.median(), table.pareto_k.dropna().median()
-    untried = {"smc": smc_may_help and config.estimator != "smc", "refine": not config.refine}
+    untried = {
+        "more temperatures": is_annealed,
+        "ais": not is_annealed,
+        "smc": smc_may_help and config.estimator == "is",
+        "refine": not (config.refine or is_annealed),
+    }
     warnings.warn(
         f"The estimate of log p(x) is loose for {loose:,} of {counted(len(table), noun)}"
         f": the median effective sample size is {ess:.1f} of {config.particles}"

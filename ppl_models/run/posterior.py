@@ -1,48 +1,18 @@
-"""The guide's posterior for each document, at every site."""
+"""Each document's posterior at every site, as tensors, tables and ArviZ's data."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
-from pyro.distributions import MixtureSameFamily
-from pyro.poutine import Trace
 from torch import Tensor
 
 from ppl_models.data.corpus import Corpus
-from ppl_models.data.items import digest_of
 from ppl_models.data.vectors import Vectors
 from ppl_models.errors import InputError, counted
-from ppl_models.infer.check.faults import GuideError
-from ppl_models.infer.check.sites import model_faults, takes_particles
-from ppl_models.infer.enumeration import draw_enumerated
-from ppl_models.infer.mode import collated, device_of, evaluating
-from ppl_models.infer.traces import (
-    Guide,
-    Site,
-    Sites,
-    asks_for_enumeration,
-    latents_of,
-    no_guide,
-    plates_of,
-    run_sites,
-    run_trace,
-    sample_sites,
-    site_moments,
-    value_moments,
-    values_of,
-)
-from ppl_models.run.config import SamplingConfig
-from ppl_models.run.job import sampled_latents
-from ppl_models.run.protocol import Model, kept_by, kind_of
 from ppl_models.run.views import Shown
-from ppl_models.seeding import derive_seed, seeded
-
-FOR_MOMENTS = 128  # draws
-_VECTORS_AT_ONCE, _VECTOR_DRAWS = 256, 16
 
 
 class Latent(NamedTuple):
@@ -54,6 +24,14 @@ class Latent(NamedTuple):
     mean: Any
     scale: Any
     draws: Any
+
+
+class Weights(NamedTuple):
+    """Of the annealed chains from which a document's draws were resampled."""
+
+    log_weights: Tensor  # [chains]
+    sources: Tensor  # [draws]: the chain of each
+    diagnostics: dict[str, Any]
 
 
 @dataclass(frozen=True, repr=False)
@@ -69,12 +47,14 @@ class Posterior(Shown):
         sites: The guide's sites, then the model's enumerated and deterministic ones.
         sentences: Each document's, as text, if the batch has sentences.
         by_sentence: The names of the sites that have a vector for each sentence.
+        weights: For each document, if the posterior is by annealing. See `diagnostics`.
     """
 
     corpus: Any
     sites: dict[str, Latent]
     sentences: list[list[str]]
     by_sentence: list[str]
+    weights: list[Weights] | None = None
 
     def __getitem__(self, site: str) -> Latent:
         if site not in self.sites:
@@ -99,12 +79,29 @@ class Posterior(Shown):
     def title(self) -> str:
         sentences = f" and {counted(sum(map(len, self.sentences)), 'sentence')}"
         documents = counted(len(self.corpus), "document")
-        return f"Posterior of {documents}{sentences * bool(self.by_sentence)}"
+        noun = "True posterior" if self.weights else "Posterior"
+        return f"{noun} of {documents}{sentences * bool(self.by_sentence)}"
 
     @property
     def by_document(self) -> list[str]:
         """The names of the sites that have one shape for all documents."""
         return [name for name, each in self.sites.items() if isinstance(each.mean, Tensor)]
+
+    @property
+    def diagnostics(self) -> pd.DataFrame | None:
+        """For each document's chains: `log_likelihood`, its `se`, `ess`, `pareto_k` and `loose`.
+
+        A guide's posterior has no weights, and so gives None.
+        """
+        if self.weights is None:
+            return None
+        return self.labels()[["row"]].join(pd.DataFrame(each.diagnostics for each in self.weights))
+
+    def figures(self) -> dict[str, str]:
+        if (table := self.diagnostics) is None or self.weights is None:
+            return {}
+        chains = len(self.weights[0].log_weights)
+        return {"effective sample size": f"{table.ess.median():.1f} of {chains} (the median)"}
 
     def tables(self) -> dict[str, pd.DataFrame]:
         return {"The first documents": self.to_pandas().head().iloc[:, :8]}
@@ -138,7 +135,11 @@ class Posterior(Shown):
         return pd.concat([each.reset_index(drop=True) for each in parts], axis=1)
 
     def to_arviz(self) -> Any:
-        """One chain of draws. The sentences of all documents lie end to end."""
+        """One chain of draws. The sentences of all documents lie end to end.
+
+        After annealing, `sample_stats` has the `diagnostics`, and the `source` chain of each draw
+        with its `log_weight`. The draws have been resampled, so do not weight them again.
+        """
         try:
             import arviz
             import xarray
@@ -158,9 +159,22 @@ class Posterior(Shown):
             coordinates["sentence_position"] = ("sentence", labels.position.to_numpy())
         dataset = xarray.Dataset(variables, coordinates)
         numbered = {name: range(size) for name, size in dataset.sizes.items() if name != "document"}
+        groups = {"posterior": dataset.as_numpy().assign_coords(numbered)}
+        if (table := self.diagnostics) is not None and self.weights is not None:
+            by_draw = {
+                "source": [each.sources for each in self.weights],
+                "log_weight": [each.log_weights[each.sources] for each in self.weights],
+            }
+            dims = ("chain", "draw", "document")
+            stats: dict[str, Any] = {
+                name: (dims, torch.stack(each, 1)[None].numpy()) for name, each in by_draw.items()
+            }
+            stats |= {name: ("document", table[name].to_numpy()) for name in table.columns[1:]}
+            shared = {name: groups["posterior"][name] for name in dims}
+            groups["sample_stats"] = xarray.Dataset(stats, shared)
         # ArviZ 1 has xarray's DataTree in place of its own InferenceData.
-        convert = getattr(arviz, "convert_to_datatree", None) or arviz.convert_to_inference_data
-        return convert(dataset.as_numpy().assign_coords(numbered))
+        is_old = arviz.__version__.startswith("0.")
+        return arviz.InferenceData(**groups) if is_old else xarray.DataTree.from_dict(groups)
 
     def labels(self, site: str | None = None) -> pd.DataFrame:
         """What each of a site's rows belongs to. The index is its document's place in `corpus`."""
@@ -190,140 +204,3 @@ class Posterior(Shown):
 def mended(value: Any) -> Any:
     """JSON can hold half of an emoji, which neither pandas nor a font can."""
     return value.encode(errors="replace").decode() if isinstance(value, str) else value
-
-
-def seeded_by(document: Any, seed: int, device: torch.device) -> AbstractContextManager[None]:
-    """A random stream of the document's own, so that its copies get the same numbers anywhere."""
-    return seeded(derive_seed(seed, digest_of(document)), device)
-
-
-@torch.no_grad()
-def posterior(model: Model, guide: Guide | None, data: Any, config: SamplingConfig) -> Posterior:
-    kept, device = kept_by(model, data), device_of(model, guide)
-    found, sentences = [], list[list[str]]()
-    with evaluating(model, guide, None):
-        first = collated(model, kept[:1], device)
-        vectorized, model_adds = _survey(model, guide, first)
-        for document in kept:
-            with seeded_by(document, config.seed, device):
-                batch = collated(model, [document], device)
-                own = _of_one(model, guide or no_guide, batch, config.draws, vectorized, model_adds)
-            found.append(own)
-            if hasattr(batch, "sentence_mask"):  # vectors have sentences, but no text
-                sentences += getattr(batch, "sentences", [[""] * batch.sentence_mask.shape[1]])
-    sites, by_sentence = {}, []
-    for name in dict.fromkeys(name for own in found for name in own):
-        each: list[Any] = [own.get(name) for own in found]
-        mean, scale, draws = ([one and one[at] for one in each] for at in range(3))
-        shapes = [None if one is None else one.shape[1:] for one in draws]
-        counts = [shape[0] if shape and len(shape) > 1 else None for shape in shapes]
-        if counts == [*map(len, sentences)]:
-            by_sentence.append(name)
-        elif None not in shapes and len({*shapes}) == 1:
-            sites[name] = Latent(torch.stack(mean), torch.stack(scale), torch.stack(draws, 1))
-        sites.setdefault(name, Latent(mean, scale, draws))
-    return Posterior(kept, sites, sentences, by_sentence)
-
-
-def _survey(model: Model, guide: Guide | None, batch: Any) -> tuple[bool, bool]:
-    """Whether the pair takes particles, and whether the model has sites to add to the guide's."""
-    with seeded(0, device_of(model, guide)):
-        trace = run_trace(model, batch)
-        is_enumerated = any(map(asks_for_enumeration, sample_sites(trace).values()))
-        if not (is_enumerated or latents_of(sample_sites(trace))):
-            raise InputError(
-                f"A model of the kind {kind_of(model)} has no latents, so no posterior."
-            )
-        sampled_latents(model, guide, batch)
-        for fault in model_faults(model, batch):
-            raise GuideError([fault])
-        return takes_particles(model, guide or no_guide, batch), is_enumerated or bool(
-            _derived(trace)
-        )
-
-
-def _derived(trace: Trace) -> Sites:
-    """The sites of `pyro.deterministic`."""
-    return {k: s for k, s in trace.nodes.items() if s.get("infer", {}).get("_deterministic")}
-
-
-def _of_one(
-    model: Model, guide: Guide, batch: Any, draws: int, vectorized: bool, model_adds: bool
-) -> dict[str, Latent]:
-    """For a batch of one document, without the documents' dimension."""
-    count, found = max(draws, FOR_MOMENTS), {}
-    runs = (
-        [run_sites(guide, batch, count)]
-        if vectorized
-        else [run_sites(guide, batch) for _ in range(count)]
-    )
-    for name, site in runs[0].items():
-        values = site["value"] if vectorized else torch.stack([run[name]["value"] for run in runs])
-        moments = site_moments(site) if vectorized else value_moments(values)
-        is_categorical = site["fn"].has_enumerate_support
-        latent = _summary(site, values, count) if is_categorical else Latent(*moments, values)
-        found[name] = (latent, site)
-    if model_adds:
-        added = [_added_by(model, batch, count if vectorized else None, values_of(q)) for q in runs]
-        for name, site in added[0].items():
-            values = (
-                site["value"] if vectorized else torch.stack([run[name]["value"] for run in added])
-            )
-            found[name] = (_summary(site, values, count), site)
-    return {name: _alone(*each, draws) for name, each in found.items()}
-
-
-def _added_by(model: Model, batch: Any, particles: int | None, given: dict[str, Tensor]) -> Sites:
-    """The enumerated sites, drawn from their exact posterior, and the deterministic ones."""
-    drawn = draw_enumerated(model, batch, particles, given)
-    trace = run_trace(model, batch, particles, given | drawn)
-    return {name: trace.nodes[name] for name in drawn} | _derived(trace)
-
-
-def _summary(site: Site, values: Tensor, count: int) -> Latent:
-    if site["infer"].get("_deterministic"):
-        # One that depends on no latent has no dimension of particles.
-        values = values if values.shape[:2] == (count, 1) else values.expand(count, *values.shape)
-        return Latent(*value_moments(values), values)
-    states, event = site["fn"].enumerate_support(expand=False), site["fn"].event_shape
-    is_state = values.unsqueeze(-1 - len(event)) == states.reshape(len(states), *event)
-    shares = (is_state.flatten(-len(event)).all(-1) if event else is_state).float().mean(0)
-    return Latent(shares, (shares * (1 - shares)).sqrt(), values)
-
-
-def _alone(latent: Latent, site: Site, draws: int) -> Latent:
-    """Without the documents' dimension, which has the size 1."""
-    plates = plates_of(site)
-    is_placed = plates and not site["infer"].get("_deterministic")
-    at = plates[0].dim - min(each.dim for each in plates) if is_placed else 0
-    parts = (
-        latent.mean.squeeze(at),
-        latent.scale.squeeze(at),
-        latent.draws[:draws].squeeze(at + 1),
-    )
-    return Latent(*(each.to("cpu", copy=True) for each in parts))
-
-
-@torch.no_grad()
-def clusters(model: Model, guide: Guide | None, data: Any, seed: int) -> Tensor:
-    kept, device, found = kept_by(model, data), device_of(model, guide), []
-    of_vectors = isinstance(kept, Vectors)
-    with evaluating(model, guide, seed):
-        sampled_latents(model, guide, collated(model, kept[:1], device))
-        for group in kept.parts(_VECTORS_AT_ONCE) if of_vectors else ([each] for each in kept):
-            with seeded(None, device) if of_vectors else seeded_by(group[0], seed, device):
-                draws = _VECTOR_DRAWS if of_vectors else FOR_MOMENTS
-                found.append(responsibilities(model, guide, collated(model, group, device), draws))
-    return torch.cat(found).cpu()
-
-
-@torch.no_grad()
-def responsibilities(model: Model, guide: Guide | None, batch: Any, draws: int) -> Tensor:
-    """[documents, components]: of the model's mixture prior, averaged over the guide's draws."""
-    given = values_of(run_sites(guide or no_guide, batch, draws))
-    for name, site in run_sites(model, batch, draws, given).items():
-        if isinstance(prior := site["fn"], MixtureSameFamily) and name in given:
-            value = site["value"].unsqueeze(-1 - len(prior.event_shape))
-            joint = prior.component_distribution.log_prob(value) + prior.mixture_distribution.logits
-            return joint.softmax(-1).mean(0)
-    raise InputError("This model has no clusters. Build or train it with the setting clusters.")

@@ -19,6 +19,7 @@ from ppl_models.data.items import Items
 from ppl_models.data.lengths import report_skipped
 from ppl_models.data.vectors import Rows, Vectors
 from ppl_models.errors import InputError
+from ppl_models.infer.ais.stand_in import OffersStandIn as OffersStandIn
 from ppl_models.run.config import EvalConfig, GenerationConfig, ImputeConfig
 from ppl_models.settings import Settings
 from ppl_models.train.config import DefaultTrainConfig, TrainConfig
@@ -156,6 +157,15 @@ class AddsScores(Protocol):
         self, guide: Any, kept: Any, table: pd.DataFrame, seed: int, /
     ) -> dict[str, Any]:
         """Further figures. It may also add columns to the table of documents."""
+
+
+# With the two methods of `OffersStandIn`, annealing runs on a cheap stand-in for the likelihood.
+
+
+@runtime_checkable
+class Simulates(Protocol):
+    def simulate(self, documents: Any, /) -> Iterable[tuple[Any, Mapping[str, Tensor]]]:
+        """For each of these, a batch of one new document from the model, and its latents."""
 
 
 @runtime_checkable

@@ -13,12 +13,21 @@ from ppl_models.data.corpus import Texts
 from ppl_models.data.document import Document
 from ppl_models.data.files import OutputFile, PathLike
 from ppl_models.errors import InputError
+from ppl_models.infer.config import Estimator
 from ppl_models.infer.mode import digests_of_texts, evaluating, trained_on
 from ppl_models.infer.traces import Guide
-from ppl_models.run.config import GenerationConfig, ImputeConfig, Output, SamplingConfig
+from ppl_models.run.clusters import clusters
+from ppl_models.run.config import (
+    GenerationConfig,
+    ImputeConfig,
+    Output,
+    PosteriorConfig,
+    SamplingConfig,
+)
 from ppl_models.run.encode import encode
 from ppl_models.run.evaluate import evaluate
-from ppl_models.run.posterior import Posterior, clusters, posterior
+from ppl_models.run.latents import posterior
+from ppl_models.run.posterior import Posterior
 from ppl_models.run.protocol import (
     Generates,
     Imputes,
@@ -86,7 +95,8 @@ class Run:
         texts: Any,
         *,
         particles: int | None = None,
-        estimator: Literal["is", "smc"] | None = None,
+        estimator: Estimator | None = None,
+        temperatures: int | None = None,
         refine: int | None = None,
         masking: Policy | None = None,
         output: Output | None = None,
@@ -97,8 +107,12 @@ class Run:
 
         Args:
             texts: A corpus, or whatever else the model takes as data.
-            particles: Draws of the latents for each document; 32 if not given.
-            estimator: "is" for importance sampling, which is the default, or "smc".
+            particles: Draws of the latents for each document, or chains. If not given they are 32,
+                or 8 for annealing on a stand-in.
+            estimator: "ais" for annealed importance sampling, "is" for plain importance sampling,
+                or "smc". The default is "ais" for a model that has a stand-in for its likelihood,
+                as HT-HVAE and HT-VAE have, and "is" for any other.
+            temperatures: For "ais". If not given, as many as each document needs, up to 200.
             refine: First fit the guide to each document for this many steps.
             masking: For a model that fills masks, the policy; "low" if not given.
             output: For such a model, what its layer gives.
@@ -117,23 +131,34 @@ class Run:
         config = settings_of(self.model).evaluation.parse(set_arguments(locals(), "texts"))
         return evaluate(self.model, self.guide, texts, config)
 
-    def posterior(self, texts: Any, *, draws: int = 16, seed: int = 0) -> Posterior:
-        """The guide's posterior for each document, at every site.
+    def posterior(
+        self,
+        texts: Any,
+        *,
+        method: Literal["guide", "ais"] = "guide",
+        draws: int = 16,
+        seed: int = 0,
+        progress: bool = True,
+    ) -> Posterior:
+        """Each document's posterior at every site: the guide's, or the model's true one.
 
         Args:
             texts: A corpus, or whatever else the model takes as data.
+            method: "guide", or "ais" for the true posterior. That anneals one chain for each draw,
+                and 8 at least, and resamples them by their weights. It costs as much as `evaluate`.
             draws: How many to keep for each document.
             seed: With a document's content, it decides that document's draws.
+            progress: Whether annealing shows a progress bar.
 
         Returns:
             The `mean`, `scale` and `draws` of each site, as `posterior["z_t"]` or `posterior.z_t`,
-            with `to_pandas` and `to_arviz`.
+            with `to_pandas` and `to_arviz`. By "ais" it also has its weights' `diagnostics`.
 
         Example:
             >>> len(run.posterior(corpus[:3])["z_t"].mean)
             3
         """
-        return posterior(self.model, self.guide, texts, SamplingConfig.pick(locals()))
+        return posterior(self.model, self.guide, texts, PosteriorConfig.pick(locals()))
 
     def encode(
         self,

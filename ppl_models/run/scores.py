@@ -11,6 +11,7 @@ from ppl_models.errors import counted
 from ppl_models.run.comparable import require_comparable
 from ppl_models.run.intervals import Interval, bootstrap, perplexity_ratio
 
+TOLERATED = 0.1  # the share of the documents whose annealing may be loose, with no warning
 _IN_ROWS = ("perplexity", "perplexity_se", "bits_per_byte", "tokens", "bytes")
 
 
@@ -26,7 +27,7 @@ class LooseWarning(UserWarning):
 
 @dataclass(frozen=True, repr=False)
 class Scores:
-    """A pair's bounds on log p(x), as sums over the documents in nats.
+    """A pair's estimates of log p(x), as sums over the documents in nats.
 
     The `figures` are attributes too: each KL under its metric's name, `perplexity` and its
     relatives if the model counts tokens, and any of the model's own.
@@ -35,6 +36,8 @@ class Scores:
         kl: By site.
         observed: log p(site | text), for each observed site beside a text. If the text depends on
             the site, this is log p(site), the figure `given` names it, and the scores are given it.
+        log_likelihood_se: Its standard error over the estimator's own draws, for "ais" alone.
+        estimator, particles: Those that were used.
         ess, pareto_k: Medians over the documents.
         loose: The number of documents whose estimate those two show to be loose.
         trained_on: The number of documents whose text the model has trained on.
@@ -45,6 +48,7 @@ class Scores:
     skipped: int
     trained_on: int
     log_likelihood: float
+    log_likelihood_se: float | None
     elbo: float
     reconstruction: float
     kl: dict[str, float]
@@ -54,6 +58,7 @@ class Scores:
     loose: int
     estimator: str
     particles: int
+    temperatures: int | None
     refine: int
     seed: int
     figures: dict[str, Any]
@@ -112,8 +117,11 @@ class Scores:
         """The figures in words, by their labels."""
         n, each = self.documents, f"nats a {self.noun}"
         bound = "an upper" if self.measures == "perplexity" else "a lower"
-        method = f" ({bound} bound, by {self._method})" if self.kl else ""
+        is_known = self.estimator == "ais" and not self.loose > TOLERATED * n
+        method = f" ({f'{bound} bound, ' * (not is_known)}by {self._method})" if self.kl else ""
         log_p, count = f"{self.log_likelihood / n:.2f} {each}", f"{n:,}"
+        if self.log_likelihood_se is not None:
+            log_p += f", with a Monte Carlo error of {self.log_likelihood_se / n:.2f}"
         rows = {"log p(x)": log_p + method}
         if self.measures == "perplexity":
             error = "" if self.perplexity_se is None else f" ± {self.perplexity_se:.2f}"
@@ -157,6 +165,8 @@ class Scores:
 
     @property
     def _method(self) -> str:
+        if self.estimator == "ais":
+            return f"annealed importance sampling with {counted(self.particles, 'chain')}"
         name = "SMC" if self.estimator == "smc" else "importance sampling"
         refined = f" after {counted(self.refine, 'step')} of refinement" * bool(self.refine)
         return f"{name} with {counted(self.particles, 'particle')}{refined}"

@@ -45,8 +45,8 @@ class DecoderConfig(TokenizerConfig):
 class EncoderConfig(Settings):
     encoder: Name = Field(
         "bag",
-        description="the guide's: bag, scratch (the HT-HVAE paper's), flat, cnn, a hub name or a "
-        "folder",
+        description="the guide's: evidence, bag, scratch (the HT-HVAE paper's), flat, cnn, a hub "
+        "name or a folder; top-down has evidence by default",
     )
     encoder_width: int = Field(256, ge=4, multiple_of=4, description="of the guide's features")
     encoder_layers: int = Field(2, ge=1, description="at each of its levels")

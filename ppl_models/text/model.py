@@ -21,7 +21,7 @@ from ppl_models.infer.traces import guide_moments, run_sites, values_of
 from ppl_models.run.comparable import hashed
 from ppl_models.run.config import GenerationConfig
 from ppl_models.run.job import TrainingJob, TrainingPlan
-from ppl_models.run.posterior import FOR_MOMENTS
+from ppl_models.run.latents import FOR_MOMENTS
 from ppl_models.run.protocol import require_guide
 from ppl_models.run.storage import stored_networks
 from ppl_models.text.batch import Batch, collate, marked
@@ -32,6 +32,7 @@ from ppl_models.text.decoders.counts import CountDecoder
 from ppl_models.text.likelihood import Tokens
 from ppl_models.text.pretrained import load_description
 from ppl_models.text.prior import GivenLatents, PlanSource, PriorPlans
+from ppl_models.text.simulation import simulate
 from ppl_models.text.stages import plan_one_stage
 from ppl_models.text.steering import Steering
 from ppl_models.train.loader import shuffled_groups
@@ -229,6 +230,9 @@ class TextModel(SelfRegistering):
 
     def generator_for(self, guide: Any, seed: int | None, config: GenerationConfig) -> Steering:
         return Steering(self, guide, seed, config)
+
+    def simulate(self, documents: Sequence[Document]) -> Iterator[tuple[Batch, dict[str, Tensor]]]:
+        return simulate(self, documents)
 
     def plan_source(
         self,

@@ -8,7 +8,7 @@ that have grown.
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -31,9 +31,6 @@ from ppl_models.infer.traces import Site, latents_of, run_sites, values_of
 from ppl_models.seeding import derive_seed, seeded
 from ppl_models.text.batch import MissingField
 from ppl_models.text.likelihood import Tokens
-
-if TYPE_CHECKING:
-    pass
 
 # By site, a value for each text. That of a site with sentences may have any number of them.
 GivenLatents = Mapping[str, Sequence[Tensor]]

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,13 +16,10 @@ from ppl_models.data.document import Document, normalise
 from ppl_models.errors import InputError, counted
 from ppl_models.infer.mode import evaluating
 from ppl_models.run.config import GenerationConfig
-from ppl_models.run.posterior import seeded_by
+from ppl_models.run.latents import seeded_by
 from ppl_models.run.run import Fields, Title
 from ppl_models.text.generation import UNCONSTRAINED, Constraints, generate_tokens
 from ppl_models.text.prior import GivenLatents, require_fields_above_latents
-
-if TYPE_CHECKING:
-    pass
 
 
 @dataclass

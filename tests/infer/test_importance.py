@@ -71,6 +71,11 @@ def test_the_text_models_likelihood_matches_quadrature(make_pair):
         refined = run.evaluate([text], particles=8000, estimator=estimator, refine=30)
         assert refined.log_likelihood == pytest.approx(exact, abs=0.1)
         assert scores.elbo < refined.elbo < exact
+    scores = run.evaluate([text], particles=4000, temperatures=4)
+    assert scores.estimator == "ais"
+    assert abs(scores.log_likelihood - exact) < 3 * scores.log_likelihood_se < 0.2
+    plain = run.evaluate([text], particles=8000, estimator="is")
+    assert scores.elbo == pytest.approx(plain.elbo, abs=0.4)
     # Whether it resamples or not.
     for threshold in (0, 1):
         found, _ = smc(model, guide, batch, 8000, threshold)
@@ -86,7 +91,7 @@ def test_the_decoders_load_does_not_grow_with_the_particles(make_pair):
     largest = []
     for particles in (100, 1000):
         rows.clear()
-        ppl.Run(model, guide).evaluate(["~" * 50], particles=particles)
+        ppl.Run(model, guide).evaluate(["~" * 50], particles=particles, estimator="is")
         assert sum(rows) == particles
         largest.append(max(rows))
     assert largest[0] == largest[1] < 100

@@ -12,7 +12,7 @@ import helpers
 import ppl_models as ppl
 from helpers import SMALL, SMALL_GUIDE, same_weights, snapshot, stories
 from ppl_models.guides import Exact, Flow, LowRank, MeanField, Structured
-from ppl_models.run.posterior import responsibilities
+from ppl_models.run.clusters import responsibilities
 
 EXAMPLE = Path(__file__).parents[2] / "examples/backward.py"
 Backward = runpy.run_path(str(EXAMPLE))["Backward"]

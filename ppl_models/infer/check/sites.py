@@ -148,13 +148,20 @@ def takes_particles(model: Program, guide: Guide, batch: Any) -> bool:
             alone = run_sites(
                 model, batch, given={name: together[name]["value"][at] for name in names}
             )
-            for name, site in alone.items():
-                ours, theirs = _outcome(together[name]), _outcome(site)
-                ours = ours[at] if ours.dim() > theirs.dim() else ours
-                if ours.shape != theirs.shape or not torch.allclose(ours, theirs, 1e-3, 1e-3):
-                    return False
+            if not is_particle(together, at, alone):
+                return False
     except (RuntimeError, ValueError, IndexError):
         return False
+    return True
+
+
+def is_particle(together: Sites, at: int, alone: Sites) -> bool:
+    """Whether a run of several particles has, at this place, what the run of one has."""
+    for name, site in alone.items():
+        ours, theirs = _outcome(together[name]), _outcome(site)
+        ours = ours[at] if ours.dim() > theirs.dim() else ours
+        if ours.shape != theirs.shape or not torch.allclose(ours, theirs, 1e-3, 1e-3):
+            return False
     return True
 
 

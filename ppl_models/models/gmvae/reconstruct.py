@@ -10,8 +10,8 @@ from ppl_models.data.vectors import Rows
 from ppl_models.errors import InputError
 from ppl_models.guides import GMVAEGuide
 from ppl_models.infer.traces import Guide, as_float64, guide_moments, run_sites
+from ppl_models.run.clusters import responsibilities
 from ppl_models.run.config import Output
-from ppl_models.run.posterior import responsibilities
 
 if TYPE_CHECKING:
     from ppl_models.models.gmvae.model import GMVAE

@@ -1,6 +1,6 @@
 """HT-HVAE's parts, as each preset has them, and what guides and training scripts ask of it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, ClassVar, Literal
@@ -13,7 +13,10 @@ from ppl_models.data.config import Splitter
 from ppl_models.data.corpus import Corpus, Texts
 from ppl_models.data.lengths import report_skips
 from ppl_models.errors import InputError
+from ppl_models.infer.enumeration import depends_on_enumeration
 from ppl_models.infer.mode import trained_on
+from ppl_models.infer.terms import TEXT
+from ppl_models.infer.traces import enumerating, run_sites
 from ppl_models.models.ht_hvae.config import PAPER_ENCODER, HTHVAEConfig, HTHVAETrainConfig
 from ppl_models.models.ht_hvae.planner import Planner, TopicPlanner
 from ppl_models.models.ht_hvae.priors import (
@@ -26,14 +29,17 @@ from ppl_models.models.ht_hvae.stages import plan_two_stages
 from ppl_models.run.job import TrainingJob, TrainingPlan
 from ppl_models.run.protocol import ModelSettings
 from ppl_models.settings import set_arguments
+from ppl_models.text.batch import Batch
 from ppl_models.text.config import DEFAULT_DECODER, EncoderConfig
 from ppl_models.text.decoders.counts import CountDecoder
+from ppl_models.text.decoders.held import HeldStates
 from ppl_models.text.decoders.planned import Decoder
 from ppl_models.text.encoders.bag import Bag, BagEncoder
 from ppl_models.text.encoders.choice import build_encoder
 from ppl_models.text.encoders.hierarchical import Encoder
 from ppl_models.text.encoders.words import ScratchWords
 from ppl_models.text.lexicon import Lexicon, WordTable
+from ppl_models.text.likelihood import Tokens
 from ppl_models.text.model import TitledModel, pretrained_lm
 from ppl_models.text.pretrained import Source
 from ppl_models.text.stages import plan_one_stage, start_word_tables
@@ -44,7 +50,7 @@ class HTHVAEBase(TitledModel):
     """Everything of `HTHVAE` but its `forward`."""
 
     settings = ModelSettings(
-        HTHVAEConfig, HTHVAETrainConfig, guide=EncoderConfig, default_guide="mean-field"
+        HTHVAEConfig, HTHVAETrainConfig, guide=EncoderConfig, default_guide="top-down"
     )
     kl_names: ClassVar = {"z_t": "kl_global", "z": "kl_local"}
     kl_shares: ClassVar = {"z_t": 0.55, "z": 0.45}
@@ -97,6 +103,8 @@ class HTHVAEBase(TitledModel):
             sizes = _with_mixture(sizes, global_prior)
         as_paper, lm = sizes.preset == "paper", pretrained_lm(sizes)
         super().__init__(Decoder(lm, sizes.plan_dim, topics=not as_paper), sizes, conditional)
+        if as_paper and self.settings is HTHVAEBase.settings:
+            self.settings = replace(self.settings, default_guide="mean-field")
         self.global_dim = self.code_dim = sizes.global_dim
         self.local_dim, vocabulary = sizes.local_dim, lm.vocabulary
         if global_prior is None and sizes.clusters:
@@ -153,8 +161,9 @@ class HTHVAEBase(TitledModel):
         """
         config = self.encoder_options(**set_arguments(locals(), "look_ahead"))
         size = (config.encoder_width, config.encoder_layers)
-        made = build_encoder(config.encoder, self.decoder.vocabulary, *size, look_ahead)
-        made, topics = made.to(self.device), self.decoder.topics
+        words = None if (topics := self.decoder.topics) is None else topics.words
+        made = build_encoder(config.encoder, self.decoder.vocabulary, *size, look_ahead, words)
+        made = made.to(self.device)
         if isinstance(made, BagEncoder) and topics is not None:
             self._guides_tables.add(made.words)
             if trained_on(self) or Completed.of(self).started_from:
@@ -195,6 +204,22 @@ class HTHVAEBase(TitledModel):
         return CountDecoder(
             topics.words, map(self.marked, kept), self.decoder.tokenizer.end, bigrams
         )
+
+    def has_stand_in(self, batch: Batch) -> bool:
+        """Whether its own decoder scores the text, under one plan for each sentence."""
+        sites = run_sites(enumerating(self), batch)
+        likelihood = sites[TEXT]["fn"] if TEXT in sites else None
+        return (
+            type(likelihood) is Tokens
+            and likelihood.decoder is self.decoder
+            and likelihood.plans is not None
+            and sites[TEXT]["value"] is batch.tokens
+            and sites[TEXT]["mask"] is None
+            and not depends_on_enumeration(sites[TEXT])
+        )
+
+    def stand_in(self, batch: Batch, latents: Mapping[str, Tensor]) -> HeldStates:
+        return HeldStates(self, batch, latents)
 
     def training_plan(self, job: TrainingJob) -> TrainingPlan:
         if self.decoder.topics is not None:

@@ -4,8 +4,12 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
+from torch import nn
+
 from ppl_models.models.ht_hvae.config import HTHVAETrainConfig
 from ppl_models.run.job import TrainingJob, TrainingPlan
+from ppl_models.text.encoders.evidence import EvidenceEncoder, TokenWeights
+from ppl_models.text.lexicon import WordTable
 from ppl_models.text.stages import (
     is_trial,
     last_stage,
@@ -71,14 +75,26 @@ def plan_two_stages(job: TrainingJob) -> TrainingPlan:
     settled = dict.fromkeys(
         () if config.freeze_model else latent, ParamGroup(_SETTLED * config.learning_rate)
     )
-    second = job.stage(
-        last_stage(job), param_groups=param_groups(job) | settled | pretrained, warming=[]
-    )
+    groups = param_groups(job) | settled | _adapting(job) | pretrained
+    second = job.stage(last_stage(job), param_groups=groups, warming=[])
     if not (steps or job.past.resuming):
         start(0)
     if not steps and config.topic_steps is None and config.steps != 0:
         job.past.note_left_out("topics", "topic_steps")
     return job.plan([first, second], basis=basis, given_may_win=not is_trial(job))
+
+
+def _adapting(job: TrainingJob) -> dict[nn.Parameter, ParamGroup]:
+    """The posterior under the decoder is far from that under the counts, and steps are few."""
+    parts = [] if job.guide is None else [*job.guide.modules()]
+    if not any(isinstance(part, EvidenceEncoder) for part in parts):
+        return {}
+    rate, groups = job.config.new_learning_rate, {}
+    if not job.config.freeze_model:
+        tables = {part.weight for part in parts if isinstance(part, WordTable)}
+        groups = dict.fromkeys({*job.guide.parameters()} - tables, ParamGroup(rate / 2))
+    few = (w for part in parts if isinstance(part, TokenWeights) for w in part.parameters())
+    return groups | dict.fromkeys(few, ParamGroup(10 * rate))
 
 
 def _topic_steps(documents: int, config: HTHVAETrainConfig, before: Completed) -> int:

@@ -49,18 +49,52 @@ class Decoder(TokenDecoder):
             self.topics = TopicHead(lm.vocabulary, plan_dim, lm.output_width)
 
     def token_log_probs(self, tokens: Tensor, plans: Tensor | None, given: Given) -> Tensor:
-        """A prompt's last position predicts the first token, and so has the first plan.
+        plan = None if plans is None else self.by_token(plans, tokens)
+        states = self.states(tokens, self.bounded(plan), given)
+        return self._score(states, plan, tokens, given.counts.tokens, given.evenly_weighted)
 
-        The others, a title's, have none.
+    def by_token(self, plans: Tensor, tokens: Tensor) -> Tensor:
+        """Only earlier markers choose a position's plan, or the plan would give the token away."""
+        return select(plans, count_before(tokens == self.marker))
+
+    def bounded(self, plan: Any) -> Any:
+        """What the network gets of a plan. A GRU's output is bounded as it is, but a topic plan is
+        as large as its logits need."""
+        return plan if self.topics is None else 2 * normalize(plan, dim=-1)
+
+    def states(self, tokens: Tensor, bounded: Tensor | None, given: Given) -> Tensor:
+        """The network's last state before each token, under each token's `bounded` plan.
+
+        A prompt's last position predicts the first token, and so has the first plan. The others, a
+        title's, have none.
         """
         prompt, lead = given.prompt, given.prompt_mask.sum(1, keepdim=True) - 1
         previous = torch.cat([prompt.gather(1, lead), tokens[:, :-1]], 1)
-        plan = None
-        if plans is not None:
-            # Only earlier markers choose a position's plan, or the plan would give the token away.
-            plan = select(plans, count_before(tokens == self.marker))
-        states = self._states_after(prompt[:, :-1], lead, self._inputs(previous, plan))
-        return self._score(states, plan, tokens, given.counts.tokens, given.evenly_weighted)
+        return self._states_after(prompt[:, :-1], lead, self._inputs(previous, bounded))
+
+    def with_plan(self, states: Tensor, bounded: Any, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """The states with the plan added, and log p of a sentence's ending there or going on."""
+        if self.planning is None:
+            return states, states.new_zeros(targets.shape)
+        states, m = self._planned(self.planning, states, bounded)
+        return states, logsigmoid(torch.where(targets == self.marker, m[..., 0], -m[..., 0]))
+
+    def word_logits(self, states: Tensor, plan: Any) -> Tensor:
+        """[positions, vocabulary], for states with the plan added."""
+        added = 0.0 if self.topics is None else self.topics.logits(states, plan)
+        return self.lm.logits(states, added)
+
+    def plan_table(self) -> tuple[Tensor, Tensor]:
+        """The plan's direct term in the logits: plan_gate * (table plan)[each token's row]."""
+        if self.topics is not None:
+            return self.topics.words.weight, self.topics.words.rows
+        assert self.planning is not None
+        table = self.lm.scale * self.lm.head.weight @ self.planning.to_output.weight
+        return table, torch.arange(len(table), device=table.device)
+
+    def plan_gate(self, states: Tensor) -> Tensor:
+        one = torch.ones_like(states[..., :1])
+        return one if self.topics is None else self.topics.gated(states, one)
 
     def sentence_log_probs(
         self, tokens: Tensor, i: int, plan: Tensor, prompt: Tensor, cache: Any
@@ -75,33 +109,31 @@ class Decoder(TokenDecoder):
         previous, targets = torch.cat([prompt[-1:], tokens[:-1]])[in_sentence], tokens[in_sentence]
         rows, length = len(plan), len(targets)
         plans = plan[:, None].expand(-1, length, -1)
-        inputs = self._inputs(previous, plans)
+        inputs = self._inputs(previous, self.bounded(plans))
         if cache is None:
             inputs = torch.cat([self.lm.embedding(prompt[:-1]).expand(rows, -1, -1), inputs], 1)
         states, cache = self.lm.step(inputs, cache)
         return self._score(states[:, -length:], plans, targets.expand(rows, -1), None).sum(1), cache
 
     def next_log_probs(self, new: Tensor, plan: Tensor | None, cache: Any) -> tuple[Tensor, Any]:
-        inputs = torch.cat(
-            [self.lm.embedding(new[:, :-1]), self._inputs(new[:, -1], plan)[:, None]], 1
-        )
+        last = self._inputs(new[:, -1], bounded := self.bounded(plan))
+        inputs = torch.cat([self.lm.embedding(new[:, :-1]), last[:, None]], 1)
         states, cache = self.lm.step(inputs, cache)
         states = states[:, -1]
         if self.planning is None:
             return self.lm.logits(states).log_softmax(-1), cache
-        states, m = self._planned(self.planning, states, plan)
-        added = 0.0 if self.topics is None or plan is None else self.topics.logits(states, plan)
-        words = logsigmoid(-m) + self.lm.logits(states, added).log_softmax(-1)
+        states, m = self._planned(self.planning, states, bounded)
+        words = logsigmoid(-m) + self.word_logits(states, plan).log_softmax(-1)
         return torch.cat([words, logsigmoid(m)], -1), cache
 
-    def _inputs(self, previous: Tensor, plan: Tensor | None) -> Tensor:
+    def _inputs(self, previous: Tensor, bounded: Tensor | None) -> Tensor:
         """Eq. 20: token embedding plus plan. The network adds the positions."""
         if self.planning is None:
             return self.lm.embedding(previous)
         is_marker = previous == self.marker
         words = self.lm.embedding(previous.masked_fill(is_marker, 0))
         embedded = torch.where(is_marker[..., None], self.planning.marker_embedding, words)
-        return embedded + self.planning.to_input(self._bounded(plan))
+        return embedded + self.planning.to_input(bounded)
 
     def _states_after(self, title: Tensor, lengths: Tensor, inputs: Tensor) -> Tensor:
         """The states at `inputs`, when each row first reads that many tokens of its title."""
@@ -123,28 +155,20 @@ class Decoder(TokenDecoder):
     ) -> Tensor:
         """[rows, positions]. The vocabulary is scored at the `count` targets that are tokens."""
         scored = count_before(targets == self.tokenizer.end) == 0
-        is_marker = targets == self.marker
-        ends: Tensor | float = 0.0  # log p of the sentence's ending here, or of its going on
-        if self.planning is not None:
-            states, m = self._planned(self.planning, states, plan)
-            ends = torch.where(scored, logsigmoid(torch.where(is_marker, m[..., 0], -m[..., 0])), 0)
-        at = places(scored & ~is_marker, count)
+        states, ends = self.with_plan(states, self.bounded(plan), targets)
+        at = places(scored & (targets != self.marker), count)
         states, added = take(states, at), None
         if self.topics is not None:
             added = self.topics.term(states, take(plan, at), up_to_a_shift=self.lm.cap is None)
-        return ends + put(
+        return torch.where(scored, ends, 0) + put(
             self.lm.log_probs(states, take(targets, at), added, evenly_weighted), at, targets
         )
 
-    def _bounded(self, plan: Any) -> Tensor:
-        """A GRU's output is bounded as it is. A topic plan is as large as its logits need."""
-        return plan if self.topics is None else 2 * normalize(plan, dim=-1)
-
     def _planned(
-        self, planning: Planning, states: Tensor, plan: Tensor | None
+        self, planning: Planning, states: Tensor, bounded: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """The states with the plan added (section 4.2.2), and the marker's logit m."""
-        states = states + planning.to_output(self._bounded(plan))
+        states = states + planning.to_output(bounded)
         return states, planning.marker_logit(states)
 
     @torch.no_grad()

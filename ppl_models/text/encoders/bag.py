@@ -47,7 +47,11 @@ class BagEncoder(Bag, Encoder):
 
     def forward(self, batch: Batch) -> Features:
         sums = spread(self.sums(batch.sentence_tokens), batch.sentence_mask)
-        sentences = self.norm(sums) * batch.sentence_mask[..., None]
-        if self.ahead is not None:
-            sentences = sentences + self.ahead.in_context(sentences, batch.sentence_mask)[0]
+        sentences = self.looking_ahead(self.norm(sums), batch.sentence_mask)
         return Features(sentences, self.document_norm(sums.sum(1)))
+
+    def looking_ahead(self, sentences: Tensor, mask: Tensor) -> Tensor:
+        sentences = sentences * mask[..., None]
+        if self.ahead is None:
+            return sentences
+        return sentences + self.ahead.in_context(sentences, mask)[0]

@@ -1,0 +1,176 @@
+"""A Gaussian that is fitted to each document's posterior when it is asked for."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import pyro
+import torch
+from pyro.distributions import Normal, TransformedDistribution, constraints
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.util import site_is_subsample
+from torch import Tensor, nn
+from torch.distributions import ReshapeTransform, Transform
+
+from ppl_models.data.items import digest_of
+from ppl_models.errors import InputError
+from ppl_models.infer.ais.annealing import START_DRAWS, searching
+from ppl_models.infer.ais.coordinates import Coordinates, Slot
+from ppl_models.infer.ais.gaussian import fit_gaussian
+from ppl_models.infer.importance import chunk_for
+from ppl_models.infer.mode import collated, device_of, in_mode, map_tensors
+from ppl_models.infer.traces import Site, is_flat, run_sites
+from ppl_models.seeding import seeded
+
+_KEPT = 16  # fits, beside those of the latest batch
+
+
+class _Fit(NamedTuple):
+    """x = mean + root u, with a lower triangular root. Each is for one document, or a batch."""
+
+    mean: Tensor
+    root: Tensor
+    inverse: Tensor  # of `root`
+    slots: dict[str, Slot]
+
+
+class Laplace(nn.Module):
+    """A Gaussian with full covariance over the prior's noise. It has no weights to train.
+
+    For each document it searches for the posterior by Gauss-Newton, as the estimator "ais" does
+    before it anneals. That costs HT-HVAE a few passes of the decoder, so use it to study a
+    posterior or to judge another guide, and not on a whole corpus. It draws the model's own sites
+    in the model's order, each given those before it.
+
+    Args:
+        model: Any model whose latents are continuous or enumerated, and are in no inner plate.
+
+    Example:
+        >>> toy = ppl.LinearGaussian(dense=True)
+        >>> scores = ppl.Run(toy, ppl.guides.Laplace(toy)).evaluate(toy.sample(2))
+        >>> abs(scores.elbo - scores.exact) < 0.01
+        True
+    """
+
+    model: Any
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        vars(self)["model"] = model
+        self._fits: dict[int, _Fit] = {}  # by document and weights, with the latest last
+
+    def forward(self, batch: Any) -> None:
+        """The model, with each latent's prior replaced by the Gaussian's conditional."""
+        with pyro.poutine.block(), searching(self.model), in_mode(self.model, training=False):
+            with seeded(0, device_of(self.model)):  # so that looking does not move the stream
+                coordinates = Coordinates(self.model, batch, vectorized=False)
+            fit = _padded([self._fit(each) for each in self._documents(coordinates)], coordinates)
+        for key in [*self._fits][: -_KEPT - coordinates.documents]:
+            del self._fits[key]
+        with _Mirror(fit):
+            self.model(batch)
+
+    def _documents(self, coordinates: Coordinates) -> Iterable[Any]:
+        """A batch for each, so that a document's fit depends on no other."""
+        batch, size = coordinates.batch, coordinates.documents
+        if hasattr(batch, "documents"):
+            device = device_of(self.model)
+            return (collated(self.model, [each], device) for each in batch.documents)
+        if size == 1:
+            return [batch]
+        if isinstance(batch, Tensor | tuple | dict):
+            return (map_tensors(lambda part, at=at: part[at : at + 1], batch) for at in range(size))
+        raise InputError(
+            "Laplace fits each document alone, so the batch must be made of tensors with a row "
+            "for each, or have the attribute documents."
+        )
+
+    def _fit(self, batch: Any) -> _Fit:
+        model, device = self.model, device_of(self.model)
+        with seeded(0, device):
+            sites = run_sites(model, batch)
+            # A change of the weights shows in a few of each tensor's, and one of the data in these.
+            some = [
+                each.flatten()[:: 1 + each.numel() // 8] for each in model.state_dict().values()
+            ]
+            values = [site["value"] for site in sites.values()]
+            titles = getattr(batch, "titles", ())
+            key = digest_of([*some, *values, repr(titles), repr(getattr(batch, "fields", ()))])
+            if (fit := self._fits.pop(key, None)) is None:
+                if not is_flat(sites):
+                    raise InputError("Laplace takes no model that has a plate within a document.")
+                coordinates = Coordinates(model, batch, vectorized=None)
+                start = coordinates.draws_from_prior(START_DRAWS)
+                gaussian = fit_gaussian(coordinates, start, chunk_for(model, batch)).gaussian
+                root = torch.linalg.cholesky(gaussian.covariance()[0])
+                identity = torch.eye(len(root), dtype=root.dtype, device="cpu")
+                inverse = torch.linalg.solve_triangular(root, identity, upper=False)
+                mean = gaussian.mean[0]
+                fit = _Fit(mean, root.to(mean), inverse.to(mean), coordinates.slots)
+        self._fits[key] = fit
+        return fit
+
+
+def _padded(fits: list[_Fit], coordinates: Coordinates) -> _Fit:
+    """The documents' fits as the batch's. Padding is standard normal."""
+    mean = fits[0].mean.new_zeros(len(fits), coordinates.size)
+    root, inverse = (torch.diag_embed(torch.ones_like(mean)) for _ in range(2))
+    every = torch.arange(coordinates.size, device=mean.device)
+    for d, fit in enumerate(fits):
+        own = (
+            every[slot.place].view(slot.shape[1:])[tuple(map(slice, fit.slots[name].shape[1:]))]
+            for name, slot in coordinates.slots.items()
+        )
+        at = torch.cat([each.flatten() for each in own])
+        mean[d, at], root[d, at[:, None], at], inverse[d, at[:, None], at] = fit[:3]
+    return _Fit(mean, root, inverse, coordinates.slots)
+
+
+class _Mirror(Messenger):
+    """It makes a guide of a model: the latents get the fit's distributions, and the rest hides."""
+
+    def __init__(self, fit: _Fit) -> None:
+        super().__init__()
+        self.fit, self.mean = fit, fit.mean  # the second is given the latents that have been drawn
+
+    def _pyro_param(self, site: Site) -> None:
+        site["stop"] = True
+
+    def _pyro_sample(self, site: Site) -> None:
+        if (slot := self.fit.slots.get(site["name"])) is None:
+            site["stop"] = not site_is_subsample(site)
+            return
+        own, loc = slot.place, self.mean[..., slot.place]
+        self.transform = slot.transform(site, slot.unflatten(self.mean))
+        self.linear = _Linear(loc, self.fit.root[:, own, own], self.fit.inverse[:, own, own])
+        steps = [self.linear, ReshapeTransform(loc.shape[-1:], slot.shape[1:]), self.transform]
+        site["fn"] = TransformedDistribution(Normal(torch.zeros_like(loc), 1).to_event(1), steps)
+
+    def _pyro_post_sample(self, site: Site) -> None:
+        if (slot := self.fit.slots.get(site["name"])) is not None:
+            u = self.linear.inv(slot.flatten(self.transform.inv(site["value"])))
+            self.mean = self.mean + _times(self.fit.root[..., slot.place], u)
+
+
+class _Linear(Transform):
+    """loc + root u. MultivariateNormal would copy each document's matrix for every particle."""
+
+    domain = codomain = constraints.real_vector
+    bijective = True
+
+    def __init__(self, loc: Tensor, root: Tensor, inverse: Tensor) -> None:
+        super().__init__()
+        self.loc, self.root, self.inverse = loc, root, inverse
+
+    def _call(self, u: Tensor) -> Tensor:
+        return self.loc + _times(self.root, u)
+
+    def _inverse(self, x: Tensor) -> Tensor:
+        return _times(self.inverse, x - self.loc)
+
+    def log_abs_det_jacobian(self, u: Tensor, x: Tensor) -> Tensor:
+        return self.root.diagonal(0, -2, -1).log().sum(-1).expand(x.shape[:-1])
+
+
+def _times(matrices: Tensor, vectors: Tensor) -> Tensor:
+    """[documents, a, b], [..., documents, b] -> [..., documents, a]"""
+    return torch.einsum("nab,...nb->...na", matrices, vectors)

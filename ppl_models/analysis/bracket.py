@@ -1,0 +1,152 @@
+"""How far can annealing be from log p(x)? Both bounds, on documents drawn from the model."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, is_dataclass, replace
+from typing import Any
+
+import pandas as pd
+import torch
+from pyro import poutine
+from torch import Tensor
+
+from ppl_models.analysis.sampling import Mean, kept_documents, studying
+from ppl_models.errors import InputError, counted
+from ppl_models.infer.ais.annealing import Annealer, searching
+from ppl_models.infer.check.guide import require_valid
+from ppl_models.infer.config import EstimatorConfig
+from ppl_models.infer.estimators import resolved
+from ppl_models.infer.importance import log_mean
+from ppl_models.infer.mode import collated, device_of, map_tensors
+from ppl_models.infer.traces import latents_of, run_sites, values_of
+from ppl_models.run.protocol import Simulates
+from ppl_models.run.run import Run
+from ppl_models.run.views import Shown
+from ppl_models.train.logs import progress_bar
+
+_NARROW = 1.5  # nats
+
+
+@dataclass(frozen=True, repr=False)
+class Bracket(Shown):
+    """In nats a document. In expectation, log p(x) lies between `lower` and `upper`.
+
+    per_document: `lower`, `upper`, and the number of `temperatures`.
+    """
+
+    lower: Mean
+    upper: Mean
+    width: Mean
+    particles: int
+    per_document: pd.DataFrame
+
+    title = "How near is annealing to log p(x)?"
+
+    @property
+    def verdict(self) -> str:
+        most = max(0, self.width.value + 2 * self.width.se)
+        advice = " More particles or temperatures would narrow that." * (most > _NARROW)
+        return (
+            f"On documents drawn from the model, the estimate is at most about {most:.1f} nats a "
+            f"document too low.{advice} Real documents may be harder."
+        )
+
+    def figures(self) -> dict[str, str]:
+        documents = counted(len(self.per_document), "document")
+        return {
+            "lower bound": f"{self.lower.value:.2f} nats a document",
+            "upper bound": f"{self.upper.value:.2f}",
+            "width": f"{self.width}, over {documents} with {counted(self.particles, 'chain')}",
+        }
+
+
+def bracket(
+    run: Run,
+    texts: Any,
+    *,
+    particles: int | None = None,
+    temperatures: int | None = None,
+    seed: int = 0,
+    progress: bool = True,
+) -> Bracket:
+    """Bound log p(x) from both sides, by bidirectional Monte Carlo (Grosse et al., 2015).
+
+    The latents that made a document are an exact draw from its posterior. Annealing backwards from
+    them gives an upper bound, beside the lower one that `evaluate` gives.
+
+    Args:
+        run: Of any model that the estimator "ais" takes.
+        texts: One document is drawn from the model for each of these. They lend only what the
+            model is given, such as a title, fields or a size.
+        particles, temperatures: As for `Run.evaluate`.
+        seed: Of every random draw.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        The `lower` and `upper` bounds, the `width` between them, and a `verdict` in words.
+
+    Example:
+        >>> toy = ppl.LinearGaussian()
+        >>> found = ppl.analysis.bracket(ppl.Run(toy, ppl.guides.MeanField(toy)), toy.sample(2))
+        >>> found.width.value < 0.5
+        True
+    """
+    config = EstimatorConfig.pick(locals() | {"estimator": "ais"})
+    model, guide, documents, rows = run.model, run.guide, kept_documents(run, texts, 2), []
+    with studying(run, seed), searching(model):
+        first = collated(model, documents[:1], device_of(model, guide))
+        vectorized, config = (
+            require_valid(model, guide, first),
+            resolved(config, model, guide, first),
+        )
+        chains: Any = config.particles
+        drawn = (
+            model.simulate(documents) if isinstance(model, Simulates) else _drawn(run, documents)
+        )
+        with progress_bar(
+            total=len(documents), desc="bracketing", unit="doc", disable=not progress
+        ) as bar:
+            for batch, latents in drawn:
+                annealer = Annealer(model, guide, batch, chains, temperatures, vectorized)
+                found = annealer.forward()
+                lower, upper = log_mean(found.log_weights), annealer.upper_bound(found, latents)
+                rows.append((lower.item(), upper.item(), len(annealer.step_sizes)))
+                bar.update()
+    table = pd.DataFrame(rows, columns=["lower", "upper", "temperatures"])
+    width = Mean.of(table.upper - table.lower)
+    return Bracket(Mean.of(table.lower), Mean.of(table.upper), width, chains, table)
+
+
+def _drawn(run: Run, documents: Any) -> Iterator[tuple[Any, dict[str, Tensor]]]:
+    """Each document's batch, with the model's draw in place of each tensor that it observes."""
+    model = run.model
+    for document in documents:
+        batch = collated(model, [document], device_of(model, run.guide))
+        given = run_sites(model, batch)
+        drawn = run_sites(poutine.uncondition(model), batch)
+        observed = [name for name, site in given.items() if site["is_observed"]]
+        batch = _replaced(batch, {id(given[k]["value"]): drawn[k]["value"] for k in observed})
+        latents = {name: drawn[name]["value"] for name in latents_of(given)}
+        again = run_sites(model, batch, given=latents)
+        for name in (name for name in again if not _is_same(again[name], drawn[name])):
+            raise InputError(
+                f'A document cannot be drawn from this model: its site "{name}" does not simply '
+                "observe one of the batch's tensors. Give the model a method simulate."
+            )
+        yield batch, values_of({name: again[name] for name in latents})
+
+
+def _replaced(batch: Any, new: dict[int, Tensor]) -> Any:
+    if is_dataclass(batch) and not isinstance(batch, type):
+        parts = (each.name for each in fields(batch) if each.init)
+        return replace(batch, **{name: _replaced(getattr(batch, name), new) for name in parts})
+    return map_tensors(lambda part: new.get(id(part), part), batch)
+
+
+def _is_same(site: dict[str, Any], drawn: dict[str, Any]) -> bool:
+    """Whether the new batch gives the site the value that was drawn, and its distribution then."""
+    value = drawn["value"]
+    return (
+        value.numel() > 0  # a `pyro.factor` has none
+        and torch.equal(site["value"], value)
+        and torch.allclose(site["fn"].log_prob(value), drawn["fn"].log_prob(value))
+    )

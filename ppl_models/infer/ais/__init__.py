@@ -1,0 +1,1 @@
+"""Annealed importance sampling: coordinates, a Gaussian to start from, and the chains."""
