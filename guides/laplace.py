@@ -1,6 +1,7 @@
 """A Gaussian that is fitted to each document's posterior when it is asked for."""
 
 from collections.abc import Iterable
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import pyro
@@ -78,7 +79,7 @@ class Laplace(nn.Module):
         if size == 1:
             return [batch]
         if isinstance(batch, Tensor | tuple | dict):
-            return (map_tensors(lambda part, at=at: part[at : at + 1], batch) for at in range(size))
+            return (map_tensors(itemgetter(slice(at, at + 1)), batch) for at in range(size))
         raise InputError(
             "Laplace fits each document alone, so the batch must be made of tensors with a row "
             "for each, or have the attribute documents."
@@ -167,8 +168,8 @@ class _Linear(Transform):
     def _inverse(self, x: Tensor) -> Tensor:
         return _times(self.inverse, x - self.loc)
 
-    def log_abs_det_jacobian(self, u: Tensor, x: Tensor) -> Tensor:
-        return self.root.diagonal(0, -2, -1).log().sum(-1).expand(x.shape[:-1])
+    def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
+        return self.root.diagonal(0, -2, -1).log().sum(-1).expand(y.shape[:-1])
 
 
 def _times(matrices: Tensor, vectors: Tensor) -> Tensor:

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from ppl_models.models.norbert.bert import NoRBERT as NoRBERT
     from ppl_models.models.norbert.seq2seq import Seq2Seq as Seq2Seq
     from ppl_models.run.compare import compare as compare
+    from ppl_models.run.embedder import Embedder as Embedder
     from ppl_models.run.fit import fit as fit
     from ppl_models.run.job import TrainingJob as TrainingJob
     from ppl_models.run.protocol import Model as Model
@@ -52,6 +53,7 @@ _MODULES = {
     "Corpus": "data.corpus",
     "CyclicalSchedule": "infer.schedules",
     "ELBO": "infer.objectives",
+    "Embedder": "run.embedder",
     "GMVAE": "models.gmvae.model",
     "GaussianHead": "text.layers",
     "GuideError": "infer.check.faults",

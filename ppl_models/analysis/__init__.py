@@ -4,39 +4,49 @@ from ppl_models.analysis.bracket import bracket
 from ppl_models.analysis.collapse import collapse
 from ppl_models.analysis.components import components
 from ppl_models.analysis.contents import nearest, probe
+from ppl_models.analysis.contrast import contrast
 from ppl_models.analysis.dependence import dependence
 from ppl_models.analysis.guide_quality import guide_quality
+from ppl_models.analysis.outliers import outliers
 from ppl_models.analysis.plots import (
     plot_components,
+    plot_contrast,
     plot_kl_by_dimension,
     plot_kl_by_position,
     plot_map,
     plot_noise,
     plot_path,
     plot_posterior,
+    plot_shares,
     plot_training,
     plot_weights,
 )
 from ppl_models.analysis.report import report
 from ppl_models.analysis.surprise import surprise
+from ppl_models.analysis.topics import topics
 
 __all__ = [
     "bracket",
     "collapse",
     "components",
+    "contrast",
     "dependence",
     "guide_quality",
     "nearest",
+    "outliers",
     "plot_components",
+    "plot_contrast",
     "plot_kl_by_dimension",
     "plot_kl_by_position",
     "plot_map",
     "plot_noise",
     "plot_path",
     "plot_posterior",
+    "plot_shares",
     "plot_training",
     "plot_weights",
     "probe",
     "report",
     "surprise",
+    "topics",
 ]

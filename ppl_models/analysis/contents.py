@@ -1,8 +1,7 @@
 """What do the latents hold? Neighbours by z_t, and the fields of the data that it predicts."""
 
-import json
+import warnings
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,6 +11,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler, normalize
 
 from ppl_models.analysis.sampling import Mean
+from ppl_models.data.fields import label_of
 from ppl_models.data.pieces import first_pieces
 from ppl_models.errors import InputError
 from ppl_models.run.posterior import Posterior, mended
@@ -97,12 +97,7 @@ def field_values(posterior: Posterior, field: str) -> pd.Series:
 
 
 def as_labels(values: pd.Series) -> pd.Series:
-    def label(value: Any) -> str:
-        if isinstance(value, list | dict | np.ndarray):
-            return mended(json.dumps(value, default=str, ensure_ascii=False))
-        return MISSING if pd.isna(value) or value == "" else str(value)
-
-    return values.convert_dtypes().astype(object).map(label)
+    return values.astype(object).map(lambda value: mended(label_of(value)) or MISSING)
 
 
 def nearest(posterior: Posterior, row: int | None = None, n: int = 5) -> Neighbours:
@@ -157,8 +152,9 @@ def probe(posterior: Posterior, field: str, *, seed: int = 0) -> Probe:
     folds = KFold(_FOLDS, shuffle=True, random_state=seed % 2**32)
     tuned = GridSearchCV(LogisticRegression(max_iter=300), {"C": [0.01, 0.1, 1]}, cv=KFold(3))
     order = np.random.default_rng(seed % 2**63).permutation(len(y))  # files are often sorted
-    guesses = cross_val_predict(
-        make_pipeline(StandardScaler(), tuned), x[order], y[order], cv=folds
-    )
+    with warnings.catch_warnings():  # of values too rare for every fold, which are then missed
+        warnings.filterwarnings("ignore", module="sklearn")
+        classifier = make_pipeline(StandardScaler(), tuned)
+        guesses = cross_val_predict(classifier, x[order], y[order], cv=folds)
     accuracy, commonest = Mean.of(guesses == y[order]), Mean.of(y == counts.idxmax())
     return Probe(site, field, len(counts), len(y), accuracy, commonest)

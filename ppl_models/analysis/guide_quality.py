@@ -123,7 +123,8 @@ def guide_quality(
         EvalConfig.parse({"estimator": estimator}), run.model, run.guide, documents
     )
     shared: dict[str, Any] = {"seed": seed, "progress": progress}
-    options, annealed = shared | {"particles": particles, "estimator": "is"}, None
+    options: dict[str, Any] = shared | {"particles": particles, "estimator": "is"}
+    annealed = None
     with warnings.catch_warnings(action="ignore", category=LooseWarning):  # it has a column
         plain = refined = run.evaluate(documents, **options).per_document
         with suppress(NothingToRefine):

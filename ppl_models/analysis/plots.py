@@ -1,19 +1,24 @@
 """Each plot draws on `ax`, or on a new figure of pyplot's, and returns the axes."""
 
 import textwrap
+from collections.abc import Sequence
 from itertools import cycle
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.dates import ConciseDateFormatter
 from matplotlib.ticker import MaxNLocator
 from sklearn.decomposition import PCA
 
 from ppl_models.analysis.collapse import Collapse
 from ppl_models.analysis.components import Components
 from ppl_models.analysis.contents import MISSING, as_labels, field_values, global_means, place_of
+from ppl_models.analysis.contrast import Contrast
 from ppl_models.analysis.guide_quality import GuideQuality
+from ppl_models.analysis.reading import excerpt
+from ppl_models.analysis.topics import Topics
 from ppl_models.errors import InputError
 from ppl_models.run.posterior import Posterior
 from ppl_models.run.protocol import HasLayer, ModelsVectors
@@ -200,8 +205,82 @@ def plot_map(posterior: Posterior, by: str | None = None, *, ax: Axes | None = N
     return ax
 
 
+def plot_contrast(result: Contrast, *, most: int = 8, ax: Axes | None = None) -> Axes:
+    """The topics whose shares differ most between two groups, with their 95% intervals.
+
+    Args:
+        result: Of `contrast`.
+        most: How many topics to show.
+        ax: The axes to draw on, if not those of a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> ax = ppl.analysis.plot_contrast(ppl.analysis.contrast(run, labelled, "kind", "a", k=2))
+    """
+    table = result.table.loc[result.table.difference.abs().nlargest(most).index]
+    ax, table, places = _axes(ax), table.sort_values("difference"), range(len(table))
+    ax.axvline(0, color="grey", linestyle=":")
+    ax.hlines(places, 100 * table.low, 100 * table.high, color=_COLOURS[0])
+    ax.plot(100 * table.difference, places, "o", color=_COLOURS[0])
+    names = [excerpt(result.topics.names[at], 32) for at in table.index]
+    ax.set_yticks(places, names, fontsize="small", parse_math=False)
+    first, second = (excerpt(name, 28) for name in result.names)
+    ax.set_xlabel(f"share in {first}\nless that in {second}, in points", parse_math=False)
+    return ax
+
+
+def plot_shares(
+    result: Topics,
+    along: str,
+    *,
+    topics: Sequence[int] | None = None,
+    bins: int = 8,
+    ax: Axes | None = None,
+) -> Axes:
+    """Topics' shares along a date or a number, with their 95% intervals.
+
+    Args:
+        result: Of `topics`.
+        along: The field that holds the dates or numbers.
+        topics: Their numbers. If not given, the four whose shares move most.
+        bins: Into how many ranges the field is cut.
+        ax: The axes to draw on, if not those of a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> import pandas as pd
+        >>> dated = ppl.Corpus.from_pandas(pd.DataFrame({"text": corpus.texts, "day": range(20)}))
+        >>> ax = ppl.analysis.plot_shares(ppl.analysis.topics(run, dated, k=2), "day", bins=2)
+    """
+    by_topic = result.shares(along, bins=bins).groupby("topic")
+    topics = by_topic.share.std().nlargest(4).index.tolist() if topics is None else topics
+    if not {*topics} <= {*range(result.k)}:
+        raise InputError(f"The topics are numbered from 0 to {result.k - 1}.")
+    ax, styles = _axes(ax), cycle(zip(_COLOURS, _MARKERS, cycle(_LINES)))
+    handles = []
+    for topic, (colour, marker, line) in zip(topics, styles, strict=False):
+        own = by_topic.get_group(topic)
+        ax.fill_between(own["at"], 100 * own.low, 100 * own.high, color=colour, alpha=0.12, lw=0)
+        handles += ax.plot(own["at"], 100 * own.share, line, color=colour, marker=marker)
+    if pd.api.types.is_datetime64_any_dtype(by_topic.obj["at"]):
+        ax.xaxis.set_major_formatter(ConciseDateFormatter(ax.xaxis.get_major_locator()))
+    ax.set_xlabel(excerpt(str(along), 40), parse_math=False)
+    ax.set(ylabel="share of the documents, %", ylim=0)
+    names = [excerpt(result.names[at], 28) for at in topics]
+    place: Any = {"loc": "lower center", "bbox_to_anchor": (0.5, 1), "frameon": False}
+    for text in ax.legend(handles, names, ncols=2, fontsize="small", **place).get_texts():
+        text.set_parse_math(False)
+    return ax
+
+
 def plot_path(posterior: Posterior, row: int | None = None, *, ax: Axes | None = None) -> Axes:
     """One document's z_i, numbered from 1, among those of all the sentences.
+
+    The beginnings of its first twelve sentences are listed below the axes.
 
     Args:
         posterior: With a site that has a vector for each sentence.
@@ -226,6 +305,10 @@ def plot_path(posterior: Posterior, row: int | None = None, *, ax: Axes | None =
     )
     for number, point in enumerate(own, 1):
         ax.annotate(str(number), point, xytext=(4, 4), textcoords="offset points")
+    sentences = labels.text[labels.index == at][:_MANY]
+    lines = [f"{number}. {excerpt(text, 64)}" for number, text in enumerate(sentences, 1) if text]
+    place: Any = {"xycoords": ax.xaxis.label, "ha": "center", "va": "top", "ma": "left"}
+    ax.annotate("\n".join(lines), (0.5, -0.5), fontsize="small", parse_math=False, **place)
     ax.legend()
     return ax
 

@@ -1,24 +1,22 @@
-"""`report`: the diagnostics of a run, as one HTML file that needs nothing else."""
+"""`report`: what a corpus holds and how the model fares, as one self-contained HTML file."""
 
-import base64
-import io
 import os
 import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from matplotlib.figure import Figure
+import pandas as pd
 
 from ppl_models.analysis import plots
+from ppl_models.analysis.advice import advice
 from ppl_models.analysis.collapse import collapse
 from ppl_models.analysis.components import components
-from ppl_models.analysis.contents import as_labels, field_values, global_means, nearest, probe
 from ppl_models.analysis.dependence import dependence
 from ppl_models.analysis.guide_quality import guide_quality
 from ppl_models.analysis.sampling import some_of
+from ppl_models.analysis.sections import Section, corpus_sections, if_possible, tables_of
 from ppl_models.analysis.surprise import surprise
+from ppl_models.data.corpus import Corpus
 from ppl_models.data.files import OutputFile
 from ppl_models.errors import InputError, counted
 from ppl_models.infer.mode import count_trained_on
@@ -26,27 +24,17 @@ from ppl_models.run.config import ReportConfig
 from ppl_models.run.posterior import Posterior
 from ppl_models.run.protocol import Generates, HasLayer, Imputes, ModelsVectors, kept_by, kind_of
 from ppl_models.run.run import Run
-from ppl_models.run.views import Shown, render
+from ppl_models.run.views import render
 from ppl_models.text.batch import MissingField
 
 _SAMPLES = 3
 _SAMPLE_TOKENS = 120
-_MOST_VALUES = 200  # of a field that the map is coloured by unasked
 
 
-@dataclass
-class Section:
-    title: str
-    result: Shown | None = None
-    note: str = ""
-    plots: dict[str, str] = field(default_factory=dict)  # each PNG in base 64, by its description
-    texts: Sequence[tuple[str, str]] = ()
+class Verdicts(dict[str, str]):
+    """By their questions. `tables` has the DataFrames of what the corpus holds, by name."""
 
-    def draw(self, description: str, plot: Callable[..., object], *given: Any) -> None:
-        figure, file = Figure(figsize=(4.8, 3.3), layout="constrained"), io.BytesIO()
-        plot(*given, ax=figure.subplots())
-        figure.savefig(file, format="png", dpi=150)
-        self.plots[description] = base64.b64encode(file.getvalue()).decode()
+    tables: dict[str, pd.DataFrame]
 
 
 def report(
@@ -56,26 +44,31 @@ def report(
     *,
     lm: Run | None = None,
     by: str | None = None,
+    topics: int | None = None,
+    decoded: int = 32,
     guide_documents: int = 0,
     overwrite: bool = False,
     seed: int = 0,
     progress: bool = True,
-) -> dict[str, str]:
-    """Write the diagnostics of a run as one HTML file.
+) -> Verdicts:
+    """Write one HTML file on what a corpus holds, the model's health, and what to do next.
 
     Args:
         run: Of any model with latents.
         data: A corpus, or whatever else the model takes.
         out: The file.
         lm: A run of the plain decoder, for `collapse`.
-        by: The field to map and predict, if not the first whose values repeat.
+        by: The field to contrast and predict, if not the first whose values repeat.
+        topics: How many. If it is not given, held-out likelihood chooses.
+        decoded: How many documents the decoder reads for `collapse`. All else uses every document.
         guide_documents: Run `guide_quality` on this many documents.
         overwrite: Whether to replace an existing file.
         seed: Of every random draw.
         progress: Whether to show progress bars.
 
     Returns:
-        The verdicts, by their questions.
+        The verdicts, by their questions. Its attribute `tables` has the topics, contrasts, shares
+        and outliers as DataFrames.
 
     Example:
         >>> "Is it collapsed?" in ppl.analysis.report(run, corpus[:4], "report.html")
@@ -85,21 +78,26 @@ def report(
     inputs = [*getattr(data, "files", ()), *run.files, *getattr(lm, "files", ())]
     file, kind = OutputFile(out, overwrite, inputs), kind_of(run.model)
     is_gmvae = isinstance(run.model, ModelsVectors | HasLayer)
-    if is_gmvae and (lm is not None or parsed.by is not None):
-        raise InputError(f"lm and by are for a model of text with latents, not {kind}.")
+    if is_gmvae and (lm is not None or parsed.changed("by", "topics")):
+        raise InputError(f"lm, by and topics are for a model of text with latents, not {kind}.")
     kept = kept_by(run.model, data)
     if len(kept) < 2 or parsed.guide_documents == 1:
         raise InputError("A report takes 2 documents or more, and so does guide_documents.")
-    about = _about(run, kept)
-    if is_gmvae:
-        sections = _of_a_gmvae(run, kept[:], parsed)
-    else:
-        sections = _of_a_text_model(run, kept[:], lm, parsed)
-    sections = [*_training(run), *sections]
-    page = render("report.html", title=f"A run of {kind}", about=about, sections=sections)
-    file.write_text(page)
-    results = [each.result for each in sections if each.result is not None]
-    return {each.title: each.verdict for each in results if each.verdict}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="(matplotlib|nltk|numpy|pandas|scipy|sklearn)")
+        warnings.filterwarnings("ignore", "Glyph .* missing|.*does not support .* natively")
+        if is_gmvae:
+            holds, health = list[Section](), [*_training(run), *_of_a_gmvae(run, kept[:], parsed)]
+        else:
+            whole = data if isinstance(data, Corpus) else kept
+            holds, health = _of_a_text_model(run, whole[:], kept[:], lm, parsed)
+    parts = {"What the corpus holds": holds, "The model's health": health}
+    title, about = f"A run of {kind}", _about(run, kept)
+    file.write_text(render("report.html", title=title, about=about, parts=parts))
+    results = [each.result for each in (*holds, *health) if each.result is not None]
+    verdicts = Verdicts({each.title: each.verdict for each in results if each.verdict})
+    verdicts.tables = tables_of(holds)
+    return verdicts
 
 
 def _about(run: Run, kept: Any) -> str:
@@ -123,13 +121,15 @@ def _training(run: Run) -> list[Section]:
     return [section] if section.plots else []
 
 
-def _of_a_text_model(run: Run, corpus: Any, lm: Run | None, options: ReportConfig) -> list[Section]:
+def _of_a_text_model(
+    run: Run, whole: Any, corpus: Any, lm: Run | None, options: ReportConfig
+) -> tuple[list[Section], list[Section]]:
+    """`whole` has the documents as they were given, and `corpus` as the model keeps them."""
     how: dict[str, Any] = {"seed": options.seed, "progress": options.progress}
     posterior = run.posterior(corpus, draws=8, seed=options.seed)
-    contents = (
-        _contents(posterior, options) if posterior.by_document else []
-    )  # first, since `by` may be mistyped
-    found = collapse(run, corpus, lm=lm, **how)
+    # First, since `by` may be mistyped.
+    holds = corpus_sections(run, whole, posterior, options) if posterior.by_document else []
+    found = collapse(run, corpus, lm=lm, decoded=options.decoded, **how)
     first = Section(
         found.title,
         found,
@@ -141,24 +141,24 @@ def _of_a_text_model(run: Run, corpus: Any, lm: Run | None, options: ReportConfi
         first.draw("The KL of each dimension", plots.plot_kl_by_dimension, found)
     if found.by_position.kl.count():
         first.draw("The KL at each sentence", plots.plot_kl_by_position, found)
-    return [
+    next_steps = advice(run, found, count_trained_on(run.model, corpus))
+    return holds, [
         first,
+        *_training(run),
         _guide(run, corpus, options),
         *(_sentences(run, posterior, options.seed) if posterior.by_sentence else []),
-        *contents,
         *([_samples(run, corpus, options.seed)] if isinstance(run.model, Generates) else []),
+        Section(next_steps.title, next_steps),
     ]
 
 
 def _sentences(run: Run, posterior: Posterior, seed: int) -> list[Section]:
-    shaded = _if_possible(
-        "Sentence by sentence", lambda: surprise(run, posterior.corpus, seed=seed)
-    )
+    shaded = if_possible("Sentence by sentence", lambda: surprise(run, posterior.corpus, seed=seed))
     shaded.note = shaded.note or (
         "The most and then the least coherent documents. A sentence is darker, and its number "
         "higher, the further its latent is from what the chain expected, in nats."
     )
-    return [_if_possible("What depends on what?", lambda: dependence(posterior)), shaded]
+    return [if_possible("What depends on what?", lambda: dependence(posterior)), shaded]
 
 
 def _guide(run: Run, data: Any, options: ReportConfig) -> Section:
@@ -176,25 +176,6 @@ def _guide(run: Run, data: Any, options: ReportConfig) -> Section:
     if found.per_document.pareto_k.count():
         section.draw("Effective sample sizes and Pareto k", plots.plot_weights, found)
     return section
-
-
-def _contents(posterior: Posterior, options: ReportConfig) -> list[Section]:
-    by, title = options.by or _a_category(posterior), "What do the latents hold?"
-    section = Section(title)
-    if by is not None:
-        field_values(posterior, by)
-        section = _if_possible(title, lambda: probe(posterior, by, seed=options.seed))
-    section.draw(f"A map of {global_means(posterior)[0]}", plots.plot_map, posterior, by)
-    if posterior.by_sentence:
-        section.draw("The first document's path through the z_i", plots.plot_path, posterior)
-    return [section, Section("Nearest documents", nearest(posterior, n=3))]
-
-
-def _a_category(posterior: Posterior) -> str | None:
-    """The first field whose values repeat."""
-    most = min(_MOST_VALUES, len(posterior.corpus) / 2)
-    fields = posterior.fields()
-    return next((name for name in fields if 1 < as_labels(fields[name]).nunique() <= most), None)
 
 
 def _samples(run: Run, corpus: Any, seed: int) -> Section:
@@ -236,11 +217,3 @@ def _of_a_gmvae(run: Run, data: Any, options: ReportConfig) -> list[Section]:
     drawn = run.sample(len(x), condition=x.condition, noisy=True, seed=options.seed)
     samples.draw("The data beside samples", plots.plot_samples, x.x, drawn)
     return [first, _guide(run, data, options), samples]
-
-
-def _if_possible(title: str, compute: Callable[[], Shown]) -> Section:
-    """If the data or the guide does not allow it, the section says so."""
-    try:
-        return Section(title, compute())
-    except InputError as reason:
-        return Section(title, note=f"Not measured. {reason}")

@@ -1,8 +1,10 @@
 """Sentence by sentence: how far each one's latent is from what the chain expected."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 
@@ -13,11 +15,15 @@ from ppl_models.analysis.sampling import (
     sentence_log_probs,
     studying,
 )
+from ppl_models.analysis.words import words_of
 from ppl_models.errors import InputError
+from ppl_models.infer.terms import TEXT
+from ppl_models.infer.traces import run_sites
 from ppl_models.run.run import Run
 from ppl_models.run.views import Shown
+from ppl_models.text.model import TextModel, word_table_of
 
-_DRAWS = 128
+_DRAWS, _PLANS = 128, 4
 _SHOWN = 3  # documents from each end
 
 
@@ -30,17 +36,22 @@ class Surprise(Shown):
     """
 
     sentences: pd.DataFrame
+    explained: np.ndarray  # for each document, the nats that its latents save in its words
 
     title = "Sentence by sentence"
 
     @property
     def coherence(self) -> pd.Series:
-        """For each document, by row: minus the mean surprise of its transitions, from z_0 on."""
+        """For each document, by row: what its latents explain less their surprise, by sentence.
+
+        Without the first term, a text that says nothing would be the most coherent of all.
+        """
         by_document = self.sentences.groupby(level=0)
-        return (-by_document.surprise.mean()).set_axis(by_document.row.first()).rename("coherence")
+        each = self.explained / by_document.size() - by_document.surprise.mean()
+        return each.set_axis(by_document.row.first()).rename("coherence")
 
     def figures(self) -> dict[str, str]:
-        each = -self.coherence
+        each = self.sentences.groupby(level=0).surprise.mean()
         mean = Mean.of(each) if len(each) > 1 else f"{each.iloc[0]:.2f}"
         return {"surprise": f"{mean} nats a sentence, over {len(self.sentences):,}"}
 
@@ -59,7 +70,9 @@ class Surprise(Shown):
 
 
 def surprise(run: Run, texts: Any, *, seed: int = 0) -> Surprise:
-    """How far each sentence's latent "z" is from what the model's prior expected. No decoder runs.
+    """How far each sentence's latent "z" is from what the model's prior expected.
+
+    No decoder runs, unless the model is one of text with no topic head.
 
     Args:
         run: Of a model whose site "z" has a vector for each sentence.
@@ -74,9 +87,15 @@ def surprise(run: Run, texts: Any, *, seed: int = 0) -> Surprise:
         3
     """
     documents = kept_documents(run, texts, least=1)
-    found = []
+    found, explained, is_text = [], [], isinstance(run.model, TextModel)
+    uses = (
+        Counter(w for text in {*documents.texts} for w in {*words_of(text)})
+        if is_text
+        else Counter()
+    )
     with studying(run, seed):
-        for draws in latent_draws(run, documents, _DRAWS, seed):
+        each = zip(documents, latent_draws(run, documents, _DRAWS, seed), strict=True)
+        for document, draws in each:
             terms = sentence_log_probs(draws, "z") if "z" in draws[0].guide else None
             if terms is None:
                 raise InputError(
@@ -86,7 +105,37 @@ def surprise(run: Run, texts: Any, *, seed: int = 0) -> Surprise:
                     f"{type(run.guide).__name__} has none."
                 )
             log_q, log_p = terms
+            explained.append(_explained(run, document, uses) if is_text else 0)
             found.append(torch.stack([log_q - log_p, -log_p], -1))
     kl, cross_entropy = torch.cat(found).T.numpy()
     labels = run.posterior(documents, draws=1).labels("z")
-    return Surprise(labels.assign(surprise=kl, cross_entropy=cross_entropy))
+    return Surprise(labels.assign(surprise=kl, cross_entropy=cross_entropy), np.array(explained))
+
+
+def _explained(run: Run, document: Any, uses: Counter[str]) -> float:
+    """How much likelier its latents make the words of a text, in nats.
+
+    By the topic head, each distinct word counts once, under the mean plan. A word must be one
+    token, or be in another of the documents too, since gibberish is made of known pieces as well.
+    """
+    model, batch = run.model, run.model.collate([document])
+    table = word_table_of(model)
+    drawn = (model.posterior_draw(run.guide, batch) for _ in range(1 if table is None else _PLANS))
+    texts = [run_sites(model, batch, given=each)[TEXT] for each in drawn]
+    if table is None:  # the decoder, against a draw from the prior
+        sites = (texts[0], run_sites(model, batch)[TEXT])
+        own, other = (site["fn"].log_prob(site["value"]).item() for site in sites)
+        return own - other
+    plan = torch.cat([site["fn"].plans.flatten(0, -2) for site in texts]).mean(0)
+    tilts = table.weight[: int(table.rows.max()) + 1] @ plan
+    # The rows are in the order of their words' frequency, for which Zipf's law stands in.
+    log_base = -(torch.arange(len(tilts), device=plan.device) + 2.0).log()
+    log_normaliser = (log_base.log_softmax(0) + tilts).logsumexp(0)
+    words, tokenizer = sorted({*words_of(document.text)}), model.decoder.tokenizer.backend
+    spelled = (
+        tokenizer([f" {w}" for w in words], add_special_tokens=False).input_ids if words else []
+    )
+    pairs = zip(words, spelled, strict=True)
+    tokens = [token for word, own in pairs if len(own) == 1 or uses[word] > 1 for token in own]
+    rows = table.rows[tokens].unique()
+    return float((tilts[rows[rows > 0]] - log_normaliser).sum())

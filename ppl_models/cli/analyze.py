@@ -4,25 +4,26 @@ from typing import Any
 
 from ppl_models.analysis import report
 from ppl_models.cli.opening import open_run, output_of, read_for
-from ppl_models.cli.printing import verdicts
+from ppl_models.cli.printing import records, verdicts
 from ppl_models.run.config import ReportConfig
 from ppl_models.run.protocol import ModelsVectors
 
-_DOCUMENTS, _VECTORS = 200, 20_000
+_VECTORS = 20_000
 
 
 def run(given: dict[str, Any]) -> dict[str, Any]:
     options, out, loaded = ReportConfig.pick(given), output_of(given), open_run(given)
     lm = open_run(given, "lm", needs_guide=False) if "lm" in given else None
     of_vectors = isinstance(loaded.model, ModelsVectors)
-    most = given.pop("limit", _VECTORS if of_vectors else _DOCUMENTS)
+    most = given.pop("limit", _VECTORS if of_vectors else None)
     data = read_for([each for each in (loaded, lm) if each is not None], given["data"], given)
-    if (size := data.source_count) > most:
+    if most is not None and (size := data.source_count) > most:
         noun = "vectors" if of_vectors else "documents"
         print(f"Using a random sample of {most:,} of the {size:,} {noun}. See --limit and --seed.")
-    data = data.sample(most, options.seed)
+        data = data.sample(most, options.seed)
     found = report(loaded, data, out.path, lm=lm, overwrite=out.overwrite, **options.model_dump())
-    return {"verdicts": found, "documents": len(data), "out": str(out.path)}
+    tables = {name: records(table) for name, table in found.tables.items()}
+    return {"verdicts": found, **tables, "documents": len(data), "out": str(out.path)}
 
 
 def show(result: dict[str, Any]) -> str:

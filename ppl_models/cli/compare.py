@@ -1,6 +1,5 @@
 """`ppl-models compare`"""
 
-import json
 import textwrap
 from itertools import cycle
 from typing import Any
@@ -9,6 +8,7 @@ import pandas as pd
 import torch
 
 from ppl_models.cli.opening import open_run, read_for
+from ppl_models.cli.printing import records
 from ppl_models.errors import InputError, counted
 from ppl_models.guides import Laplace
 from ppl_models.run.compare import compare
@@ -51,7 +51,7 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
     table = compare(first.model, guides, corpus, **scoring)
     del scoring["progress"]
     scoring |= table.attrs
-    rows = json.loads(table.reset_index().to_json(orient="records"))  # NaN becomes null
+    rows = records(table.reset_index())
     return {"guides": rows, "documents": len(corpus), "skipped": len(corpus.skipped), **scoring}
 
 

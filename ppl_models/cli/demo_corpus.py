@@ -7,24 +7,28 @@ from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import pandas as pd
+
 from ppl_models.data.corpus import Corpus
 
-_LEAST_WORDS = 20
+REFERENCE, LIBRARY = "language reference", "library"
+_LEAST_WORDS, _MOST_WORDS = 20, 120
 _NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idlelib", "lib2to3"}
 _DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
+_NOT_PROSE = re.compile(r">>>|[=|{}<>]|--")
 
 
 def python_docs() -> Corpus:
-    """Each distinct paragraph of prose."""
-    texts: dict[str, None] = {}
-    for page in (*topics.values(), *_docstrings()):
-        for paragraph in re.split(r"\n\s*\n", page):
+    """Each distinct paragraph of prose, with its `source`."""
+    sources: dict[str, str] = {}
+    for source, pages in ((REFERENCE, topics.values()), (LIBRARY, _docstrings())):
+        for paragraph in (each for page in pages for each in re.split(r"\n\s*\n", page)):
             words = paragraph.split()
             text = " ".join(words)
-            is_prose = text[:1].isupper() and text.endswith(".") and ">>>" not in text
-            if is_prose and len(words) >= _LEAST_WORDS:
-                texts[text] = None
-    return Corpus(list(texts))
+            is_prose = text[:1].isupper() and text.endswith(".") and not _NOT_PROSE.search(text)
+            if is_prose and _LEAST_WORDS <= len(words) <= _MOST_WORDS:
+                sources.setdefault(text, source)
+    return Corpus.from_pandas(pd.DataFrame({"text": [*sources], "source": [*sources.values()]}))
 
 
 def _docstrings() -> Iterator[str]:

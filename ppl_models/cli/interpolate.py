@@ -12,7 +12,10 @@ from ppl_models.train.config import TrainConfig
 
 
 def run(given: dict[str, Any]) -> dict[str, Any]:
-    sampling, seed = GenerationConfig.pick(given).model_dump(), TrainConfig.pick(given).seed
+    sampling, seed = (
+        GenerationConfig.pick(given).model_dump(exclude_unset=True),
+        TrainConfig.pick(given).seed,
+    )
     ends = [given.get("from"), given.get("to")]
     if "between" in given and ends != [None, None]:
         raise InputError("Give the ends by --between, or by --from and --to.")

@@ -21,7 +21,17 @@ from ppl_models.train.snapshots import files_of_run
 T = TypeVar("T")
 
 # The arguments that name what a command reads.
-_READ = ("data", "valid", "like", "groups", "condition", "config", "decoder", "encoder")
+_READ = (
+    "data",
+    "valid",
+    "like",
+    "groups",
+    "topics_of",
+    "condition",
+    "config",
+    "decoder",
+    "encoder",
+)
 _CODE, _RUNS = ("model", "guide", "against_model", "against_guide"), ("run", "against", "lm")
 
 

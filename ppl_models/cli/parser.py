@@ -4,7 +4,7 @@ import sys
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError
 from collections.abc import Collection, Sequence
 from contextlib import redirect_stdout
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_args
 
 from ppl_models.cli.settings import training_groups
 from ppl_models.data.config import LengthConfig, MatrixConfig, ReadConfig
@@ -181,11 +181,17 @@ def _generate(command: ArgumentParser) -> None:
     like.add_argument("--like", metavar="DATA", help="write one text for each of these documents")
     like.add_argument("--keep", choices=["all", "global"], help="all latents (default), or z_t")
     like.add_argument("--limit", type=_count, metavar="N", help="use the first N that are kept")
+    topic = command.add_argument_group("from a topic, as `analyze` numbers it with the same --seed")
+    topic.add_argument("--topic", type=int, metavar="NUMBER", help="the topic")
+    topic.add_argument("--topics-of", metavar="DATA", help="the documents whose topic it is")
+    _add(topic, ReportConfig, only=["topics"])
     along = command.add_argument_group("moving z_t from one group of documents towards another")
     along.add_argument("--groups", metavar="DATA", help="the documents")
     along.add_argument("--by", metavar="FIELD", help="the column that groups them")
-    along.add_argument("--from", metavar="VALUE", help="its value in the first group")
-    along.add_argument("--to", metavar="VALUE", help="and in the second")
+    along.add_argument(
+        "--from", metavar="VALUE", help="its value in the first group; if not set, all documents"
+    )
+    along.add_argument("--to", metavar="VALUE", help="its value in the group to move towards")
     along.add_argument("--strength", type=float, help="times their distance (default: 1)")
     _add_writing(command)
     _add_reading(command)
@@ -221,9 +227,9 @@ def _encode(command: ArgumentParser) -> None:
 
 
 def _analyze(command: ArgumentParser) -> None:
-    """write a report on a run's latents, as one HTML file"""
+    """write a report on a corpus's topics and outliers, and on the run's health"""
     _add_studying(
-        command, "FILE.html", "a random sample of N (default: 200 documents, or 20,000 vectors)"
+        command, "FILE.html", "a random sample of N (default: all documents, or 20,000 vectors)"
     )
     command.add_argument("--lm", metavar="RUN", help="the plain decoder, trained for as long")
     _add(command, ReportConfig, only=ReportConfig.model_fields.keys() - {"progress"})
@@ -286,7 +292,7 @@ def _add_writing(command: ArgumentParser) -> None:
         type=_field,
         action="append",
         metavar="NAME=VALUE",
-        help="for a prior that reads it",
+        help="a covariate's value; repeat for more",
     )
     _add_custom_code(writing)
     _add(writing, GenerationConfig)
@@ -317,6 +323,11 @@ def _add(
         flag, words = f"--{name.replace('_', '-')}", (about.description or "").replace("%", "%%")
         if about.annotation is bool and about.default is not True:
             command.add_argument(flag, action="store_true", help=words)
+            continue
+        if list[str] in get_args(about.annotation):  # --covariate a --covariate b
+            command.add_argument(
+                flag.removesuffix("s"), dest=name, action="append", metavar="NAME", help=words
+            )
             continue
         if with_defaults and about.default is not None and not about.is_required():
             words += f" (default: {about.default})"

@@ -1,8 +1,10 @@
 """Results as text for a terminal."""
 
+import json
 import re
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -10,6 +12,11 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 def table(rows: Mapping[str, object]) -> str:
     width = max(map(len, rows))
     return "\n".join(f"{name:<{width}}  {value}" for name, value in rows.items())
+
+
+def records(frame: Any) -> list[dict[str, Any]]:
+    """A DataFrame's rows for JSON. NaN becomes null."""
+    return json.loads(frame.to_json(orient="records", date_format="iso"))
 
 
 def printable(text: str) -> str:

@@ -9,7 +9,10 @@ from ppl_models.train.config import TrainConfig
 
 
 def run(given: dict[str, Any]) -> dict[str, Any]:
-    sampling, seed = GenerationConfig.pick(given).model_dump(), TrainConfig.pick(given).seed
+    sampling, seed = (
+        GenerationConfig.pick(given).model_dump(exclude_unset=True),
+        TrainConfig.pick(given).seed,
+    )
     texts = open_run(given).rewrite(
         given["text"],
         given["sentence"],

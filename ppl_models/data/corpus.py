@@ -11,10 +11,12 @@ from pathlib import Path
 from typing import Any, Literal, Self, overload
 
 import numpy as np
+import pandas as pd
 
 from ppl_models.data.config import ReadConfig
 from ppl_models.data.document import Document, Origin, Skip
 from ppl_models.data.formats import read_records
+from ppl_models.data.headers import find_column
 from ppl_models.data.pieces import first_pieces
 from ppl_models.data.prepared import StoredDocuments, is_prepared, read_prepared
 from ppl_models.data.records import to_documents
@@ -104,6 +106,50 @@ class Corpus(Sequence[Document]):
         if is_prepared(path):
             return cls._of(*read_prepared(path, reading))
         return cls._of(*_apart(stream(path, reading)))
+
+    @classmethod
+    def from_pandas(
+        cls, frame: Any, text_field: Any = "text", *, title_field: Any | None = None
+    ) -> Self:
+        """Take the documents from a DataFrame. Each one's `row` is its position there, from 0.
+
+        Args:
+            frame: A pandas DataFrame. Its index is not kept.
+            text_field: The column that holds the text, or a list of its sentences.
+            title_field: The column that holds the title.
+
+        Returns:
+            The documents, with the other columns as their `fields`. A row with no text is left
+            out, and listed in `skipped`.
+
+        Example:
+            >>> import pandas as pd
+            >>> frame = pd.DataFrame({"body": ["A first text.", "A second one."], "stars": [4, 2]})
+            >>> ppl.Corpus.from_pandas(frame, text_field="body")[1].fields
+            {'stars': 2}
+        """
+        if not isinstance(frame, pd.DataFrame):
+            raise InputError(
+                f"from_pandas takes a DataFrame, not a {type(frame).__name__}. Give one column of "
+                "texts to Corpus itself."
+            )
+        names = [*map(str, frame.columns)]
+        for twice in (name for name, count in Counter(names).items() if count > 1):
+            raise InputError(f'The DataFrame has several columns named "{twice}".')
+        wanted = {"text_field": str(text_field), "title_field": None}
+        wanted |= {} if title_field is None else {"title_field": str(title_field)}
+        for keyword, name in wanted.items():
+            if name is not None and find_column(name, dict.fromkeys(names)) is None:
+                raise InputError(
+                    f'The DataFrame has no column "{name}" (it has: {", ".join(names)[:300]}). '
+                    f"Pass one of those as {keyword}."
+                )
+        rows = frame.set_axis(names, axis=1).to_dict("records")
+        records = (Record(f"Row {row}", cells) for row, cells in enumerate(rows))
+        origin = Origin(columns={key: name for key, name in wanted.items() if name})
+        return cls._of(
+            *_apart(to_documents(records, str(text_field), wanted["title_field"], origin))
+        )
 
     @classmethod
     def _of(cls, documents: Iterable[Document], skipped: Iterable[Skip] = ()) -> Self:

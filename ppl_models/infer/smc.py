@@ -130,6 +130,7 @@ def _around(distribution: Any, value: Tensor, i: int) -> tuple[Distribution, Ten
     Where the distribution's form allows, that is sentence i alone.
     """
     own = value[..., i : i + 1, :]
+    each: Any
     if type(distribution) is MarkovChain:
         previous = value[..., i - 1 : i, :] if i else distribution.start.unsqueeze(-2)
         each = distribution.step(previous.expand_as(own), distribution.context[..., i : i + 1, :])

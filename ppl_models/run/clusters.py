@@ -1,5 +1,6 @@
 """`Run.clusters`: which component of a mixture prior each document is from."""
 
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -34,6 +35,15 @@ def clusters(model: Model, guide: Guide | None, data: Any, seed: int) -> Tensor:
                 draws = _VECTOR_DRAWS if of_vectors else FOR_MOMENTS
                 found.append(responsibilities(model, guide, collated(model, group, device), draws))
     return torch.cat(found).cpu()
+
+
+@torch.no_grad()
+def mixture_prior(model: Model, kept: Any, site: str) -> MixtureSameFamily | None:
+    """The prior of this site for the first document, if that is a mixture."""
+    with evaluating(model, None, 0), suppress(InputError):  # it may read a field that is not given
+        prior = run_sites(model, collated(model, kept[:1], device_of(model)))[site]["fn"]
+        return prior if isinstance(prior, MixtureSameFamily) else None
+    return None
 
 
 @torch.no_grad()

@@ -18,6 +18,8 @@ _DIFFERENCES = {
     "the same tokenizer, masking and seed.",
     "given": "One model's text is conditional on an observed site that the other's is not, which "
     "makes it easier to predict. Compare models that are given the same.",
+    "fields": "One run is given covariates that the other is not, which makes its texts easier to "
+    "predict. Compare runs that have the same covariates.",
     "titles": "One run is given titles that the other is not, and a title makes its text easier to "
     "predict. Compare runs that both take titles, or that both do not.",
 }

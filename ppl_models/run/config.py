@@ -57,8 +57,27 @@ class GenerationConfig(Settings):
     top_p: float = Field(
         1.0, gt=0, le=1, description="draw from the likeliest tokens that hold this probability"
     )
+    min_p: float = Field(
+        0.0, ge=0, le=1, description="draw from tokens with this share of the likeliest's chance"
+    )
+    repetition_penalty: float = Field(
+        1.0, gt=0, description="multiplies the log-probability of each token that has been used"
+    )
+    no_repeat_ngram_size: int = Field(
+        0, ge=0, description="never repeat this many tokens in a row; 0 allows any"
+    )
+    guards: bool | None = Field(
+        None,
+        description="true or false: guard against loops; if not set, true unless another option "
+        "of sampling is set",
+    )
     max_length: int = Field(512, ge=1, description="stop a text at this many tokens and markers")
     batch_size: int = Field(32, ge=1, description="texts generated at once")
+
+    @property
+    def is_guarded(self) -> bool:
+        chosen = self.model_fields_set - {"max_length", "batch_size", "guards"}
+        return not chosen if self.guards is None else self.guards
 
 
 class SamplingConfig(_Seeded):
@@ -71,7 +90,13 @@ class PosteriorConfig(_Shown, SamplingConfig):
 
 class ReportConfig(_Shown):
     by: str | None = Field(
-        None, description="the field to map and predict; if not set, the first whose values repeat"
+        None, description="the field to contrast; if not set, the first whose values repeat"
+    )
+    topics: int | None = Field(
+        None, ge=1, description="how many; if not set, held-out likelihood chooses"
+    )
+    decoded: int = Field(
+        32, ge=2, description="documents that the decoder reads, to see whether it uses the latents"
     )
     guide_documents: int = Field(
         0, ge=0, description="judge the guide on this many, each read 100 times by the decoder"

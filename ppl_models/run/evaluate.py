@@ -106,9 +106,10 @@ def evaluate(model: Model, guide: Any, data: Any, config: Any) -> Any:
     kl = {name[3:]: float(table[name].sum()) for name in table if name.startswith("kl_")}
     names = kl_names_of(model, kl) | kl_names
     table = table.rename(columns={f"kl_{site}": name for site, name in names.items()})
-    figures = {names[site]: value for site, value in kl.items()}
+    figures: dict[str, Any] = {names[site]: value for site, value in kl.items()}
     figures |= _perplexity(table) if is_text else {}
-    figures |= {"given": shared["given"]} if shared["given"] else {}
+    if given := ", ".join(filter(None, (shared["given"], shared.get("fields")))):
+        figures["given"] = given
     if isinstance(model, AddsScores):
         with evaluating(model, guide, config.seed):
             figures |= model.more_scores(guide, kept, table, config.seed)

@@ -348,7 +348,8 @@ def _fixed(
     guide = pair["guide"] or {"name": None, "options": {}}
     return {
         "model": pair["model"]["kind"],
-        **pair["model"]["options"],
+        # One that is not set is as in a run from before that option existed.
+        **{name: value for name, value in pair["model"]["options"].items() if value is not None},
         "guide": guide["name"],
         **guide["options"],
         **training.pick(settings).model_dump(exclude=set(MAY_CHANGE_ON_RESUME)),

@@ -159,7 +159,7 @@ class Posterior(Shown):
             coordinates["sentence_position"] = ("sentence", labels.position.to_numpy())
         dataset = xarray.Dataset(variables, coordinates)
         numbered = {name: range(size) for name, size in dataset.sizes.items() if name != "document"}
-        groups = {"posterior": dataset.as_numpy().assign_coords(numbered)}
+        groups: dict[str, Any] = {"posterior": dataset.as_numpy().assign_coords(numbered)}
         if (table := self.diagnostics) is not None and self.weights is not None:
             by_draw = {
                 "source": [each.sources for each in self.weights],

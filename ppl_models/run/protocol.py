@@ -36,6 +36,8 @@ class Model(Protocol):
     It may also have these attributes:
 
     - `options`: a dict of its constructor's arguments, which a run saves as JSON.
+    - `learned_options`: the names of those that come from training, and are no arguments. Its
+      `follow_stored` takes them back.
     - `settings`: a `ModelSettings`.
     - `kl_names`: the name under which each site's KL is reported, in place of "kl_" and the site's.
     - `kl_shares`: each site's share of a target for the KL, in place of equal shares.
@@ -285,6 +287,10 @@ def settings_of(model: Model) -> ModelSettings:
 def options_of(module: Any) -> dict[str, Any]:
     options = getattr(module, "options", None)
     return options if isinstance(options, dict) else {}
+
+
+def learned_options_of(model: Any) -> Sequence[str]:
+    return getattr(model, "learned_options", ())
 
 
 def kl_names_of(model: Model, sites: Iterable[str]) -> dict[str, str]:

@@ -5,6 +5,7 @@ from dataclasses import InitVar, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,6 +18,7 @@ from ppl_models.infer.config import Estimator
 from ppl_models.infer.mode import digests_of_texts, evaluating, trained_on
 from ppl_models.infer.traces import Guide
 from ppl_models.run.clusters import clusters
+from ppl_models.run.codes import embed
 from ppl_models.run.config import (
     GenerationConfig,
     ImputeConfig,
@@ -160,6 +162,25 @@ class Run:
         """
         return posterior(self.model, self.guide, texts, PosteriorConfig.pick(locals()))
 
+    def embed(self, texts: Any, *, seed: int = 0) -> np.ndarray:
+        """The posterior mean of z_t, with exactly one row for each text, in their order.
+
+        An empty text gets the prior's mean, and one that is too long for the model the mean of its
+        pieces. A model with no z_t gives its first latent that is one vector for each document.
+
+        Args:
+            texts: A list or a column of strings, a corpus, or whatever else the model takes.
+            seed: Of the draws, for a guide whose mean has no closed form.
+
+        Returns:
+            [texts, global_dim], in float32.
+
+        Example:
+            >>> run.embed(["The cat paints.", "", "A dog."]).shape
+            (3, 3)
+        """
+        return embed(self.model, self.guide, texts, seed)
+
     def encode(
         self,
         texts: Any,
@@ -213,9 +234,13 @@ class Run:
         opening: str | None = None,
         shift: Tensor | None = None,
         seed: int | None = None,
-        temperature: float = 1.0,
-        top_k: int = 50,
-        top_p: float = 1.0,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
+        repetition_penalty: float | None = None,
+        no_repeat_ngram_size: int | None = None,
+        guards: bool | None = None,
         max_length: int = 512,
         batch_size: int = 32,
     ) -> list[str]:
@@ -224,15 +249,22 @@ class Run:
         Args:
             n: How many; one if not given.
             title: For a conditional model, one title for all texts or one for each.
-            fields: For a prior that reads `batch.fields`, one dict for all texts or one for each.
+            fields: For a model with covariates, one dict for all texts or one for each. A covariate
+                that is not given is drawn as it occurred in training.
             like: In place of `n`, generate a text from each of these documents' posteriors.
             keep: What to take from those: "all" latents, or with "global" z_t alone.
             opening: Each text begins with this. Without `like`, the latents are from its posterior.
             shift: Is added to z_t. See `direction`.
             seed: Of every random draw. Without one, they come from torch's global stream.
             temperature: Divides the logits. 0 always takes the likeliest token.
-            top_k: Draw from this many likeliest tokens, or with 0 from all.
+            top_k: Draw from this many likeliest tokens, or with 0 from all. It is 50 if not given.
             top_p: Draw from the likeliest tokens that hold this probability.
+            min_p: Draw from the tokens that have this share of the likeliest one's probability.
+            repetition_penalty: Multiplies the log-probability of each token that has been used.
+            no_repeat_ngram_size: Never repeat this many tokens in a row.
+            guards: Against loops: the latents push less for a word each time that it is used, and
+                no four tokens repeat. If not given, they are on unless another of the six options
+                before this one is given.
             max_length: Stop a text at this many tokens and markers.
             batch_size: How many texts are generated at once.
 
@@ -256,9 +288,13 @@ class Run:
         title: Title = None,
         fields: Fields = None,
         seed: int | None = None,
-        temperature: float = 1.0,
-        top_k: int = 50,
-        top_p: float = 1.0,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
+        repetition_penalty: float | None = None,
+        no_repeat_ngram_size: int | None = None,
+        guards: bool | None = None,
         max_length: int = 512,
         batch_size: int = 32,
     ) -> list[str]:
@@ -267,8 +303,8 @@ class Run:
         Args:
             z_t: [texts, global_dim]. For a baseline, its codes.
             z: A [sentences, local_dim] tensor for each text.
-            title, fields, seed, temperature, top_k, top_p, max_length, batch_size: As for
-                `generate`.
+            title, fields, seed, temperature, top_k, top_p, min_p, repetition_penalty,
+                no_repeat_ngram_size, guards, max_length, batch_size: As for `generate`.
 
         Returns:
             The texts.
@@ -288,9 +324,13 @@ class Run:
         title: str | None = None,
         fields: Fields = None,
         seed: int | None = None,
-        temperature: float = 1.0,
-        top_k: int = 50,
-        top_p: float = 1.0,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
+        repetition_penalty: float | None = None,
+        no_repeat_ngram_size: int | None = None,
+        guards: bool | None = None,
         max_length: int = 512,
         batch_size: int = 32,
     ) -> list[str]:
@@ -302,8 +342,8 @@ class Run:
             start, end: Documents, whose posterior means are the ends. The prior draws an end that
                 is not given.
             n: How many texts, with both ends.
-            title, fields, seed, temperature, top_k, top_p, max_length, batch_size: As for
-                `generate`.
+            title, fields, seed, temperature, top_k, top_p, min_p, repetition_penalty,
+                no_repeat_ngram_size, guards, max_length, batch_size: As for `generate`.
 
         Returns:
             The texts, from `start` to `end`.
@@ -325,9 +365,13 @@ class Run:
         title: str | None = None,
         fields: Fields = None,
         seed: int | None = None,
-        temperature: float = 1.0,
-        top_k: int = 50,
-        top_p: float = 1.0,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
+        repetition_penalty: float | None = None,
+        no_repeat_ngram_size: int | None = None,
+        guards: bool | None = None,
         max_length: int = 512,
         batch_size: int = 32,
     ) -> list[str]:
@@ -337,8 +381,8 @@ class Run:
             text: The whole text.
             sentence: Its number, from 0. The last is also -1.
             n: How many versions.
-            title, fields, seed, temperature, top_k, top_p, max_length, batch_size: As for
-                `generate`.
+            title, fields, seed, temperature, top_k, top_p, min_p, repetition_penalty,
+                no_repeat_ngram_size, guards, max_length, batch_size: As for `generate`.
 
         Returns:
             Copies of the text, each with its own version of the sentence.
@@ -467,7 +511,7 @@ class Run:
             MetricsFile(folder / METRICS, self.history)
 
     def _generator(self, method: str, seed: int | None, arguments: Mapping[str, Any]) -> Any:
-        model, config = require(self.model, Generates), GenerationConfig.pick(arguments)
+        model, config = require(self.model, Generates), GenerationConfig.of_arguments(arguments)
         generator = model.generator_for(self.guide, seed, config)
         if not hasattr(generator, method):
             raise InputError(f"A model of the kind {kind_of(model)} cannot {method}.")

@@ -28,6 +28,7 @@ from ppl_models.run.protocol import (
     GivesExample,
     Model,
     kind_of,
+    learned_options_of,
     options_of,
     require_model,
 )
@@ -150,7 +151,8 @@ def _taken_by(model_class: type, options: Mapping[str, Any]) -> dict[str, Any]:
     """A subclass may fix some of its parent's options, and then takes no argument for them."""
     parameters = inspect.signature(model_class).parameters
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-    return {name: value for name, value in options.items() if takes_any or name in parameters}
+    taken = (name for name in options if takes_any or name in parameters)
+    return {name: options[name] for name in taken if name not in learned_options_of(model_class)}
 
 
 class StoredRun:
@@ -215,7 +217,7 @@ class StoredRun:
                     model_class,
                     _taken_by(model_class, about["options"]) if arguments is None else arguments,
                 )
-            if given is None:
+            if given is None and about["options"].keys().isdisjoint(learned_options_of(model)):
                 return model
             given = model
         require_model(given)

@@ -5,13 +5,21 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from transformers import TopPLogitsWarper
+from transformers import (
+    LogitsProcessorList,
+    MinPLogitsWarper,
+    NoRepeatNGramLogitsProcessor,
+    RepetitionPenaltyLogitsProcessor,
+    TopPLogitsWarper,
+)
 
 from ppl_models.errors import InputError
 from ppl_models.run.config import GenerationConfig
 from ppl_models.seeding import derive_seed, seeded
 from ppl_models.text.decoders.base import TokenDecoder
 from ppl_models.text.decoders.roomy_cache import make_room
+
+_GUARDED_NGRAM = 4
 
 
 @dataclass(frozen=True)
@@ -39,6 +47,7 @@ def generate_tokens(
 
     One that ended by itself ends in end-of-text, or in a marker if one sentence was asked for.
     """
+    guarded, against_repeats = sampling.is_guarded, _against_repeats(decoder, sampling)
     room = decoder.tokenizer.context - len(prompt) + 1 - len(constraints.opening)
     if room < 1:
         given = "opening" if constraints.opening else "title"
@@ -49,19 +58,20 @@ def generate_tokens(
     active = torch.arange(rows, device=prompt.device)
     sentence = torch.zeros_like(active)
     new = prompt.expand(rows, -1)
-    cache = None
+    cache, said = None, prompt.new_zeros(rows, 0)  # the second has the opening too
     for at in range(-len(constraints.opening), min(sampling.max_length, room)):
         every = plans(int(sentence.max()) + 1)
         plan = None if every is None else every[active, sentence]
-        log_probs, cache = decoder.next_log_probs(new, plan, cache)
+        log_probs, cache = decoder.next_log_probs(new, plan, cache, said if guarded else None)
         if at == -len(constraints.opening):
             make_room(cache)
         if at < 0:
             new = torch.full_like(new[:, :1], constraints.opening[at])
+            said = torch.cat([said, new], 1)
             sentence += constraints.opening[at] == decoder.marker
             continue
         noise = None if constraints.noise is None else derive_seed(constraints.noise, "token", at)
-        drawn = draw(log_probs, sampling, noise)
+        drawn = draw(against_repeats(said, log_probs), sampling, noise)
         for row, token in zip(active.tolist(), drawn.tolist(), strict=True):
             generated[row].append(token)
         ends_sentence = drawn == decoder.marker
@@ -73,7 +83,32 @@ def generate_tokens(
         if len(going) < len(active):
             cache.reorder_cache(going)
         active, sentence, new = active[going], sentence[going], drawn[going, None]
+        said = torch.cat([said[going], new], 1)
     return generated
+
+
+def _against_repeats(
+    decoder: TokenDecoder, sampling: GenerationConfig
+) -> Callable[[Tensor, Tensor], Tensor]:
+    """From each row's tokens so far and its log-probabilities, to those that it draws from."""
+    processors, size = [], sampling.no_repeat_ngram_size
+    if sampling.repetition_penalty != 1:
+        processors.append(RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty)))
+    if sampling.is_guarded and "no_repeat_ngram_size" not in sampling.model_fields_set:
+        size = _GUARDED_NGRAM
+    processors += [NoRepeatNGramLogitsProcessor(size)] if size else []
+
+    def processed(said: Tensor, log_probs: Tensor) -> Tensor:
+        if not (processors and said.numel()):
+            return log_probs
+        scores = LogitsProcessorList(processors)(said, log_probs)
+        # A sentence may end however many have before it, unless it is still empty.
+        is_free = said[:, -1:] != decoder.marker
+        ends = slice(decoder.marker, None)
+        scores[:, ends] = torch.where(is_free, log_probs[:, ends], scores[:, ends])
+        return scores
+
+    return processed
 
 
 def _closed_up(stops: Tensor) -> Tensor:
@@ -84,7 +119,7 @@ def _closed_up(stops: Tensor) -> Tensor:
 
 
 def draw(log_probs: Tensor, sampling: GenerationConfig, noise: int | None = None) -> Tensor:
-    """[rows, choices] -> [rows], after temperature, then top-k, then top-p.
+    """[rows, choices] -> [rows], after temperature, then top-k, top-p and min-p.
 
     With the seed `noise`, all rows share one Gumbel draw, so like rows make like choices.
     """
@@ -97,6 +132,8 @@ def draw(log_probs: Tensor, sampling: GenerationConfig, noise: int | None = None
     scores = (scores - scores.amax(-1, keepdim=True)) / max(sampling.temperature, 1e-30)
     if sampling.top_p < 1:
         scores = TopPLogitsWarper(sampling.top_p)(None, scores)
+    if sampling.min_p:
+        scores = MinPLogitsWarper(sampling.min_p)(None, scores)
     if noise is None:
         return choices.gather(1, torch.multinomial(scores.softmax(-1), 1))[:, 0]
     with seeded(noise, scores.device):

@@ -17,11 +17,11 @@ from ppl_models.data.lengths import report_skipped
 from ppl_models.errors import InputError
 from ppl_models.infer.enumeration import draw_enumerated
 from ppl_models.infer.mode import SelfRegistering, device_of
-from ppl_models.infer.traces import guide_moments, run_sites, values_of
+from ppl_models.infer.traces import run_sites, values_of
+from ppl_models.run.codes import codes_of, inputs_of
 from ppl_models.run.comparable import hashed
 from ppl_models.run.config import GenerationConfig
 from ppl_models.run.job import TrainingJob, TrainingPlan
-from ppl_models.run.latents import FOR_MOMENTS
 from ppl_models.run.protocol import require_guide
 from ppl_models.run.storage import stored_networks
 from ppl_models.text.batch import Batch, collate, marked
@@ -29,6 +29,8 @@ from ppl_models.text.config import DecoderConfig, TokenizerConfig
 from ppl_models.text.decoders.base import TokenDecoder
 from ppl_models.text.decoders.causal_lm import CausalLM
 from ppl_models.text.decoders.counts import CountDecoder
+from ppl_models.text.decoders.planned import Decoder
+from ppl_models.text.lexicon import WordTable
 from ppl_models.text.likelihood import Tokens
 from ppl_models.text.pretrained import load_description
 from ppl_models.text.prior import GivenLatents, PlanSource, PriorPlans
@@ -209,10 +211,19 @@ class TextModel(SelfRegistering):
         return {
             "tokens": hashed(*(encoding(document).tokens.tobytes() for document in kept)),
             "titles": self.conditional and hashed(*((d.title or "").encode() for d in kept)),
+            "fields": ", ".join(sorted(self.given_fields())),
         }
 
+    def given_fields(self) -> list[str]:
+        """The names of the covariates, which its scores are conditional on."""
+        return []
+
+    def completed_fields(self, fields: Mapping[str, Any]) -> Mapping[str, Any]:
+        """For a text that is to be generated: these fields, and a draw of each other covariate."""
+        return fields
+
     def example_batch(self) -> Batch:
-        return self.collate([Document("A text.", "A title")])
+        return self.collate([Document("A text.", "A title", self.completed_fields({}))])
 
     def follow_stored(self, options: Mapping[str, Any], networks: Mapping[str, Path]) -> None:
         """End sentences and documents as the stored model did."""
@@ -250,12 +261,18 @@ class TextModel(SelfRegistering):
         drawn |= draw_enumerated(self, batch, None, drawn)
         return {name: drawn[name] for name in run_sites(self, batch, given=drawn) if name in drawn}
 
-    def posterior_code(self, guide: Any, batch: Batch) -> Tensor:
-        """The posterior mean of `code_site`, [documents, code_dim]."""
-        moments = guide_moments(require_guide(guide), batch, FOR_MOMENTS)
-        if self.code_site not in moments:
+    def posterior_codes(self, guide: Any, kept: Corpus) -> Tensor:
+        """The posterior means of `code_site`, [documents, code_dim]."""
+        codes = codes_of(self, require_guide(guide), inputs_of(self, kept), seed=0)
+        if codes.site != self.code_site:
             raise InputError(f'{type(self).__name__} samples no latent "{self.code_site}" to move.')
-        return moments[self.code_site].mean
+        return torch.from_numpy(codes.mean).to(next(self.decoder.parameters()))
+
+
+def word_table_of(model: Any) -> WordTable | None:
+    """The word vectors of the model's topic head, if it has one."""
+    decoder = getattr(model, "decoder", None)
+    return decoder.topics.words if isinstance(decoder, Decoder) and decoder.topics else None
 
 
 class TitledModel(TextModel):

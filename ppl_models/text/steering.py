@@ -16,8 +16,8 @@ from ppl_models.data.document import Document, normalise
 from ppl_models.errors import InputError, counted
 from ppl_models.infer.mode import evaluating
 from ppl_models.run.config import GenerationConfig
-from ppl_models.run.latents import seeded_by
 from ppl_models.run.run import Fields, Title
+from ppl_models.run.storage import describe
 from ppl_models.text.generation import UNCONSTRAINED, Constraints, generate_tokens
 from ppl_models.text.prior import GivenLatents, require_fields_above_latents
 
@@ -101,6 +101,8 @@ class Steering:
                 replace(each, fields={**own, **each.fields})
                 for each in self._blanks(n, title, fields)
             ]
+            drawn = model.completed_fields(blanks[0].fields)
+            blanks = [replace(each, fields={**drawn, **each.fields}) for each in blanks]
             first, last = (
                 model.plan_source(blanks[:1], {}, None, None).code()[0]
                 if each is None
@@ -170,7 +172,8 @@ class Steering:
             raise InputError("This model was trained with titles, so it needs one: pass --title.")
         blanks = self._labelled([Document("")] * n, title, fields)
         if fields and hasattr(self.model, "local_dim"):
-            require_fields_above_latents(self.model, blanks[0])
+            whole = self.model.completed_fields(blanks[0].fields)
+            require_fields_above_latents(self.model, replace(blanks[0], fields=whole))
         return blanks
 
     def _require_code(self, latents: Collection[str]) -> None:
@@ -203,6 +206,10 @@ class Steering:
             raise InputError(
                 'fields is a dict, such as {"category": "cs.CL"}, or one for each text.'
             )
+        unread = {name for one in each for name in one} - {*self.model.given_fields()}
+        if unread and not describe(self.model, None)["model"]["custom"]:
+            has = ", ".join(self.model.given_fields()) or "none: train with --covariate"
+            raise InputError(f'The model has no covariate "{min(unread)}". It has {has}.')
         return [
             old
             if new is None and not more
@@ -216,16 +223,13 @@ class Steering:
 
     def _posterior_draws(self, documents: Sequence[Document]) -> dict[str, list[Tensor]]:
         """Each is drawn alone, so a guide need not know padding."""
-        draws = [self.model.posterior_draw(self.guide, self.model.collate([d])) for d in documents]
+        whole = (_with_fields(d, self.model.completed_fields(d.fields)) for d in documents)
+        draws = [self.model.posterior_draw(self.guide, self.model.collate([d])) for d in whole]
         shared = [name for name in draws[0] if all(name in each for each in draws)]
         return {name: [each[name][0] for each in draws] for name in shared}
 
     def _mean_code(self, documents: Sequence[Document]) -> Tensor:
-        means = []
-        for document in documents:
-            with seeded_by(document, 0, self.model.device):
-                means.append(self.model.posterior_code(self.guide, self.model.collate([document])))
-        return torch.cat(means).mean(0)
+        return self.model.posterior_codes(self.guide, Corpus._of(documents)).mean(0)
 
     def _latents(self, name: str, values: Tensor, rows: str, dim: int) -> Tensor:
         """A user's, as a [rows, dim] tensor on the model's device."""
@@ -256,7 +260,7 @@ class Steering:
         """A new text under each document's title and fields, or only one sentence."""
         model, size = self.model, self.config.batch_size
         tokenizer, marker = model.decoder.tokenizer, model.decoder.marker
-        blanks = [Document("", each.title or "", each.fields) for each in documents]
+        blanks = [Document("", d.title or "", model.completed_fields(d.fields)) for d in documents]
         by_prompt = defaultdict(list)  # rows that are generated together need no padding
         for row, blank in enumerate(blanks):
             by_prompt[tuple(tokenizer.prompt(blank, model.conditional).tolist())].append(row)
@@ -283,6 +287,10 @@ class Steering:
         opening = [] if constraints.one_sentence else list(constraints.opening)
         texts = (opening + tokens[row] for row in range(len(blanks)))
         return [tokenizer.decode([t for t in text if t != marker]).strip() for text in texts]
+
+
+def _with_fields(document: Document, fields: Mapping[str, Any]) -> Document:
+    return document if fields == document.fields else replace(document, fields=fields)
 
 
 def _require_some(n: int) -> None:

@@ -34,13 +34,23 @@ def folder(tmp_path, monkeypatch, command, decoder):
 def test_the_report_of_a_text_model(folder, command):
     words = ["analyze", "ht-hvae", "data.csv", "--out", "a.html"]
     assert "they have: id, <kind> $" in command(*words, "--by", "topic", fails=True)
-    verdicts = command(*words, "--lm", "lm", "--guide-documents", 2)["verdicts"]
-    page = (folder / "a.html").read_text()
-    assert len(verdicts) == 4 and '"<kind> $"' in verdicts["What do the latents hold?"]
-    assert page.index("Is it collapsed?") < page.index("<h2>Training") < page.index("<h2>Samples")
+    found = command(*words, "--lm", "lm", "--guide-documents", 2, "--topics", 3)
+    assert "warning" not in command.stderr.replace("warning: The other run", "")
+    verdicts, page = found["verdicts"], (folder / "a.html").read_text()
+    assert '"<kind> $"' in verdicts["What do the latents hold?"]
+    assert [len(found[name]) for name in ("topics", "contrasts", "outliers")] == [3, 3, 30]
+    assert "has not trained on" in verdicts["What next?"]
+    assert page.index("<h2>What is it about?") < page.index("<h2>What does not belong?")
+    assert (
+        page.index("<h2>What does not belong?")
+        < page.index("Is it collapsed?")
+        < page.index("<h2>Training")
+        < page.index("<h2>Samples")
+    )
     assert "gain over lm" in page and "The run trained on" in page
     assert "<script" not in page and "<kind>" not in page
     assert "--overwrite" in command(*words, fails=True)
+    assert len(command(*words, "--overwrite", "--by", "id", "--decoded", 2)["shares"]) == 2 * 8
     command(*words, "--overwrite", "--limit", 2)
     assert (folder / "a.html").read_text().count("Not measured") == 2
     assert "has no latents" in command("analyze", "lm", "data.csv", "--out", "b.html", fails=True)
@@ -58,10 +68,14 @@ def test_the_page_asks_for_nothing_and_fits_a_narrow_window(folder, command):
         page.goto(address)
         assert [url for url in asked if not url.startswith("data:")] == [address]
         assert page.title() == "A run of ht-hvae"
-        assert MARKUP in page.inner_text("body")
+        page.locator(".dot").first.focus()
+        assert page.locator(".read:visible").first.inner_text().endswith(MARKUP)
+        page.locator(".dot").first.blur()
+        page.locator(".dot").last.hover()
+        assert page.locator(".read:visible").first.inner_text().startswith("Row 29, in topic")
         assert page.evaluate("document.documentElement.scrollWidth") <= 360
         widths = page.evaluate("[...document.images].map(i => i.naturalWidth && i.width)")
-        assert len(widths) == 8 and min(widths) > 300
+        assert len(widths) == 7 and min(widths) > 300
 
 
 def test_plots_use_the_given_axes_and_keep_labels_as_text(folder):

@@ -285,6 +285,8 @@ def test_demo(command, capsys, tmp_path):
     decoder = save_network(tmp_path / "d", "gpt2", byte_tokenizer(), max_position_embeddings=1024)
     assert main(["demo", "--decoder", decoder, "--minutes", "0.03", "--out", "demo"]) == 0
     printed = capsys.readouterr().out
-    assert all(part in printed for part in ("untrained", "HT-HVAE", "[2]", "[wrote]"))
+    assert all(
+        part in printed for part in ("untrained", "topics", "points)", "[wrote]", "error of")
+    )
     assert "Is it collapsed?" in Path("demo/report.html").read_text(encoding="utf-8")
     assert json.loads(Path("demo/run.json").read_text())["position"]["steps"] > 0

@@ -1,3 +1,5 @@
+import warnings
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -9,6 +11,7 @@ from ppl_models.text import generation
 from ppl_models.text.batch import pad
 from ppl_models.text.decoders import roomy_cache
 from ppl_models.text.decoders.base import Given
+from ppl_models.text.generation import draw
 
 PLAIN = GenerationConfig(top_k=0, max_length=25)
 
@@ -120,3 +123,43 @@ def test_writing_after_an_opening_goes_on_as_if_it_had_been_drawn(decoder):
             break
     assert 0 < whole[:12].count(model.decoder.marker) < 12
     assert write(generation.Constraints(opening=whole[:12]))[:13] == whole[12:]
+
+
+def test_by_default_no_text_loops_and_any_option_lifts_the_guards(make_pair):
+    model, guide = make_pair()
+    with torch.no_grad():  # the plan pushes one token far above all others
+        model.decoder.topics.words.weight.zero_()[50] = 20
+        model.planner.linear.bias.fill_(1)
+    run, word = ppl.Run(model, guide), model.decoder.tokenizer.decode([49])
+
+    def longest(**options):
+        with warnings.catch_warnings(action="ignore"):
+            texts = run.generate(3, seed=0, max_length=40, **options)
+        return max(text.count(word) for text in texts)
+
+    assert longest(top_k=50) > 30
+    assert longest() == longest(top_k=50, guards=True) < longest(top_k=50) - 10
+    assert longest(no_repeat_ngram_size=1) == 1
+    assert longest(min_p=0.5) > 30
+
+
+def test_the_processors_act_as_they_do_in_transformers(make_pair):
+    model, _ = make_pair(ppl.LM)
+    tokenizer, network = model.decoder.tokenizer, model.decoder.lm.network.eval()
+    wanted = network.generate(
+        torch.tensor([[tokenizer.start]]),
+        max_new_tokens=30,
+        do_sample=False,
+        no_repeat_ngram_size=2,
+    )
+    with warnings.catch_warnings(action="ignore"):
+        options = {"temperature": 0, "max_length": 30}
+        plain, limited, penalised = (
+            ppl.Run(model).generate(**options, **each)[0]
+            for each in ({}, {"no_repeat_ngram_size": 2}, {"repetition_penalty": 100})
+        )
+        assert penalised == ppl.Run(model).generate(**options, no_repeat_ngram_size=1)[0]
+    assert plain != limited == tokenizer.decode(wanted[0].tolist()).strip()
+    log_probs = torch.tensor([[0.5, 0.3, 0.15, 0.05]]).log().expand(4000, -1)
+    drawn = draw(log_probs, GenerationConfig.parse({"min_p": 0.4})).bincount(minlength=4) / 4000
+    assert drawn.tolist() == pytest.approx([0.625, 0.375, 0, 0], abs=0.03)

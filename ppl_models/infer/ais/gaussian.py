@@ -75,7 +75,8 @@ class Fitted(NamedTuple):
 
 def fit_gaussian(coordinates: Coordinates, start: Tensor, chunk: int | None) -> Fitted:
     """`start` holds draws of x, such as a guide's. The model takes `chunk` of them at a time."""
-    model, batch = coordinates.model, coordinates.batch
+    model: Any = coordinates.model
+    batch = coordinates.batch
     is_offered, program, gaussian = has_stand_in(model, batch), model, None
     chunk, near = None if is_offered else chunk, start
     for _ in range(_MOST_STAND_INS):

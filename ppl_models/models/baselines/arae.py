@@ -10,6 +10,7 @@ from torch.nn.functional import normalize
 
 from ppl_models import processes
 from ppl_models.data.config import Splitter
+from ppl_models.data.corpus import Corpus
 from ppl_models.data.document import Document
 from ppl_models.errors import InputError
 from ppl_models.models.baselines.adversarial import AdversarialStage
@@ -111,8 +112,8 @@ class ARAE(TextModel):
     def posterior_draw(self, guide: Any, batch: Batch) -> dict[str, Tensor]:
         return {"code": self.encode(batch)}
 
-    def posterior_code(self, guide: Any, batch: Batch) -> Tensor:
-        return self.encode(batch)
+    def posterior_codes(self, guide: Any, kept: Corpus) -> Tensor:
+        return torch.cat([self.encode(self.collate([document])) for document in kept])
 
 
 class _Codes(NamedTuple):

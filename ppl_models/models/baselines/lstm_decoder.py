@@ -58,7 +58,9 @@ class LSTMDecoder(TokenDecoder, MixedPrecision):
             log_probs = target_log_probs(states, self.embedding.weight, self.bias, tokens[scored])
         return spread(log_probs, scored)
 
-    def next_log_probs(self, new: Tensor, plan: Any, cache: Any) -> tuple[Tensor, Any]:
+    def next_log_probs(
+        self, new: Tensor, plan: Any, cache: Any, said: Tensor | None = None
+    ) -> tuple[Tensor, Any]:
         goes_on = (new != self.marker)[None]
         state = None if cache is None else [each * goes_on for each in cache.state]
         states, state = self.lstm(self._inputs(new, plan[:, None]), state)

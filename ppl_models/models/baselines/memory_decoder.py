@@ -43,7 +43,9 @@ class MemoryDecoder(TokenDecoder):
             tokens,
         )
 
-    def next_log_probs(self, new: Tensor, plan: Any, cache: Any) -> tuple[Tensor, Any]:
+    def next_log_probs(
+        self, new: Tensor, plan: Any, cache: Any, said: Tensor | None = None
+    ) -> tuple[Tensor, Any]:
         states, cache = self._read(new, plan, cache)
         return self.lm.logits(states[:, -1]).log_softmax(-1), cache
 

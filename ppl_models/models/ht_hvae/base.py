@@ -1,16 +1,19 @@
 """HT-HVAE's parts, as each preset has them, and what guides and training scripts ask of it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import chain
+from pathlib import Path
 from typing import Any, ClassVar, Literal
 from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
 
-from ppl_models.data.config import Splitter
+from ppl_models.data.config import LengthConfig, Splitter
 from ppl_models.data.corpus import Corpus, Texts
+from ppl_models.data.document import Document
 from ppl_models.data.lengths import report_skips
 from ppl_models.errors import InputError
 from ppl_models.infer.enumeration import depends_on_enumeration
@@ -18,6 +21,7 @@ from ppl_models.infer.mode import trained_on
 from ppl_models.infer.terms import TEXT
 from ppl_models.infer.traces import enumerating, run_sites
 from ppl_models.models.ht_hvae.config import PAPER_ENCODER, HTHVAEConfig, HTHVAETrainConfig
+from ppl_models.models.ht_hvae.covariates import CovariatePrior
 from ppl_models.models.ht_hvae.planner import Planner, TopicPlanner
 from ppl_models.models.ht_hvae.priors import (
     MarkovTransition,
@@ -55,6 +59,7 @@ class HTHVAEBase(TitledModel):
     kl_names: ClassVar = {"z_t": "kl_global", "z": "kl_local"}
     kl_shares: ClassVar = {"z_t": 0.55, "z": 0.45}
     code_site = "z_t"
+    learned_options = ("covariate_values",)
     default_transition: ClassVar[type[nn.Module]] = MarkovTransition
     decoder: Decoder
     z_0: Tensor
@@ -72,6 +77,7 @@ class HTHVAEBase(TitledModel):
         local_dim: int = 32,
         plan_dim: int | None = None,
         clusters: int | None = None,
+        covariates: Sequence[str] | None = None,
         splitter: Splitter | None = None,
         dropout: float = 0.0,
         freeze_embeddings: bool = False,
@@ -90,6 +96,7 @@ class HTHVAEBase(TitledModel):
             local_dim: Those of each z_i.
             plan_dim: The width of a sentence's plan: 128, or 256 under "paper".
             clusters: Make p(z_t) a mixture of this many Gaussians.
+            covariates: The names of fields, categorical or numeric, on which p(z_t) depends.
             splitter: Where sentences end: "sentencex", "punkt" or "lines".
             dropout: In the decoder, while it trains.
             freeze_embeddings: Do not train the decoder's token embeddings and output layer.
@@ -99,6 +106,9 @@ class HTHVAEBase(TitledModel):
         if sizes.clusters and (conditional or global_prior is not None):
             other = "a title" if conditional else "global_prior"
             raise InputError(f"clusters and {other} each set the prior of z_t. Give one of them.")
+        if sizes.covariates and (sizes.clusters or global_prior is not None):
+            other = "clusters" if sizes.clusters else "global_prior"
+            raise InputError(f"covariates and {other} each set the prior of z_t. Give one of them.")
         if type(global_prior) is MixturePrior and not conditional:  # a run can build it again
             sizes = _with_mixture(sizes, global_prior)
         as_paper, lm = sizes.preset == "paper", pretrained_lm(sizes)
@@ -115,6 +125,8 @@ class HTHVAEBase(TitledModel):
         if transition is None:
             transition = type(self).default_transition(self.global_dim, self.local_dim)
         self.global_prior = StandardPrior(self.global_dim) if global_prior is None else global_prior
+        if sizes.covariates:
+            self.global_prior = CovariatePrior(self.global_dim, sizes.covariates, self.global_prior)
         self.transition = transition
         self.planner = (
             Planner(self.local_dim, sizes.plan_dim)
@@ -127,7 +139,8 @@ class HTHVAEBase(TitledModel):
     @property
     def has_custom_parts(self) -> bool:
         plain = MixturePrior if self.options["clusters"] else StandardPrior
-        prior = TitlePrior if self.conditional else plain
+        prior: type = TitlePrior if self.conditional else plain
+        prior = CovariatePrior if self.options["covariates"] else prior
         planner = Planner if self.decoder.topics is None else TopicPlanner
         own = (prior, self.default_transition, planner)
         return tuple(map(type, (self.global_prior, self.transition, self.planner))) != own
@@ -205,6 +218,37 @@ class HTHVAEBase(TitledModel):
             topics.words, map(self.marked, kept), self.decoder.tokenizer.end, bigrams
         )
 
+    def filter_by_length(self, corpus: Texts, lengths: LengthConfig | None = None) -> Corpus:
+        kept = super().filter_by_length(corpus, lengths)
+        prior = self.global_prior
+        # The first corpus that has the fields decides, for a script that does without `fit`.
+        if isinstance(prior, CovariatePrior) and kept and not prior.known and kept[0].fields:
+            self._learn_covariates(prior, kept)
+        return kept
+
+    def _learn_covariates(self, prior: CovariatePrior, documents: Iterable[Document]) -> None:
+        prior.learn(documents, anew=not trained_on(self))
+        self.options["covariate_values"] = prior.known
+
+    def follow_stored(self, options: Mapping[str, Any], networks: Mapping[str, Path]) -> None:
+        super().follow_stored(options, networks)
+        if (stored := options.get("covariates")) != self.options["covariates"]:
+            raise InputError(
+                f"The stored model has covariates = {stored}, and the one given has "
+                f"{self.options['covariates']}."
+            )
+        if isinstance(self.global_prior, CovariatePrior):
+            self.global_prior.restore(options.get("covariate_values", {}))
+            self.options["covariate_values"] = self.global_prior.known
+
+    def given_fields(self) -> list[str]:
+        prior = self.global_prior
+        return [*prior.kinds] if isinstance(prior, CovariatePrior) else []
+
+    def completed_fields(self, fields: Mapping[str, Any]) -> Mapping[str, Any]:
+        prior = self.global_prior
+        return prior.completed(fields) if isinstance(prior, CovariatePrior) else fields
+
     def has_stand_in(self, batch: Batch) -> bool:
         """Whether its own decoder scores the text, under one plan for each sentence."""
         sites = run_sites(enumerating(self), batch)
@@ -222,6 +266,11 @@ class HTHVAEBase(TitledModel):
         return HeldStates(self, batch, latents)
 
     def training_plan(self, job: TrainingJob) -> TrainingPlan:
+        is_fixed = job.config.freeze_model or job.past.resuming
+        if isinstance(prior := self.global_prior, CovariatePrior) and not (
+            is_fixed and prior.known
+        ):
+            self._learn_covariates(prior, chain(job.split.training, job.split.held_out))
         if self.decoder.topics is not None:
             return plan_two_stages(job)
         if job.config.topic_steps:

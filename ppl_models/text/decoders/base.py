@@ -34,11 +34,14 @@ class TokenDecoder(nn.Module, ABC):
         """
 
     @abstractmethod
-    def next_log_probs(self, new: Tensor, plan: Tensor | None, cache: Any) -> tuple[Tensor, Any]:
+    def next_log_probs(
+        self, new: Tensor, plan: Tensor | None, cache: Any, said: Tensor | None = None
+    ) -> tuple[Tensor, Any]:
         """One step of generation: [rows, choices] log-probabilities, and the cache.
 
         new: [rows, positions], the prompt at first and then one token; plan: [rows, plan_dim];
         cache: None at first. Its `reorder_cache(rows)` keeps those rows.
+        said: each row's tokens so far, if a plan is to push less for those that it has got.
         """
 
 

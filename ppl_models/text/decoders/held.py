@@ -118,8 +118,8 @@ def _held(
     log_probs = torch.cat(by_row).clamp_(min=1e-30).log_()
     columns = (log_probs, decoder.plan_gate(states.detach()[0, is_word]))
     parts = zip(*(each.split(counts) for each in columns), strict=True)
-    for i, own in enumerate(parts):
-        yield _Sentence(inputs[i].chunk(2)[0], *own, gradient[i])
+    for i, (own, gate) in enumerate(parts):
+        yield _Sentence(inputs[i].chunk(2)[0], own, gate, gradient[i])
 
 
 class _Swapped(Messenger):

@@ -79,9 +79,16 @@ class Decoder(TokenDecoder):
         states, m = self._planned(self.planning, states, bounded)
         return states, logsigmoid(torch.where(targets == self.marker, m[..., 0], -m[..., 0]))
 
-    def word_logits(self, states: Tensor, plan: Any) -> Tensor:
+    def word_logits(self, states: Tensor, plan: Any, said: Tensor | None = None) -> Tensor:
         """[positions, vocabulary], for states with the plan added."""
-        added = 0.0 if self.topics is None else self.topics.logits(states, plan)
+        if self.topics is None:
+            return self.lm.logits(states)
+        added = self.topics.logits(states, plan)
+        if said is not None:
+            # Once a word is said, the network's own copying pushes for it too, which makes loops.
+            times = added.new_zeros(len(said), self.marker + 1)
+            times = times.scatter_add_(1, said, added.new_ones(said.shape))[:, :-1]
+            added = torch.minimum(added, added / (1 + times))
         return self.lm.logits(states, added)
 
     def plan_table(self) -> tuple[Tensor, Tensor]:
@@ -115,7 +122,9 @@ class Decoder(TokenDecoder):
         states, cache = self.lm.step(inputs, cache)
         return self._score(states[:, -length:], plans, targets.expand(rows, -1), None).sum(1), cache
 
-    def next_log_probs(self, new: Tensor, plan: Tensor | None, cache: Any) -> tuple[Tensor, Any]:
+    def next_log_probs(
+        self, new: Tensor, plan: Tensor | None, cache: Any, said: Tensor | None = None
+    ) -> tuple[Tensor, Any]:
         last = self._inputs(new[:, -1], bounded := self.bounded(plan))
         inputs = torch.cat([self.lm.embedding(new[:, :-1]), last[:, None]], 1)
         states, cache = self.lm.step(inputs, cache)
@@ -123,7 +132,7 @@ class Decoder(TokenDecoder):
         if self.planning is None:
             return self.lm.logits(states).log_softmax(-1), cache
         states, m = self._planned(self.planning, states, bounded)
-        words = logsigmoid(-m) + self.word_logits(states, plan).log_softmax(-1)
+        words = logsigmoid(-m) + self.word_logits(states, plan, said).log_softmax(-1)
         return torch.cat([words, logsigmoid(m)], -1), cache
 
     def _inputs(self, previous: Tensor, bounded: Tensor | None) -> Tensor:

@@ -1,0 +1,130 @@
+"""A section of the report, and those that say what the corpus holds."""
+
+import base64
+import io
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from ppl_models.analysis import plots
+from ppl_models.analysis.contents import field_values, global_means, nearest, probe
+from ppl_models.analysis.contrast import Contrast, contrast_of, groups_of
+from ppl_models.analysis.corpus_map import MOST_POINTS, CorpusMap, corpus_map
+from ppl_models.analysis.outliers import outliers_of
+from ppl_models.analysis.reading import Texts, read_texts
+from ppl_models.analysis.topics import Topics, topics_of
+from ppl_models.data.document import Document
+from ppl_models.data.fields import is_date, label_of, number_of
+from ppl_models.errors import InputError
+from ppl_models.run.config import ReportConfig
+from ppl_models.run.posterior import Posterior
+from ppl_models.run.run import Run
+from ppl_models.run.views import Shown
+
+_MOST_VALUES = 200  # of a field that is contrasted unasked
+_CONTRASTS = 3  # the commonest values, each against all others
+_MANY = 12  # distinct numbers, above which they are a scale and not groups
+
+
+@dataclass
+class Section:
+    title: str
+    result: Shown | None = None
+    note: str = ""
+    plots: dict[str, str] = field(default_factory=dict)  # each PNG in base 64, by its description
+    texts: Sequence[tuple[str, str]] = ()
+    data: dict[str, pd.DataFrame] = field(default_factory=dict)  # for the caller, by name
+    map: CorpusMap | None = None
+
+    def draw(self, description: str, plot: Callable[..., object], *given: Any) -> None:
+        figure, file = Figure(figsize=(4.8, 3.3), layout="constrained"), io.BytesIO()
+        plot(*given, ax=figure.subplots())
+        figure.savefig(file, format="png", dpi=150)
+        self.plots[description] = base64.b64encode(file.getvalue()).decode()
+
+
+def if_possible(title: str, compute: Callable[[], Shown]) -> Section:
+    """If the data or the guide does not allow it, the section says so."""
+    try:
+        return Section(title, compute())
+    except InputError as reason:
+        return Section(title, note=f"Not measured. {reason}")
+
+
+def corpus_sections(
+    run: Run, corpus: Any, posterior: Posterior, options: ReportConfig
+) -> list[Section]:
+    if options.by is not None:
+        field_values(posterior, options.by)
+    neighbours = Section("Nearest documents", nearest(posterior, n=3))
+    if not isinstance(corpus[0], Document | str):
+        section = Section("What do the latents hold?")
+        section.draw(f"A map of {global_means(posterior)[0]}", plots.plot_map, posterior)
+        return [section, neighbours]
+    texts = read_texts(run, corpus, options.seed)
+    found, by = topics_of(texts, options.topics, options.seed), options.by or _a_category(texts)
+    odd = outliers_of(texts, options.seed)
+    some = f" It shows a random {MOST_POINTS:,}." * (len(texts.texts) > MOST_POINTS)
+    return [
+        Section(found.title, found, data={"topics": found.table.reset_index()}),
+        Section(
+            "A map of the documents",
+            note="Point at a document, or tap it, to read it. Near points have like latents, but "
+            f"the distances between groups mean little.{some}",
+            map=corpus_map(found, options.seed),
+        ),
+        *([] if by is None else _by_a_field(found, posterior, by, options.seed)),
+        Section(
+            odd.title,
+            odd,
+            "A score counts deviations from the median document. From 4, one stands out.",
+            data={"outliers": odd.table.drop(columns="text")},
+        ),
+        neighbours,
+    ]
+
+
+def tables_of(sections: Sequence[Section]) -> dict[str, pd.DataFrame]:
+    names = dict.fromkeys(name for each in sections for name in each.data)
+    return {
+        name: pd.concat([e.data[name] for e in sections if name in e.data], ignore_index=True)
+        for name in names
+    }
+
+
+def _by_a_field(topics: Topics, posterior: Posterior, by: str, seed: int) -> Iterator[Section]:
+    values = [each for each in topics.texts.values(by) if label_of(each)]
+    counts = Counter(map(label_of, values))
+    is_scale = not any(math.isnan(number_of(each)) for each in values) and len(counts) > 2
+    if is_scale:
+        section = Section(f"Along {by}", data={"shares": topics.shares(by)})
+        section.note = "The topics whose shares move most, with 95% intervals."
+        section.draw(f"The topics' shares along {by}", plots.plot_shares, topics, by)
+        yield section
+    if is_scale and (len(counts) > _MANY or is_date(values[0])):
+        return
+    common = [label for label, _ in counts.most_common(_CONTRASTS)]
+    pairs = [common] if len(counts) == 2 else [[each, None] for each in common if len(counts) > 2]
+    for a, b in pairs:
+        yield _contrast(contrast_of(topics, groups_of(topics.texts, by, a, b)))
+    yield if_possible("What do the latents hold?", lambda: probe(posterior, by, seed=seed))
+
+
+def _contrast(found: Contrast) -> Section:
+    names = dict(zip("ab", found.names, strict=True))
+    data = {"contrasts": found.table.reset_index(), "contrast_words": found.words}
+    section = Section(found.title, found, data={k: v.assign(**names) for k, v in data.items()})
+    section.draw("The topics whose shares differ most", plots.plot_contrast, found)
+    return section
+
+
+def _a_category(texts: Texts) -> str | None:
+    """The first field whose values repeat."""
+    most = min(_MOST_VALUES, len(texts.texts) / 2)
+    sizes = ((name, len({*map(label_of, texts.values(name))})) for name in texts.field_names)
+    return next((name for name, size in sizes if 1 < size <= most), None)

@@ -1,0 +1,163 @@
+"""`Run.embed`: the posterior of the document's own latent, with exactly one row for each input."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ppl_models.data.corpus import Corpus, as_corpus, listed
+from ppl_models.data.document import Document, blocks
+from ppl_models.errors import InputError, counted
+from ppl_models.infer.mode import collated, device_of, evaluating
+from ppl_models.infer.traces import Moments, guide_moments, is_flat, run_sites, site_moments
+from ppl_models.run.latents import FOR_MOMENTS, seeded_by
+from ppl_models.run.protocol import CountsTokens, FiltersByLength, Model, kept_by, kind_of
+
+_AT_ONCE = 64  # documents
+
+
+class Inputs(NamedTuple):
+    """What a model keeps of some inputs, and whose each kept document or piece is."""
+
+    documents: list[Any]  # one for each input. That of an empty text has no text
+    kept: Any
+    owners: np.ndarray  # for each of `kept`, its input's place
+
+    @property
+    def rows(self) -> np.ndarray:
+        return np.array([getattr(each, "row", at) for at, each in enumerate(self.documents)])
+
+
+class Codes(NamedTuple):
+    """A site's moments, [inputs, dimensions]. Where nothing `is_read`, they are the prior's."""
+
+    site: str
+    mean: np.ndarray
+    variance: np.ndarray
+    is_read: np.ndarray
+
+
+def inputs_of(model: Model, data: Any) -> Inputs:
+    """Nothing is left out: a long text has several pieces, and an empty one has none."""
+    if not (isinstance(data, Corpus) or isinstance(model, FiltersByLength)):
+        kept = kept_by(model, data)
+        return Inputs(list(kept), kept, np.arange(len(kept)))
+    documents = list(corpus := as_corpus(data))
+    if not isinstance(data, Corpus) and corpus.skipped:
+        blanks = (Document("", row=skip.row) for skip in corpus.skipped)
+        documents = sorted([*documents, *blanks], key=lambda each: each.row)
+    numbered = Corpus._of(_at_row(each, at) for at, each in enumerate(documents) if each.text)
+    if isinstance(model, FiltersByLength) and numbered:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Split ")  # the pieces are joined again
+            numbered = model.filter_by_length(numbered)
+    elif numbered:
+        numbered = kept_by(model, numbered)
+    return Inputs(documents, numbered, numbered.rows)
+
+
+def _at_row(document: Document, row: int) -> Document:
+    copy = replace(document, row=row)
+    copy.encodings.update(document.encodings)
+    return copy
+
+
+@torch.no_grad()
+def codes_of(model: Model, guide: Any, inputs: Inputs, seed: int) -> Codes:
+    if guide is None:
+        raise InputError(
+            f"This needs a guide, and the run of {kind_of(model)} has none. If it has a custom "
+            "one, pass --guide FILE.py:Class, or load(path, guide=Class)."
+        )
+    kept, owners, size = inputs.kept, inputs.owners, len(inputs.documents)
+    with evaluating(model, guide, seed):
+        first = kept[:1] if len(kept) else [Document("A text.", "")]
+        site, dimensions, is_exact = _survey(model, guide, first)
+        moments = np.zeros((2, len(kept), dimensions))
+        for places, found in _moments(model, guide, kept, site, is_exact, seed):
+            moments[:, places] = torch.stack([*found]).reshape(2, len(places), -1).cpu().numpy()
+        # The pieces of a long text count by their lengths.
+        lengths = [model.token_count(d) if isinstance(model, CountsTokens) else 1 for d in kept]
+        weights = np.maximum(np.array(lengths, dtype=float), 1)
+        shares = (weights / np.bincount(owners, weights, size)[owners])[:, None]
+        mean, variance = np.zeros((2, size, dimensions))
+        np.add.at(mean, owners, shares * moments[0])
+        np.add.at(variance, owners, (shares * moments[1]) ** 2)
+        is_read = np.bincount(owners, minlength=size) > 0
+        for at in np.flatnonzero(~is_read):
+            mean[at], variance[at] = _prior(model, inputs.documents[at], site)
+    if unread := int((~is_read).sum()):
+        warnings.warn(
+            f"{unread:,} of {counted(size, 'text')} had nothing that the model can read. Such a "
+            "text keeps its row, with the prior in place of a posterior.",
+            stacklevel=4,
+        )
+    return Codes(site, mean, variance, is_read)
+
+
+def embed(model: Model, guide: Any, data: Any, seed: int) -> np.ndarray:
+    if isinstance(model, FiltersByLength) and not isinstance(data, Corpus):
+        data = listed(data, "texts")
+    return codes_of(model, guide, inputs_of(model, data), seed).mean.astype(np.float32)
+
+
+def _survey(model: Model, guide: Any, documents: Any) -> tuple[str, int, bool]:
+    """The site, its size, and whether one run of the guide gives its moments exactly."""
+    sites = run_sites(guide, collated(model, documents, device_of(model, guide)))
+    names = [name for name in (getattr(model, "code_site", None), "z_t") if name in sites]
+    names += [name for name, site in sites.items() if site["value"].dim() <= 2]
+    if not names:
+        raise InputError("This takes a site with one vector for each document, and there is none.")
+    own, is_exact = sites[names[0]], False
+    with suppress(NotImplementedError):
+        is_exact = bool(own["fn"].variance.isfinite().all()) and is_flat(sites)
+    return str(names[0]), own["value"].numel(), is_exact and names[0] == next(iter(sites))
+
+
+def _moments(
+    model: Model, guide: Any, kept: Any, site: str, is_exact: bool, seed: int
+) -> Iterator[tuple[list[int], Moments]]:
+    device = device_of(model, guide)
+    for places in without_padding(model, kept) if is_exact else ([at] for at in range(len(kept))):
+        batch = collated(model, documents := kept.take(places), device)
+        if is_exact:
+            distribution = run_sites(guide, batch)[site]["fn"]
+            yield places, Moments(distribution.mean, distribution.variance.sqrt())
+            continue
+        takes_particles = is_flat(run_sites(guide, batch))
+        with seeded_by(documents[0], seed, device):
+            found = (  # with particles, from the same draws as in `Run.posterior`
+                site_moments(run_sites(guide, batch, FOR_MOMENTS)[site])
+                if takes_particles
+                else guide_moments(guide, batch, FOR_MOMENTS)[site]
+            )
+        yield places, found
+
+
+def without_padding(model: Model, kept: Any) -> Iterator[list[int]]:
+    """Batches of documents with one number of sentences, so that a guide need not know padding."""
+    if (count := getattr(model, "sentence_count", None)) is None:
+        yield from ([at] for at in range(len(kept)))  # nothing shows which documents are alike
+        return
+    by_count = defaultdict(list)
+    for at, document in enumerate(kept):
+        by_count[count(document)].append(at)
+    for sentences, places in by_count.items():
+        yield from blocks(places, max(1, min(_AT_ONCE, 16 * _AT_ONCE // sentences)))
+
+
+def _prior(model: Model, document: Document, site: str) -> tuple[Any, Any]:
+    blank = Document("", document.title or "", document.fields)
+    try:
+        prior = run_sites(model, collated(model, [blank], device_of(model)))[site]["fn"]
+        moments: tuple[Tensor, ...] = (prior.mean, prior.variance)
+    except (InputError, NotImplementedError):  # such as a prior that reads a missing field
+        return 0.0, 1.0
+    mean, variance = (each.flatten().cpu().numpy() for each in moments)
+    return mean, variance
