@@ -68,7 +68,7 @@ def main() -> None:
     parts = {name: run.model.get_submodule(path) for name, path in PARTS.items()}
 
     def elbo() -> Tensor:
-        return torch.tensor(run.evaluate(corpus, particles=1).per_document.elbo)
+        return torch.tensor(run.evaluate(corpus, estimator="is", particles=1).per_document.elbo)
 
     whole, means = with_mean_outputs(parts, elbo)
     rows = []

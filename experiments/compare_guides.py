@@ -53,9 +53,9 @@ def score(args: argparse.Namespace, name: str, run: ppl.Run, **options: object) 
             return pd.DataFrame(saved["documents"]), saved["seconds"]
     lengths = {"min_tokens": args.min_tokens, "max_tokens": args.max_tokens}
     corpus = run.model.keep(ppl.Corpus.read(args.test), **lengths)[: args.limit]
-    run.evaluate(corpus[:1], particles=2, progress=False)  # the first call is slow
+    run.evaluate(corpus[:1], estimator="is", particles=2, progress=False)  # the first call is slow
     began = time.perf_counter()
-    documents = run.evaluate(corpus, progress=False, **options).per_document
+    documents = run.evaluate(corpus, progress=False, **{"estimator": "is"} | options).per_document
     seconds = time.perf_counter() - began
     saved = {"name": name, "settings": settings, "seconds": seconds}
     with file.open("a") as lines:

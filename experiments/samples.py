@@ -1,6 +1,6 @@
 """Unselected samples of each kind of steering, as Markdown.
 
-    python experiments/samples.py RUN STEERED_RUN TITLED_RUN DATA
+    python experiments/samples.py RUN STEERED_RUN DATA [--titled TITLED_RUN]
 
 DATA is held-out text with the fields `title` and `category`. The sources are its first documents,
 and every draw has seed 0.
@@ -32,13 +32,14 @@ def section(heading: str, labels: Iterable[str], texts: list[str]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("run", "steered_run", "titled_run", "data"):
+    for name in ("run", "steered_run", "data"):
         parser.add_argument(name)
+    parser.add_argument("--titled", help="a run that is conditional on a title")
     parser.add_argument("--categories", nargs=2, default=["math.AP", "cs.CV"])
     parser.add_argument("--max-length", type=int, default=512, help="of a written text")
     args = parser.parse_args()
     keep_freed_memory()
-    plain, steered, titled = map(ppl.load, (args.run, args.steered_run, args.titled_run))
+    plain, steered = map(ppl.load, (args.run, args.steered_run))
     corpus = steered.model.keep(ppl.Corpus.read(args.data))
     sources, how = corpus[:2], {"seed": 0, "max_length": args.max_length}
     names = [f"source: {each.fields['title']}" for each in sources]
@@ -59,7 +60,10 @@ def main() -> None:
     ]
     labels = [f"source: {start[0].fields['title']}", "the same, at strength 1.5"]
     section("From {} towards {}".format(*args.categories), labels, moved)
-    section("By a title", TITLES, titled.generate(len(TITLES), title=TITLES, **how))
+    if args.titled:
+        section(
+            "By a title", TITLES, ppl.load(args.titled).generate(len(TITLES), title=TITLES, **how)
+        )
 
 
 if __name__ == "__main__":

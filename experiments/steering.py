@@ -75,11 +75,11 @@ def scores(args: argparse.Namespace, run: Path) -> dict:
     command = [sys.executable, "-m", "ppl_models", "evaluate", run, args.data, "--against", args.lm]
     for name in ("min_tokens", "max_tokens", "limit", "particles"):
         command += [f"--{name.replace('_', '-')}", str(getattr(args, name))]
-    return json.loads(subprocess.check_output([*command, "--json"]))
+    return json.loads(subprocess.check_output([*command, "--estimator", "is", "--json"]))
 
 
 def write(folder: Path, sources: ppl.Corpus, max_length: int) -> dict[str, list[str]]:
-    run, options = ppl.load(folder), {"seed": 0, "max_length": max_length}
+    run, options = ppl.load(folder), {"seed": 0, "top_k": 50, "max_length": max_length}
     if run.guide is None:
         return {"all": run.generate(len(sources), **options)}
     return {keep: run.generate(like=sources, keep=keep, **options) for keep in ("all", "global")}

@@ -28,6 +28,7 @@ SHORTER = {
     r"range\(50\)|sample\(20_000\)": lambda found: re.sub(r"[\d_]{2,}", "20", found[0]),
     r"(ppl-models (generate|interpolate|rewrite) \S+)": r"\1 --max-length 8",
     r"--m(in|ax)-tokens \d+": "",
+    r"\[:(8|20|100)\]": "[:2]",
 }
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -103,7 +103,9 @@ def test_a_label_is_learned_and_stays_out_of_the_perplexity(words, tmp_path):
     run = ppl.fit(model, MeanField(model, **SMALL_GUIDE), corpus, steps=1, topic_steps=80)
     guesses = run.posterior(unlabelled[100:])["classes"].mean.argmax(1).tolist()
     assert [[*helpers.TOPICS][at] for at in guesses] == topics[100:]
-    given, hidden = (run.evaluate(each[:3], particles=8) for each in (corpus, unlabelled))
+    given, hidden = (
+        run.evaluate(each[:3], particles=8, estimator="is") for each in (corpus, unlabelled)
+    )
     assert given.perplexity == hidden.perplexity
     assert -3 < given.observed["label"] < -1e-3 < hidden.observed["label"] <= 1e-6
 
@@ -114,4 +116,4 @@ def test_the_script_gets_latents_that_are_used(words, tmp_path):
     found = ppl.analysis.collapse(run, corpus[:30], progress=False)
     assert 2 < found.rate.value < 8
     assert found.z_t.shuffle_cost.exceeds(1)
-    assert run.evaluate(corpus[:2], particles=2).trained_on == 2
+    assert run.evaluate(corpus[:2], particles=2, estimator="is").trained_on == 2

@@ -17,7 +17,7 @@ from ppl_models.guides import MeanField
 def ours(args: Namespace, particles: int = 32) -> dict[str, float]:
     def score(run: ppl.Run, texts: ppl.Corpus, particles: int) -> None:
         with warnings.catch_warnings(action="ignore", category=ppl.LooseWarning):
-            run.evaluate(texts, particles=particles, progress=False)
+            run.evaluate(texts, estimator="is", particles=particles, progress=False)
 
     return _measure(args, score, particles)
 

@@ -16,7 +16,8 @@ _GROUPS = 8  # of the jackknife
 
 
 def likelihood(run: ppl.Run, test: ppl.Corpus, preset: Preset, refine: int = 0) -> dict[str, Any]:
-    scores = run.evaluate(test[: preset.tested], particles=preset.particles, refine=refine)
+    options = {"estimator": "is", "particles": preset.particles, "refine": refine}  # eq. 21
+    scores = run.evaluate(test[: preset.tested], **options)
     columns = ["tokens", "log_likelihood", "elbo", "kl_global", "kl_local", "ess"]
     return scores.per_document[columns].round(3).to_dict("list")
 
@@ -69,7 +70,7 @@ def titles(run: ppl.Run, test: ppl.Corpus, preset: Preset) -> dict[str, Any]:
     """`first` is whether a text is nearer to its title's own document than to the others'."""
     sources, vectors = test[: preset.titles], _tf_idf(test)
     given = [each.title for each in sources]
-    texts = run.generate(len(given), title=given, seed=0, max_length=preset.max_length)
+    texts = run.generate(len(given), title=given, seed=0, top_k=50, max_length=preset.max_length)
     cosines = (vectors(texts) @ vectors(sources.texts).T).toarray()
     first = (cosines >= cosines.diagonal()[:, None]).sum(1) == 1
     return {"first": first.tolist(), "titles": given[:_SHOWN], "texts": texts[:_SHOWN]}

@@ -1,12 +1,15 @@
 """Sentence by sentence: how far each one's latent is from what the chain expected."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import cycle, islice
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
+from torch import Tensor
 
 from ppl_models.analysis.sampling import (
     Mean,
@@ -17,13 +20,17 @@ from ppl_models.analysis.sampling import (
 )
 from ppl_models.analysis.words import words_of
 from ppl_models.errors import InputError
+from ppl_models.infer.importance import log_mean
 from ppl_models.infer.terms import TEXT
 from ppl_models.infer.traces import run_sites
+from ppl_models.run.latents import seeded_by
 from ppl_models.run.run import Run
 from ppl_models.run.views import Shown
+from ppl_models.text.batch import Batch
 from ppl_models.text.model import TextModel, word_table_of
 
-_DRAWS, _PLANS = 128, 4
+_DRAWS = 128
+_PLANS, _PRIOR_PLANS = 4, 64  # draws: from each posterior, and from the prior for all documents
 _SHOWN = 3  # documents from each end
 
 
@@ -87,15 +94,9 @@ def surprise(run: Run, texts: Any, *, seed: int = 0) -> Surprise:
         3
     """
     documents = kept_documents(run, texts, least=1)
-    found, explained, is_text = [], [], isinstance(run.model, TextModel)
-    uses = (
-        Counter(w for text in {*documents.texts} for w in {*words_of(text)})
-        if is_text
-        else Counter()
-    )
+    found, is_text = [], isinstance(run.model, TextModel)
     with studying(run, seed):
-        each = zip(documents, latent_draws(run, documents, _DRAWS, seed), strict=True)
-        for document, draws in each:
+        for draws in latent_draws(run, documents, _DRAWS, seed):
             terms = sentence_log_probs(draws, "z") if "z" in draws[0].guide else None
             if terms is None:
                 raise InputError(
@@ -105,37 +106,51 @@ def surprise(run: Run, texts: Any, *, seed: int = 0) -> Surprise:
                     f"{type(run.guide).__name__} has none."
                 )
             log_q, log_p = terms
-            explained.append(_explained(run, document, uses) if is_text else 0)
             found.append(torch.stack([log_q - log_p, -log_p], -1))
+        explained = [*_explained(run, documents, seed)] if is_text else [0.0] * len(documents)
     kl, cross_entropy = torch.cat(found).T.numpy()
     labels = run.posterior(documents, draws=1).labels("z")
     return Surprise(labels.assign(surprise=kl, cross_entropy=cross_entropy), np.array(explained))
 
 
-def _explained(run: Run, document: Any, uses: Counter[str]) -> float:
-    """How much likelier its latents make the words of a text, in nats.
+def _explained(run: Run, documents: Any, seed: int) -> Iterator[float]:
+    """How much likelier each document's latents make its words than the prior's do, in nats.
 
     By the topic head, each distinct word counts once, under the mean plan. A word must be one
     token, or be in another of the documents too, since gibberish is made of known pieces as well.
     """
-    model, batch = run.model, run.model.collate([document])
-    table = word_table_of(model)
-    drawn = (model.posterior_draw(run.guide, batch) for _ in range(1 if table is None else _PLANS))
-    texts = [run_sites(model, batch, given=each)[TEXT] for each in drawn]
-    if table is None:  # the decoder, against a draw from the prior
-        sites = (texts[0], run_sites(model, batch)[TEXT])
-        own, other = (site["fn"].log_prob(site["value"]).item() for site in sites)
-        return own - other
-    plan = torch.cat([site["fn"].plans.flatten(0, -2) for site in texts]).mean(0)
-    tilts = table.weight[: int(table.rows.max()) + 1] @ plan
-    # The rows are in the order of their words' frequency, for which Zipf's law stands in.
-    log_base = -(torch.arange(len(tilts), device=plan.device) + 2.0).log()
-    log_normaliser = (log_base.log_softmax(0) + tilts).logsumexp(0)
-    words, tokenizer = sorted({*words_of(document.text)}), model.decoder.tokenizer.backend
-    spelled = (
-        tokenizer([f" {w}" for w in words], add_special_tokens=False).input_ids if words else []
-    )
+    model, table = run.model, word_table_of(run.model)
+
+    def likelihood(batch: Batch, is_own: bool) -> Any:
+        given = model.posterior_draw(run.guide, batch) if is_own else None
+        return run_sites(model, batch, given=given)[TEXT]["fn"]
+
+    def log_tilts(batch: Batch, is_own: bool, draws: int) -> Tensor:
+        """log p(row | plan) over its base rate. For the rates, Zipf's law stands in."""
+        assert table is not None
+        plans = [likelihood(batch, is_own).plans.flatten(0, -2) for _ in range(draws)]
+        tilts = table.weight[: int(table.rows.max()) + 1] @ torch.cat(plans).mean(0)
+        log_rates = -(torch.arange(len(tilts), device=tilts.device) + 2.0).log()
+        return tilts - (log_rates.log_softmax(0) + tilts).logsumexp(0)
+
+    if table is not None:
+        some = (model.collate([each]) for each in islice(cycle(documents), _PRIOR_PLANS))
+        usual = log_mean(torch.stack([log_tilts(batch, False, 1) for batch in some]))
+    uses = Counter(word for text in {*documents.texts} for word in {*words_of(text)})
+    for document in documents:
+        batch, words = model.collate([document]), sorted({*words_of(document.text)})
+        with seeded_by(document, seed, model.device):
+            if table is None:  # by the decoder
+                own, other = (likelihood(batch, e).log_prob(batch.tokens) for e in (True, False))
+                gain = own - other
+            else:
+                rows = table.rows[_tokens_of(model, words, uses)].unique()
+                gain = (log_tilts(batch, True, _PLANS) - usual)[rows[rows > 0]].sum()
+        yield gain.item()
+
+
+def _tokens_of(model: TextModel, words: list[str], uses: Counter[str]) -> list[int]:
+    backend = model.decoder.tokenizer.backend
+    spelled = backend([f" {w}" for w in words], add_special_tokens=False).input_ids if words else []
     pairs = zip(words, spelled, strict=True)
-    tokens = [token for word, own in pairs if len(own) == 1 or uses[word] > 1 for token in own]
-    rows = table.rows[tokens].unique()
-    return float((tilts[rows[rows > 0]] - log_normaliser).sum())
+    return [token for word, own in pairs if len(own) == 1 or uses[word] > 1 for token in own]

@@ -51,8 +51,8 @@ def require_same_conditions(ours: Mapping[str, Any], theirs: Mapping[str, Any]) 
         if theirs.get(name, ours[name]) != ours[name]:
             raise InputError(
                 _DIFFERENCES.get(name)
-                or f"One score has {name} = {ours[name]}, and the other {theirs[name]}. Each is a "
-                "bound whose tightness depends on that, so score both in the same way."
+                or f"One score has {name} = {ours[name]}, and the other {theirs[name]}. How far "
+                "an estimate falls short depends on that, so score both in the same way."
             )
 
 

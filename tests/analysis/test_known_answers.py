@@ -72,7 +72,9 @@ def test_the_prior_as_a_guide_is_collapsed(make_pair):
 def test_the_rate_and_the_gain_are_those_of_evaluate(make_pair):
     run, lm, texts = ppl.Run(*make_pair(shaken=True)), ppl.Run(*make_pair(ppl.LM)), stories(20)
     found = analysis.collapse(run, texts, lm=lm, **QUIET)
-    ours, theirs = (each.evaluate(texts, particles=64, **QUIET) for each in (run, lm))
+    ours, theirs = (
+        each.evaluate(texts, particles=64, estimator="is", **QUIET) for each in (run, lm)
+    )
     assert found.z_t.kl.value == pytest.approx(ours.kl_global / 20, rel=1e-3)
     assert found.z.kl.value == pytest.approx(ours.kl_local / 20, rel=0.03)
     assert found.gain.value == pytest.approx(-found.distortion.value - theirs.log_likelihood / 20)

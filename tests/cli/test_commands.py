@@ -42,9 +42,14 @@ def test_train_evaluate_generate(command, train, model, titled):
     assert 4 < trained["loss"] < 8  # about log(330), the tiny vocabulary
     assert "tokens/s" in command.stderr
     assert ("KL global" in command.stderr) == (model != "lm")
-    scores = command("evaluate", "run", "test.csv", "--particles", 2, "--out", "scores.csv")
+    scores = command(
+        "evaluate", "run", "test.csv", "--particles", 2, "--estimator", "is", "--out", "scores.csv"
+    )
     corpus = ppl.Corpus.read("test.csv", title_field="title" if titled else None)
-    assert ppl.load("run").evaluate(corpus, particles=2).to_dict().items() <= scores.items()
+    assert (
+        ppl.load("run").evaluate(corpus, particles=2, estimator="is").to_dict().items()
+        <= scores.items()
+    )
     assert pd.read_csv("scores.csv").log_likelihood.sum() == pytest.approx(scores["log_likelihood"])
     assert "trained on" not in command.stderr
     texts = command("generate", "run", "-n", 2, "--max-length", 5, *["--title", "A dog"] * titled)
@@ -83,10 +88,12 @@ def test_a_prepared_corpus_is_data(command, train, decoder, monkeypatch):
     assert again == made
     trained = train(data="corpus")
     assert [trained["documents"], trained["valid_documents"]] == list(made["parts"].values())[:2]
-    scores = command("evaluate", "run", "corpus", "--particles", 1)
+    scores = command("evaluate", "run", "corpus", "--particles", 1, "--estimator", "is")
     assert (scores["documents"], scores["trained_on"]) == (made["parts"]["test"], 0)
     assert (
-        command("evaluate", "run", "corpus", "--part", "all", "--particles", 1)["tokens"]
+        command(
+            "evaluate", "run", "corpus", "--part", "all", "--particles", 1, "--estimator", "is"
+        )["tokens"]
         == made["tokens"]
     )
 

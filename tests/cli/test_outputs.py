@@ -26,7 +26,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 TEXTS = stories(6)
 # Each command that writes a file, with {} for its DATA.
 WRITERS = {
-    "evaluate": "evaluate ~/run {} --particles 1",
+    "evaluate": "evaluate ~/run {} --particles 1 --estimator is",
     "encode": "encode ~/run {}",
     "analyze": "analyze ~/run {}",
     "generate": "generate ~/run --like {} --max-length 2",

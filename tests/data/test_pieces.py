@@ -78,7 +78,7 @@ def test_training_and_scoring_use_every_long_document(tmp_path, command, decoder
     run, out = tmp_path / "run", tmp_path / "scores.csv"
     assert command("train", kind, data, *network, "--steps", 1, "--out", run)["skipped"] == 0
     scoring = ["evaluate", run, data, "--out", out, "--overwrite"]
-    scoring += ["--particles", 1] * (kind == "ht-hvae")
+    scoring += ["--particles", 1, "--estimator", "is"] * (kind == "ht-hvae")
     assert command(*scoring)["skipped"] == 0
     rows = pd.read_csv(out).row.tolist()
     assert {*rows} == {0, 1, 2, 3}
@@ -114,7 +114,7 @@ def test_odd_texts_train_and_score_or_are_counted(tmp_path, command, decoder):
     pd.DataFrame({"text": texts, "id": 1}).to_csv(data := tmp_path / "a.csv", index=False)
     run, out = tmp_path / "run", tmp_path / "scores.csv"
     trained = command("train", "ht-hvae", data, "--decoder", decoder, "--steps", 2, "--out", run)
-    scores = command("evaluate", run, data, "--particles", 2, "--out", out)
+    scores = command("evaluate", run, data, "--particles", 2, "--estimator", "is", "--out", out)
     assert trained["skipped"] == scores["skipped"] == 1
     assert [*scores["skipped_reasons"]] == ["empty"]
     table = pd.read_csv(out)

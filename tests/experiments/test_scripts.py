@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import ppl_models as ppl
-from helpers import stories
+from helpers import SMALL, stories
 from ppl_models.guides import MeanField
 
 EXPERIMENTS = Path(__file__).parents[2] / "experiments"
@@ -88,7 +88,7 @@ def test_samples_of_each_kind_stay_text(tmp_path, decoder, monkeypatch, capsys):
     records = [{"text": text, "title": "A\n# <b>", "category": c} for text, c in rows]
     (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, records)))
     monkeypatch.chdir(tmp_path)
-    words = ["", "plain", "plain", "titled", "data.jsonl", "--max-length", "8"]
+    words = ["", "plain", "plain", "data.jsonl", "--titled", "titled", "--max-length", "8"]
     monkeypatch.setattr(sys, "argv", words)
     runpy.run_path(EXPERIMENTS / "samples.py", run_name="__main__")
     lines = capsys.readouterr().out.split("\n")
@@ -136,3 +136,25 @@ def test_coherence_is_scored_by_every_judge(
     )
     script["print_coherence"]({"oracle": oracle}, made)
     assert "| oracle | 100% ± 0% | 100% ± 0% |" in capsys.readouterr().out
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_the_likelihood_topics_and_sampling_are_measured(decoder, tmp_path, monkeypatch, capsys):
+    def script(name, words):
+        monkeypatch.setattr(sys, "argv", ["", *words.split(), "--min-tokens", "1"])
+        runpy.run_path(str(EXPERIMENTS / f"{name}.py"), run_name="__main__")
+        return capsys.readouterr().out
+
+    monkeypatch.chdir(tmp_path)
+    rows = ({"text": text, "category": text[0]} for text in stories(24))
+    Path("data.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    model = ppl.HTHVAE(decoder, covariates=["category"], **SMALL)
+    ppl.fit(model, MeanField(model), ppl.Corpus.read("data.jsonl"), steps=0, out="run")
+    words = "run data.jsonl --out a.json --limit 2 --particles 2 --parts ais is laplace"
+    assert "| gain over 2 particles |" in (table := script("likelihood", words))
+    assert script("likelihood", words) == table
+    assert "| NMF |" in script("topics", "run data.jsonl -k 2 --seeds 1")
+    words = (
+        "run data.jsonl --covariate-run run --train data.jsonl --limit 2 --max-length 5 --each 1"
+    )
+    assert "| real | " in script("sampling", words)

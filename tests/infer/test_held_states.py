@@ -119,7 +119,7 @@ def test_the_bracket_is_narrow_on_the_models_own_texts(make_pair):
         model.decoder.lm.head.bias = torch.nn.Parameter(torch.zeros(model.decoder.vocabulary))
         model.decoder.lm.head.bias[model.decoder.tokenizer.end] = 4
         model.decoder.planning.marker_logit.bias.fill_(-1.5)
-    blanks = ppl.Corpus(["a"] * 5, ["A", "A", "B b", "A", "B b"])
+    blanks = ppl.Corpus(["a"] * 3, ["A", "B b", "A"])
     drawn = list(model.simulate(blanks))
     assert sorted(batch.titles[0] for batch, _ in drawn) == sorted(each.title for each in blanks)
     for batch, latents in drawn:

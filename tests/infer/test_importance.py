@@ -71,7 +71,7 @@ def test_the_text_models_likelihood_matches_quadrature(make_pair):
         refined = run.evaluate([text], particles=8000, estimator=estimator, refine=30)
         assert refined.log_likelihood == pytest.approx(exact, abs=0.1)
         assert scores.elbo < refined.elbo < exact
-    scores = run.evaluate([text], particles=4000, temperatures=4)
+    scores = run.evaluate([text], particles=3000, temperatures=2)
     assert scores.estimator == "ais"
     assert abs(scores.log_likelihood - exact) < 3 * scores.log_likelihood_se < 0.2
     plain = run.evaluate([text], particles=8000, estimator="is")

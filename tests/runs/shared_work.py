@@ -63,7 +63,7 @@ def scores(decoder, bert, out):
     torch.manual_seed(0)
     filler = ppl.Run(ppl.NoRBERT(bert, layer="none"))
     return {
-        "text": run.evaluate(NEW, particles=2).per_document,
+        "text": run.evaluate(NEW, particles=2, estimator="is").per_document,
         "one": run.evaluate(NEW[:1], particles=2).per_document,
         "holes": filler.evaluate(stories(150), masking="medium").per_document,
     }

@@ -48,9 +48,9 @@ def crash():
 def test_training_lowers_held_out_perplexity(make_pair, model_class, precision):
     train, test = ppl.Corpus(stories(200)).split(0.9, 0.1)
     pair = make_pair(model_class)
-    before = ppl.Run(*pair).evaluate(test, particles=2).perplexity
+    before = ppl.Run(*pair).evaluate(test, particles=2, estimator="is").perplexity
     run = ppl.fit(*pair, train, steps=60, precision=precision, **QUICK)
-    assert run.evaluate(test, particles=2).perplexity < 0.2 * before
+    assert run.evaluate(test, particles=2, estimator="is").perplexity < 0.2 * before
 
 
 @pytest.mark.parametrize(

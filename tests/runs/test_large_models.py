@@ -101,7 +101,9 @@ def test_lora_trains_its_adapters_alone_and_loads_and_resumes(request, network, 
     loaded = ppl.load(tmp_path / "cut", device="cpu")
     assert same_weights(*(snapshot(joined(each.model, each.guide)) for each in (run, loaded)))
     new = stories(2, seed=5)
-    assert loaded.evaluate(new, particles=2) == run.evaluate(new, particles=2)
+    assert loaded.evaluate(new, particles=2, estimator="is") == run.evaluate(
+        new, particles=2, estimator="is"
+    )
 
 
 def test_tensorboard_has_each_step_once_after_a_resume(make_pair, tmp_path):

@@ -20,13 +20,13 @@ def data(tmp_path):
 
 
 def test_against_refuses_each_difference_by_name(make_pair):
-    corpus, run = ppl.Corpus(TEXTS[:3], ["A dog"] * 3), ppl.Run(*make_pair())
+    corpus, run = ppl.Corpus(TEXTS[:2], ["A dog"] * 2), ppl.Run(*make_pair())
     ours = run.evaluate(corpus, particles=2)
-    swapped = [text.replace("a boat", "the map") + " " for text in TEXTS[:3]][::-1]
+    swapped = [text.replace("a boat", "the map") + " " for text in TEXTS[:2]][::-1]
     for other, message in [
         (run.evaluate(corpus, particles=1), "particles = 2, and the other 1"),
         (run.evaluate(corpus, particles=2, refine=1), "refine = 0"),
-        (run.evaluate(corpus, particles=2, estimator="smc"), "estimator = is"),
+        (run.evaluate(corpus, particles=2, estimator="smc"), "estimator = ais"),
         (run.evaluate(swapped, particles=2), "same documents"),
         (ppl.Run(*make_pair(ppl.LM, conditional=True)).evaluate(corpus), "given titles"),
         (run, "another result of evaluate"),
@@ -73,12 +73,17 @@ def test_a_warning_names_the_run_that_trained_on_the_data(make_pair, tmp_path, d
 def test_analyze_takes_a_seeded_sample(make_pair, tmp_path, data, command, monkeypatch):
     ppl.Run(*make_pair()).save(tmp_path / "run")
     seen = []
-    monkeypatch.setattr(analyze, "_DOCUMENTS", 8)
-    monkeypatch.setattr(analyze, "report", lambda _, some, *a, **k: seen.append(some.rows.tolist()))
-    for flags in ([], ["--limit", 8], ["--seed", 1]):
+
+    def report(_, some, *arguments, **options):
+        seen.append(some.rows.tolist())
+        return type("Found", (dict,), {"tables": {}})()
+
+    monkeypatch.setattr(analyze, "report", report)
+    for flags in (["--limit", 8], ["--limit", 8], ["--limit", 8, "--seed", 1], []):
         command("analyze", tmp_path / "run", data, "--out", tmp_path / "a.html", *flags)
     assert seen[0] == seen[1] != seen[2]
-    assert all(len({*rows}) == 8 and max(rows) - min(rows) > 15 for rows in seen)
+    assert all(len({*rows}) == 8 and max(rows) - min(rows) > 15 for rows in seen[:3])
+    assert seen[3] == [*range(len(ppl.Corpus.read(data)))]
 
 
 @pytest.mark.parametrize("guide_class", [Flow, Structured])

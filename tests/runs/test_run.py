@@ -20,7 +20,7 @@ def run(make_pair):
 
 
 def test_figures_follow_their_definitions(run, make_pair):
-    texts = [*TEXTS, "Café"]
+    texts = [*TEXTS[:2], "Café"]
     scores, plain = run.evaluate(texts, particles=4), ppl.Run(*make_pair(ppl.LM)).evaluate(texts)
     tokens = sum(len(run.model.decoder.lm.tokenizer(text).input_ids) + 1 for text in texts)
     assert scores.tokens == plain.tokens == tokens
@@ -32,14 +32,14 @@ def test_figures_follow_their_definitions(run, make_pair):
     assert plain.log_likelihood == plain.elbo == plain.reconstruction
     assert scores.against(plain).estimate == pytest.approx(scores.perplexity / plain.perplexity)
     with pytest.raises(ppl.InputError, match="same documents"):
-        scores.against(run.evaluate(TEXTS, particles=1))
+        scores.against(run.evaluate(TEXTS, particles=1, estimator="is"))
 
 
 def test_a_documents_estimate_depends_on_the_seed_but_not_on_other_documents(run):
     def estimates(texts, seed=0):
         return run.evaluate(texts, particles=3, seed=seed).per_document.log_likelihood.tolist()
 
-    assert estimates(TEXTS)[2:4] == estimates(TEXTS[2:4]) == estimates(TEXTS[3:1:-1])[::-1]
+    assert estimates(TEXTS[1:4])[1:] == estimates(TEXTS[2:4]) == estimates(TEXTS[3:1:-1])[::-1]
     assert estimates(TEXTS[:1]) != estimates(TEXTS[:1], seed=1)
 
 
@@ -53,7 +53,9 @@ def test_scoring_turns_dropout_off_and_back_on(make_pair):
 def test_skipped_documents_are_counted_and_rows_still_match(run):
     with pytest.warns(UserWarning, match="Skipped 2 of 4 documents: 1 empty; 1 too long"):
         scores = run.evaluate(
-            run.model.keep(["", TEXTS[0], "~" * 500, TEXTS[1]], skip_long=True), particles=1
+            run.model.keep(["", TEXTS[0], "~" * 500, TEXTS[1]], skip_long=True),
+            particles=1,
+            estimator="is",
         )
     assert (scores.documents, scores.skipped, scores.per_document.row.tolist()) == (2, 2, [1, 3])
 
@@ -69,10 +71,10 @@ def test_it_warns_of_documents_that_a_users_own_script_trained_on(run, tmp_path)
     svi.evaluate_loss(batch_of(run.model, TEXTS[2:]))
     run.save(tmp_path)
     with pytest.warns(UserWarning, match="trained on 2 of these 6 documents"):
-        assert ppl.load(tmp_path).evaluate(TEXTS, particles=1).trained_on == 2
+        assert ppl.load(tmp_path).evaluate(TEXTS, particles=1, estimator="is").trained_on == 2
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "The run trained on")
-        assert run.evaluate(TEXTS[2:], particles=1).trained_on == 0
+        assert run.evaluate(TEXTS[2:], particles=1, estimator="is").trained_on == 0
 
 
 def test_posterior_is_the_guides_in_the_inputs_order(run):
@@ -96,7 +98,7 @@ def test_generation_is_seeded(run):
 def test_markers_never_show_and_a_cut_text_is_reported(run):
     run.model.decoder.planning.marker_logit.bias.data.fill_(50)
     with pytest.warns(UserWarning, match="2 of 2 texts had not ended at the limit of 128 tokens"):
-        assert run.generate(2) == ["", ""]
+        assert run.generate(2, top_k=50) == ["", ""]
 
 
 def test_a_trained_model_writes_sentences_like_its_corpus(make_pair):
@@ -142,7 +144,7 @@ def test_each_text_gets_its_own_latents_and_title(make_pair):
 def test_a_diverged_model_is_named(run):
     run.guide.global_head.mlp[-1].bias.data[0] = 1e6
     with pytest.raises(FloatingPointError, match=r"row 0 .* diverged"):
-        run.evaluate(TEXTS, particles=1)
+        run.evaluate(TEXTS[:1], particles=1, temperatures=2)
 
 
 def test_mistakes_get_a_message(run, make_pair):

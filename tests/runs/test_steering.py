@@ -119,7 +119,9 @@ def test_a_title_steers_the_prior_and_the_decoder(train):
 
 @pytest.mark.parametrize("rate", [5, pytest.param(12, marks=pytest.mark.extra)])
 def test_the_rate_is_held_on_held_out_text_with_both_levels_in_use(train, rate):
-    scores = train(rate=rate, topic_steps=400, steps=60).evaluate(HELD_OUT, particles=4)
+    scores = train(rate=rate, topic_steps=400, steps=60).evaluate(
+        HELD_OUT, particles=4, estimator="is"
+    )
     levels = [kl / scores.documents for kl in (scores.kl_global, scores.kl_local)]
     assert sum(levels) == pytest.approx(rate, rel=0.15)
     assert min(levels) > rate / 3

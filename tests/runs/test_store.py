@@ -19,7 +19,7 @@ ELSEWHERE = """
 import json, sys, torch, ppl_models as ppl
 torch.set_num_threads(1)
 run = ppl.load(sys.argv[1], device="cpu")
-scores = run.evaluate(ppl.Corpus(sys.argv[2:], sys.argv[2:]), particles=3).to_dict()
+scores = run.evaluate(ppl.Corpus(sys.argv[2:], sys.argv[2:]), particles=3, estimator="is").to_dict()
 print(json.dumps([scores, run.generate(2, title="A dog", seed=1, max_length=9)]))
 """
 
@@ -41,7 +41,7 @@ def test_a_moved_run_gives_the_same_numbers_in_a_fresh_process(tmp_path, decoder
         subprocess.check_output(words, env=os.environ | {"HF_HUB_OFFLINE": "1"})
     )
     assert scores == pytest.approx(
-        run.evaluate(ppl.Corpus(TEXTS[:3], TEXTS[:3]), particles=3).to_dict()
+        run.evaluate(ppl.Corpus(TEXTS[:3], TEXTS[:3]), particles=3, estimator="is").to_dict()
     )
     assert texts == run.generate(2, title="A dog", seed=1, max_length=9)
     suffixes = {path.suffix for path in moved.rglob("*") if path.is_file()}

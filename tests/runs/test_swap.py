@@ -74,7 +74,7 @@ def test_swapping_by_the_command(tmp_path, decoder, command, monkeypatch):
 
     scoring = ["test.txt", *own, "--particles", 3, "--estimator", "smc"]
     rows = command("compare", "a", "b", "c", *scoring)["guides"]
-    assert [row["guide"] for row in rows] == ["a (mean-field)", "b (low-rank)", "c (Backward)"]
+    assert [row["guide"] for row in rows] == ["a (top-down)", "b (low-rank)", "c (Backward)"]
     alone = command("evaluate", "c", *scoring)
     assert rows[2]["log_likelihood"] * 3 == pytest.approx(alone["log_likelihood"])
     assert command("generate", "c", "--like", "test.txt", *own, "--max-length", 4)["texts"]
@@ -115,11 +115,11 @@ def test_an_outside_transition_trains_evaluates_generates_and_reloads(
     guide = guide_class(model, **SMALL_GUIDE)
     run = ppl.fit(model, guide, TEXTS, steps=3, out=tmp_path / "run", **QUIET)
     assert not same_weights(before, snapshot(model.transition))
-    scores = run.evaluate(HELD_OUT, particles=300)
+    scores = run.evaluate(HELD_OUT, particles=300, estimator="is")
     by_smc = run.evaluate(HELD_OUT, particles=300, estimator="smc")
     assert by_smc.log_likelihood == pytest.approx(scores.log_likelihood, rel=0.01)
     opened = ppl.load(tmp_path / "run", model=again)
-    assert opened.evaluate(HELD_OUT, particles=300) == scores
+    assert opened.evaluate(HELD_OUT, particles=300, estimator="is") == scores
     assert opened.generate(2, seed=0, max_length=20) == run.generate(2, seed=0, max_length=20)
 
 

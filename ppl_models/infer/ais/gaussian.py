@@ -4,7 +4,7 @@ Each round sets the precision to the log-density's curvature at the Gaussian's o
 moves the mean up the ELBO. For a linear-Gaussian model that ends at the exact posterior.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from ppl_models.infer.traces import Program, as_float64, run_sites
 
 _MOST_AXES = 768  # beyond these dimensions, the covariance is the identity outside a subspace
 _ROUNDS, _STEPS = 3, 3  # on each stand-in; for the mean in each round
+_SETTLED = 0.5  # nats: a round that changes the Gaussian by less is the last
 _MOST_STAND_INS = 3
 _FAR = 40.0  # nats that the mean must move, for the search to go on with a new stand-in
 _PAIRS, _ADAPTING_PAIRS = 16, 3  # of opposite draws: for the ELBO, and for a stand-in
@@ -62,6 +63,13 @@ class Gaussian(NamedTuple):
         basis, axes = as_float64(self.basis), as_float64(self.basis) @ as_float64(self.root)
         return torch.eye(basis.shape[1], device="cpu") + axes @ axes.mT - basis @ basis.mT
 
+    def kl_of(self, other: "Gaussian") -> Tensor:
+        """KL(other || this), [documents], for one with the same basis."""
+        ratio = torch.linalg.solve(as_float64(self.root), as_float64(other.root))
+        apart = as_float64(self.whiten(other.mean[None])[0]).square().sum(-1)
+        spread = ratio.square().sum((1, 2)) - ratio.shape[1]
+        return (apart + spread) / 2 - ratio.slogdet().logabsdet
+
     def _times(self, matrix: Tensor, vectors: Tensor) -> Tensor:
         rows = vectors.transpose(0, 1)  # [documents, particles, size]
         inside = rows @ self.basis
@@ -88,8 +96,10 @@ def fit_gaussian(coordinates: Coordinates, start: Tensor, chunk: int | None) -> 
             if number and hasattr(program, "adapt"):
                 draws = gaussian.colour(gaussian.opposite_draws(_ADAPTING_PAIRS))
                 program.adapt(batch, coordinates.latents(draws))
-            gaussian = _with_curvature(coordinates, program, gaussian, chunk)
+            old, gaussian = gaussian, _with_curvature(coordinates, program, gaussian, chunk)
             gaussian = _moved(coordinates, program, gaussian, chunk)
+            if gaussian.kl_of(old).max() < _SETTLED:
+                break
         if gaussian.whiten(before[None]).square().sum(-1).max() / 2 < _FAR:
             break
         near = gaussian.colour(gaussian.opposite_draws(_PAIRS))

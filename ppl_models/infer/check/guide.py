@@ -67,7 +67,8 @@ def check_guide(
 ) -> GuideReport:
     """Find the faults that would make a guide train badly or give wrong numbers.
 
-    It does not run the decoder, and leaves the weights and the random stream as they were.
+    It runs no decoder unless the guide does, and leaves the weights and the random stream as they
+    were.
 
     Args:
         model: A Pyro model with its sites in the documents' plate.
