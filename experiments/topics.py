@@ -52,7 +52,7 @@ class Counts:
         """Over the pairs of each topic's terms, by the documents that have them."""
         split = CountVectorizer().build_analyzer()
         terms = sorted({" ".join(split(term)) for each in topics for term in each} - {""})
-        counter = CountVectorizer(vocabulary=terms, ngram_range=(1, 3), binary=True)
+        counter = CountVectorizer(vocabulary=terms, ngram_range=(1, 5), binary=True)
         has = dict(zip(terms, counter.transform(self.texts).toarray().T, strict=True))
         found = []
         for each in topics:

@@ -12,26 +12,24 @@ from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
 from ppl_models.text.bleu import UNSPACED_CHARACTER
 
-_LETTERS = rf"(?:(?!{UNSPACED_CHARACTER.pattern})\w)+"
+_LETTERS = rf"(?:(?!{UNSPACED_CHARACTER.pattern})[\w--_])+"
+_WORD = rf"{UNSPACED_CHARACTER.pattern}|{_LETTERS}(?:[-'\u2019]{_LETTERS})*"
 # A word, or else a mark that parts words. A LaTeX command and a web address count as marks.
-_PART = regex.compile(
-    rf"\\\p{{L}}+|https?://\S+|({UNSPACED_CHARACTER.pattern}|{_LETTERS}(?:['\u2019]{_LETTERS})?)|[^\s\-]",
-    regex.V1,
-)
+_PART = regex.compile(rf"\\\p{{L}}+|https?://\S+|({_WORD})|\S", regex.V1)
 _MEANINGFUL = "amount bill call computer cry detail empty fill find fire interest move name system"
-_STOP_WORDS = ENGLISH_STOP_WORDS - {*_MEANINGFUL.split()} | {"does", "did", "just", "using"}
+_STOP_WORDS = ENGLISH_STOP_WORDS - {*_MEANINGFUL.split()} | {"does", "did", "just", "et", "al"}
 _LEAST_PMI, _LEAST_USES = 3.0, 3  # of a phrase: in bits, and in the corpus
 
 Term = tuple[str, ...]
 
 
 def words_of(text: str) -> list[str]:
-    """In lower case. In a script with no spaces, each character is a word."""
-    return [word for word in _PART.findall(text.lower()) if word]
+    """In lower case, and parted at hyphens. In a script with no spaces, each character is one."""
+    return [word for word in _PART.findall(text.lower().replace("-", " ")) if word]
 
 
 def is_content(word: str) -> bool:
-    stem = regex.split("['\u2019]", word)[0] if not word.isalnum() else word
+    stem = word.replace("\u2019", "'").partition("'")[0]
     is_negation = word.endswith(("n't", "n\u2019t"))
     is_whole = len(stem) > 1 or bool(UNSPACED_CHARACTER.match(word))
     return is_whole and not (is_negation or stem in _STOP_WORDS or word[0].isdigit())
@@ -89,7 +87,7 @@ class Vocabulary(NamedTuple):
             own = self.terms[at]
             longer = (e for e in best if uses[e] > 0.6 * uses[at] and _is_in(own, self.terms[e]))
             at = max(longer, key=lambda each: len(self.terms[each]))
-            stems = {word.removesuffix("s") for word in self.terms[at]}
+            stems = {e.removesuffix("s") for word in self.terms[at] for e in word.split("-")}
             if len(chosen) < count and 2 * len(stems - shown) >= len(stems):
                 chosen.append(at)
                 shown |= stems
@@ -120,7 +118,10 @@ def _phrases(runs: list[Term]) -> set[Term]:
         for at in range(len(run) - 2)
         if run[at : at + 2] in pairs and run[at + 1 : at + 3] in pairs
     )
-    return pairs | {each for each, uses in triples.items() if uses >= _LEAST_USES}
+    # A pair that seldom stands alone, such as "supermassive black", is no phrase.
+    inside = Counter(pair for each in triples.elements() for pair in (each[:2], each[1:]))
+    whole = {pair for pair in pairs if inside[pair] < 0.8 * finder.ngram_fd[pair]}
+    return whole | {each for each, uses in triples.items() if uses >= _LEAST_USES}
 
 
 def _is_in(part: Term, whole: Term) -> bool:

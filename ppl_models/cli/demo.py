@@ -10,7 +10,7 @@ import torch
 
 from ppl_models import analysis
 from ppl_models.analysis.contrast import contrast_of, groups_of
-from ppl_models.cli.demo_corpus import LIBRARY, REFERENCE, python_docs
+from ppl_models.cli.demo_corpus import python_docs
 from ppl_models.cli.origins import build_pair
 from ppl_models.cli.printing import printable, records, table
 from ppl_models.data.corpus import Corpus
@@ -24,13 +24,14 @@ from ppl_models.run.scores import in_words
 from ppl_models.seeding import seeded
 
 _TOPICS = 12
-_SCORED, _REPORTED, _DECODED = 12, 300, 12  # documents
-_SETTINGS = {"rate": 20, "batch_size": 4, "valid_size": 16}  # the paragraphs are short
+_CONTRASTED = ("sklearn", "scipy")
+_STUDIED, _SCORED, _REPORTED, _DECODED = 4000, 16, 200, 12  # documents
+_SETTINGS = {"rate": 30, "batch_size": 8, "valid_size": 16}  # the paragraphs are short
 _SAMPLING: dict[str, Any] = {"top_k": 20, "temperature": 0.7, "guards": True, "max_length": 60}
 _SOURCES = (
     "Connect the socket to the server at this host and port. If it times out, close it.",
-    "Round the decimal number to the given precision. The exponent decides how many digits remain.",
-    "Draw a button in the window. The widget calls its command when the user clicks on it.",
+    "Draw the tick labels of the axis in this color and font, and put a legend below the figure.",
+    "Train a classifier on these samples and features, and score it by cross-validation.",
 )
 
 
@@ -40,16 +41,16 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
     device, seed = pick_device(options.device), options.seed
     page = OutputFile(given["report"], overwrite=False).path if "report" in given else None
     corpus = python_docs()
-    train, test = corpus.split(0.95, 0.05)
-    print(f"{len(corpus):,} paragraphs of Python's documentation; {len(test)} are held out.")
+    train, test = corpus.split(0.97, 0.03)
+    print(f"{len(corpus):,} paragraphs of docstrings; {len(test)} are held out.")
     with seeded(seed, torch.device("cpu")):
-        model, guide = build_pair(model_class, given, train)
+        model, guide = build_pair(model_class, given | {"freeze_embeddings": True}, train)
     print("Training HT-HVAE: first its latents alone, then with the decoder.")
     with warnings.catch_warnings():  # the rate is a means here, and the report gives the KL
         warnings.filterwarnings("ignore", "The KL on validation data")
         trained = fit(model, guide, train, out=given.get("out"), **options.model_dump())
     print("Finding the topics, and generating texts.")
-    found = _topics(trained, corpus, seed) | _steered(trained, seed)
+    found = _topics(trained, corpus.sample(_STUDIED, 0), seed) | _steered(trained, seed)
     print("Scoring held-out paragraphs under HT-HVAE, then under the untrained decoder.")
     scored = test.sample(_SCORED, 0)
     plain, _ = build_pair(installed_class("model", "lm"), given, train)
@@ -69,7 +70,7 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
 
 def _topics(trained: Run, corpus: Corpus, seed: int) -> dict[str, Any]:
     topics = analysis.topics(trained, corpus, _TOPICS, seed=seed)
-    contrast = contrast_of(topics, groups_of(topics.texts, "source", REFERENCE, LIBRARY))
+    contrast = contrast_of(topics, groups_of(topics.texts, "package", *_CONTRASTED))
     return {"topics": records(topics.table), "contrast": records(contrast.table)}
 
 
@@ -103,7 +104,7 @@ def show(result: dict[str, Any]) -> str:
     }
     parts = [
         "The topics that its latents found, with no labels:\n" + "\n".join(topics),
-        f"Their shares in the {REFERENCE} against the {LIBRARY}:\n{table(differences)}",
+        f"Their shares in {' against '.join(_CONTRASTED)}:\n{table(differences)}",
         "Texts from a given text's latents. The decoder sees none of its words:\n"
         + "\n\n".join(steered),
         f"HT-HVAE's likelihood on {n} held-out paragraphs, by annealing:\n{table(likelihood)}",

@@ -1,42 +1,47 @@
-"""The demo's corpus: paragraphs of the reference and the docstrings that every Python ships."""
+"""The demo's corpus: paragraphs from the docstrings of Python and of packages that we require."""
 
-import ast
 import re
 import sysconfig
 from collections.abc import Iterator
+from importlib.util import find_spec
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import pandas as pd
 
 from ppl_models.data.corpus import Corpus
 
-REFERENCE, LIBRARY = "language reference", "library"
-_LEAST_WORDS, _MOST_WORDS = 20, 120
+PACKAGES = ("matplotlib", "pandas", "scipy", "sklearn")
+_LEAST_WORDS, _MOST_WORDS = 15, 80
 _NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idlelib", "lib2to3"}
-_DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
-_NOT_PROSE = re.compile(r">>>|[=|{}<>]|--")
+_DOCSTRING = re.compile(r':\n\s+r?"""(.*?)"""', re.DOTALL)
+_MARKUP = re.compile(r":[\w:]+:(?=`)|[`*~]")
+_PROSE = re.compile(r"[A-Z][a-z ][A-Za-z0-9 ,.;'()-]*[a-z]\.")
 
 
 def python_docs() -> Corpus:
-    """Each distinct paragraph of prose, with its `source`."""
-    sources: dict[str, str] = {}
-    for source, pages in ((REFERENCE, topics.values()), (LIBRARY, _docstrings())):
-        for paragraph in (each for page in pages for each in re.split(r"\n\s*\n", page)):
-            words = paragraph.split()
-            text = " ".join(words)
-            is_prose = text[:1].isupper() and text.endswith(".") and not _NOT_PROSE.search(text)
-            if is_prose and _LEAST_WORDS <= len(words) <= _MOST_WORDS:
-                sources.setdefault(text, source)
-    return Corpus.from_pandas(pd.DataFrame({"text": [*sources], "source": [*sources.values()]}))
+    """Each distinct paragraph of plain prose, with its `package`."""
+    roots = {"python": sysconfig.get_path("stdlib")}
+    for name in PACKAGES:
+        roots[name] = next(iter(getattr(find_spec(name), "submodule_search_locations", ())))
+    packages: dict[str, str] = {}
+    for name, root in roots.items():
+        for text in _paragraphs(Path(root)):
+            packages.setdefault(text, name)
+    return Corpus.from_pandas(pd.DataFrame({"text": [*packages], "package": [*packages.values()]}))
 
 
-def _docstrings() -> Iterator[str]:
-    """The files are parsed, not imported, so none of their code runs."""
-    root = Path(sysconfig.get_path("stdlib"))
+def _paragraphs(root: Path) -> Iterator[str]:
+    """The files are read, and not imported, so none of their code runs."""
     for part in sorted(root.iterdir()):
         files = [] if part.name in _NOT_LIBRARY else [part, *sorted(part.rglob("*.py"))]
         for file in files:
             if file.suffix == ".py" and _NOT_LIBRARY.isdisjoint(file.relative_to(root).parts):
-                nodes = ast.walk(ast.parse(file.read_bytes()))
-                yield from (ast.get_docstring(n) or "" for n in nodes if isinstance(n, _DOCUMENTED))
+                docstrings = _DOCSTRING.findall(file.read_text("utf-8", errors="replace"))
+                # A parameter's description begins on the line after its name and type.
+                parts = re.split(r"\n\s*\n|\n.* : .*", "\n\n".join(docstrings))
+                texts = (" ".join(_MARKUP.sub("", each).split()) for each in parts)
+                yield from filter(_is_prose, texts)
+
+
+def _is_prose(text: str) -> bool:
+    return _LEAST_WORDS <= text.count(" ") + 1 <= _MOST_WORDS and bool(_PROSE.fullmatch(text))

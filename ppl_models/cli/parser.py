@@ -88,7 +88,7 @@ def build_parser(model: str | None = None, is_positional: bool = True) -> Argume
 
 
 def _demo(command: ArgumentParser) -> None:
-    """train, score, generate and write a report, on text that ships with Python"""
+    """train on installed docstrings, then show their topics, new texts and a likelihood"""
     command.add_argument("--minutes", type=float, default=2.0, help="of training (default: 2)")
     command.add_argument("--out", metavar="RUN", help="keep the run in this folder")
     command.add_argument(

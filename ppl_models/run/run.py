@@ -263,8 +263,8 @@ class Run:
             repetition_penalty: Multiplies the log-probability of each token that has been used.
             no_repeat_ngram_size: Never repeat this many tokens in a row.
             guards: Against loops: the latents push less for a word each time that it is used, and
-                no four tokens repeat. If not given, they are on unless another of the six options
-                before this one is given.
+                no four tokens repeat. A sentence also ends only after a closing mark. If not given,
+                they are on unless one of the six options before this one is given.
             max_length: Stop a text at this many tokens and markers.
             batch_size: How many texts are generated at once.
 

@@ -1,8 +1,10 @@
 """Draw texts from a decoder, token by token, with a key/value cache."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import regex
 import torch
 from torch import Tensor
 from transformers import (
@@ -20,6 +22,8 @@ from ppl_models.text.decoders.base import TokenDecoder
 from ppl_models.text.decoders.roomy_cache import make_room
 
 _GUARDED_NGRAM = 4
+# A token that is only part of a character decodes as U+FFFD, and may be the end of such a mark.
+_CLOSING = regex.compile(r"[\p{Sentence_Terminal}\n\ufffd]\W*$")
 
 
 @dataclass(frozen=True)
@@ -70,8 +74,11 @@ def generate_tokens(
             said = torch.cat([said, new], 1)
             sentence += constraints.opening[at] == decoder.marker
             continue
+        log_probs = against_repeats(said, log_probs)
+        if guarded and decoder.has_markers:
+            log_probs = _without_broken_sentences(decoder, new[:, -1], log_probs)
         noise = None if constraints.noise is None else derive_seed(constraints.noise, "token", at)
-        drawn = draw(against_repeats(said, log_probs), sampling, noise)
+        drawn = draw(log_probs, sampling, noise)
         for row, token in zip(active.tolist(), drawn.tolist(), strict=True):
             generated[row].append(token)
         ends_sentence = drawn == decoder.marker
@@ -109,6 +116,15 @@ def _against_repeats(
         return scores
 
     return processed
+
+
+def _without_broken_sentences(decoder: TokenDecoder, last: Tensor, log_probs: Tensor) -> Tensor:
+    """A decoder that is unsure where sentences end may end one only after a closing mark."""
+    texts = (decoder.tokenizer.decode([t] * (t != decoder.marker)) for t in last.tolist())
+    is_closed = last.new_tensor([bool(_CLOSING.search(text)) for text in texts]).bool()
+    may_end = is_closed | (log_probs[:, decoder.marker] > math.log(0.5))
+    log_probs[:, decoder.marker].masked_fill_(~may_end, -math.inf)
+    return log_probs
 
 
 def _closed_up(stops: Tensor) -> Tensor:

@@ -1,3 +1,4 @@
+import itertools
 import warnings
 
 import pytest
@@ -11,7 +12,7 @@ from ppl_models.text import generation
 from ppl_models.text.batch import pad
 from ppl_models.text.decoders import roomy_cache
 from ppl_models.text.decoders.base import Given
-from ppl_models.text.generation import draw
+from ppl_models.text.generation import draw, generate_tokens
 
 PLAIN = GenerationConfig(top_k=0, max_length=25)
 
@@ -163,3 +164,20 @@ def test_the_processors_act_as_they_do_in_transformers(make_pair):
     log_probs = torch.tensor([[0.5, 0.3, 0.15, 0.05]]).log().expand(4000, -1)
     drawn = draw(log_probs, GenerationConfig.parse({"min_p": 0.4})).bincount(minlength=4) / 4000
     assert drawn.tolist() == pytest.approx([0.625, 0.375, 0, 0], abs=0.03)
+
+
+def test_by_default_an_unsure_decoder_does_not_break_off_a_sentence(make_pair):
+    model, _ = make_pair()
+    model.decoder.planning.marker_logit.bias.data.fill_(-1)
+    tokenizer, marker = model.decoder.tokenizer, model.decoder.marker
+
+    def before_markers(**options):
+        plans, start = torch.zeros(4, 99, 8), torch.tensor([tokenizer.start])
+        config = GenerationConfig.parse({"max_length": 60, **options})
+        texts = generate_tokens(model.decoder, 4, lambda _: plans, start, config)
+        pairs = (pair for text in texts for pair in itertools.pairwise(text))
+        return [tokenizer.decode([a] * (a != marker)) for a, b in pairs if b == marker]
+
+    assert any(text.isalpha() for text in before_markers(top_k=50))
+    assert (guarded := before_markers())
+    assert all(text and not text[-1].isalnum() for text in guarded)
