@@ -89,13 +89,11 @@ class Laplace(nn.Module):
         model, device = self.model, device_of(self.model)
         with seeded(0, device):
             sites = run_sites(model, batch)
-            # A change of the weights shows in a few of each tensor's, and one of the data in these.
-            some = [
-                each.flatten()[:: 1 + each.numel() // 8] for each in model.state_dict().values()
-            ]
-            values = [site["value"] for site in sites.values()]
-            titles = getattr(batch, "titles", ())
-            key = digest_of([*some, *values, repr(titles), repr(getattr(batch, "fields", ()))])
+            # A change of the weights shows in a few of each tensor's.
+            some = [e.flatten()[:: 1 + e.numel() // 8] for e in model.state_dict().values()]
+            given = (getattr(batch, name, ()) for name in ("titles", "fields"))
+            data = [site["value"] for site in sites.values()], getattr(batch, "documents", batch)
+            key = digest_of([some, data, *map(repr, given)])
             if (fit := self._fits.pop(key, None)) is None:
                 if not is_flat(sites):
                     raise InputError("Laplace takes no model that has a plate within a document.")

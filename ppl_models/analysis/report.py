@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,6 @@ from ppl_models.analysis.guide_quality import guide_quality
 from ppl_models.analysis.sampling import some_of
 from ppl_models.analysis.sections import Section, corpus_sections, if_possible, tables_of
 from ppl_models.analysis.surprise import surprise
-from ppl_models.data.corpus import Corpus
 from ppl_models.data.files import OutputFile
 from ppl_models.errors import InputError, counted
 from ppl_models.infer.mode import count_trained_on
@@ -80,6 +80,7 @@ def report(
     is_gmvae = isinstance(run.model, ModelsVectors | HasLayer)
     if is_gmvae and (lm is not None or parsed.changed("by", "topics")):
         raise InputError(f"lm, by and topics are for a model of text with latents, not {kind}.")
+    data = list(data) if isinstance(data, Iterator) else data  # it is read twice
     kept = kept_by(run.model, data)
     if len(kept) < 2 or parsed.guide_documents == 1:
         raise InputError("A report takes 2 documents or more, and so does guide_documents.")
@@ -89,8 +90,7 @@ def report(
         if is_gmvae:
             holds, health = list[Section](), [*_training(run), *_of_a_gmvae(run, kept[:], parsed)]
         else:
-            whole = data if isinstance(data, Corpus) else kept
-            holds, health = _of_a_text_model(run, whole[:], kept[:], lm, parsed)
+            holds, health = _of_a_text_model(run, data, kept[:], lm, parsed)
     parts = {"What the corpus holds": holds, "The model's health": health}
     title, about = f"A run of {kind}", _about(run, kept)
     file.write_text(render("report.html", title=title, about=about, parts=parts))

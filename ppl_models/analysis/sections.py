@@ -62,7 +62,7 @@ def corpus_sections(
     if options.by is not None:
         field_values(posterior, options.by)
     neighbours = Section("Nearest documents", nearest(posterior, n=3))
-    if not isinstance(corpus[0], Document | str):
+    if not isinstance(posterior.corpus[0], Document | str):
         section = Section("What do the latents hold?")
         section.draw(f"A map of {global_means(posterior)[0]}", plots.plot_map, posterior)
         return [section, neighbours]

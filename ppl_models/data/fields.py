@@ -4,8 +4,6 @@ import json
 import math
 import re
 from contextlib import suppress
-from datetime import date
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -27,16 +25,13 @@ def label_of(value: Any) -> str:
 
 def is_date(value: Any) -> bool:
     """Of text, only ISO 8601 is, since 01/02/2020 may be either of two days."""
-    if isinstance(value, str):
-        return bool(_ISO_DATE.fullmatch(value.strip()))
-    return isinstance(value, date | np.datetime64) and not pd.isna(value)
+    return bool(_ISO_DATE.fullmatch(label_of(value)))
 
 
 def number_of(value: Any) -> float:
     """A finite number, or a date in seconds since 1970. Anything else gives NaN."""
     with suppress(ValueError, OverflowError):
-        if is_date(value):
-            return pd.Timestamp(value.strip() if isinstance(value, str) else value).timestamp()
-        if isinstance(value, Real | str) and not isinstance(value, bool):
-            return number if math.isfinite(number := float(value)) else math.nan
+        label = label_of(value)
+        number = pd.Timestamp(label).timestamp() if is_date(label) else float(label)
+        return number if math.isfinite(number) else math.nan
     return math.nan

@@ -11,6 +11,7 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from ppl_models.distributions.forms import conditioned
+from ppl_models.errors import InputError
 
 Program = Callable[..., Any]  # a model or a guide: any callable of one batch
 Guide = Any
@@ -54,7 +55,12 @@ def run_trace(
     """Nothing is scored, so no decoder runs. With `particles`, each site has that many draws."""
     if given:
         program = pyro.condition(program, dict(given))
-    return poutine.trace(in_particles(program, particles)).get_trace(batch)
+    try:
+        return poutine.trace(in_particles(program, particles)).get_trace(batch)
+    except InputError as error:  # Pyro has added a table of shapes, which is of no use here
+        if isinstance(error.__cause__, InputError):
+            raise error.__cause__ from None
+        raise
 
 
 def run_sites(

@@ -11,13 +11,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ppl_models.data.config import MatrixConfig
 from ppl_models.data.corpus import Corpus, as_corpus, listed
 from ppl_models.data.document import Document, blocks
+from ppl_models.data.vectors import Vectors
 from ppl_models.errors import InputError, counted
 from ppl_models.infer.mode import collated, device_of, evaluating
 from ppl_models.infer.traces import Moments, guide_moments, is_flat, run_sites, site_moments
 from ppl_models.run.latents import FOR_MOMENTS, seeded_by
-from ppl_models.run.protocol import CountsTokens, FiltersByLength, Model, kept_by, kind_of
+from ppl_models.run.protocol import (
+    CountsTokens,
+    FiltersByLength,
+    Model,
+    kept_by,
+    kind_of,
+    settings_of,
+)
 
 _AT_ONCE = 64  # documents
 
@@ -45,14 +54,25 @@ class Codes(NamedTuple):
 
 def inputs_of(model: Model, data: Any) -> Inputs:
     """Nothing is left out: a long text has several pieces, and an empty one has none."""
-    if not (isinstance(data, Corpus) or isinstance(model, FiltersByLength)):
+    if settings_of(model).reading is not MatrixConfig and not isinstance(data, Corpus):
+        data = (
+            listed(data, "texts")
+            if isinstance(model, FiltersByLength) or isinstance(data, str)
+            else list(data)
+        )
+    if not _takes_documents(model, data):
         kept = kept_by(model, data)
-        return Inputs(list(kept), kept, np.arange(len(kept)))
+        return Inputs(
+            list(range(len(kept)) if isinstance(kept, Vectors) else kept),
+            kept,
+            np.arange(len(kept)),
+        )
     documents = list(corpus := as_corpus(data))
     if not isinstance(data, Corpus) and corpus.skipped:
         blanks = (Document("", row=skip.row) for skip in corpus.skipped)
         documents = sorted([*documents, *blanks], key=lambda each: each.row)
-    numbered = Corpus._of(_at_row(each, at) for at, each in enumerate(documents) if each.text)
+    title = "" if getattr(model, "conditional", False) else None  # a guide reads the text alone
+    numbered = Corpus._of(_at_row(d, at, title) for at, d in enumerate(documents) if d.text)
     if isinstance(model, FiltersByLength) and numbered:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Split ")  # the pieces are joined again
@@ -62,8 +82,21 @@ def inputs_of(model: Model, data: Any) -> Inputs:
     return Inputs(documents, numbered, numbered.rows)
 
 
-def _at_row(document: Document, row: int) -> Document:
-    copy = replace(document, row=row)
+def _takes_documents(model: Model, data: Any) -> bool:
+    """A model of one's own may be written for strings, or for other items."""
+    if settings_of(model).reading is MatrixConfig:
+        return False
+    if isinstance(data, Corpus) or isinstance(model, FiltersByLength) or not len(data):
+        return True
+    try:
+        model.collate([next((each for each in data if isinstance(each, str)), data[0])])
+    except AttributeError:  # a string has no `text`
+        return any(isinstance(each, str) for each in data)
+    return False
+
+
+def _at_row(document: Document, row: int, title: str | None) -> Document:
+    copy = replace(document, row=row, title=title if document.title is None else document.title)
     copy.encodings.update(document.encodings)
     return copy
 
@@ -77,7 +110,7 @@ def codes_of(model: Model, guide: Any, inputs: Inputs, seed: int) -> Codes:
         )
     kept, owners, size = inputs.kept, inputs.owners, len(inputs.documents)
     with evaluating(model, guide, seed):
-        first = kept[:1] if len(kept) else [Document("A text.", "")]
+        first = kept[:1] if len(kept) else [Document("A text.", "")]  # for the site's size
         site, dimensions, is_exact = _survey(model, guide, first)
         moments = np.zeros((2, len(kept), dimensions))
         for places, found in _moments(model, guide, kept, site, is_exact, seed):
@@ -102,8 +135,6 @@ def codes_of(model: Model, guide: Any, inputs: Inputs, seed: int) -> Codes:
 
 
 def embed(model: Model, guide: Any, data: Any, seed: int) -> np.ndarray:
-    if isinstance(model, FiltersByLength) and not isinstance(data, Corpus):
-        data = listed(data, "texts")
     return codes_of(model, guide, inputs_of(model, data), seed).mean.astype(np.float32)
 
 

@@ -50,6 +50,9 @@ class Embedder(TransformerMixin, BaseEstimator):
         self.__dict__.pop("_opened", None)
         return super().set_params(**params)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_opened"}
+
     def __sklearn_is_fitted__(self) -> bool:
         return True
 

@@ -43,7 +43,7 @@ def simulate(
             if failures > _TRIES:
                 raise InputError("This model's texts do not end within its decoder's context.")
             if not failures:
-                blanks.remove(blank)
+                blanks = [each for each in blanks if each is not blank]
                 batch = _batch_of(model, blank, np.array(tokens[:-1], dtype=np.int32))
                 shapes = latents_of(run_sites(model, batch))
                 drawn = plans.handlers[0].values  # with as many sentences as the longest text has

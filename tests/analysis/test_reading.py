@@ -106,8 +106,8 @@ def test_a_contrast_and_shares_along_a_date(run):
     assert sea.difference == pytest.approx(1, abs=0.01)
     assert 0.9 < sea.low < sea.difference <= sea.high
     assert {*found.words.query("difference > 0").word} == {*TOPICS["sea"]}
-    shares = found.topics.shares("day", bins=3).query("topic == @sea.name")
-    assert shares.share.tolist()[::2] == pytest.approx([0, 1], abs=0.05)
+    shares = found.topics.shares("day", bins=4).query("topic == @sea.name")
+    assert shares.share.tolist()[::3] == pytest.approx([0, 1], abs=0.05)
     assert shares["at"].iloc[0].month == 1
     for plot, *given_ in (
         (analysis.plot_shares, found.topics, "day"),

@@ -1,5 +1,11 @@
 """pandas and scikit-learn, and fields as covariates."""
 
+import pickle
+import runpy
+from datetime import date
+from decimal import Decimal
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -10,6 +16,7 @@ from sklearn.pipeline import make_pipeline
 
 import ppl_models as ppl
 from helpers import SMALL, SMALL_GUIDE, planted, planted_tokenizer, save_network, stories, topic_of
+from ppl_models.data.fields import number_of
 from ppl_models.guides import Flow, TopDown
 
 QUIET = {"progress": False}
@@ -80,7 +87,7 @@ def test_scores_are_conditional_on_the_covariates(trained):
     plain = ppl.Run(ppl.LM(run.model.options["decoder"])).evaluate(corpus[:1], **QUIET)
     with pytest.raises(ppl.InputError, match="given"):
         scores.against(plain)
-    with pytest.raises(ppl.InputError, match='reads the field "place"'):
+    with pytest.raises(ppl.InputError, match=r'lacks the covariate "place". Its fields: none\.$'):
         run.evaluate(corpus.texts[:1])
 
 
@@ -92,6 +99,37 @@ def test_embedder_is_a_step_of_a_pipeline(trained):
     assert cross_val_score(pipeline, frame, labels, cv=2).mean() > 0.9
     table = ppl.Embedder(run).set_output(transform="pandas").fit_transform(frame)
     assert (list(table), table.index[0]) == (["z_0", "z_1", "z_2"], 100)
+    for each in (pipeline.fit(frame, labels)[0], ppl.Embedder(run)):
+        assert pickle.loads(pickle.dumps(each)).transform(frame) == pytest.approx(table.to_numpy())
+
+
+def test_embed_takes_what_any_model_takes(make_pair):
+    titled, mixture = ppl.Run(*make_pair(conditional=True)), ppl.GMVAE(8, components=2, hidden=8)
+    with_titles = titled.embed(ppl.Corpus(["A dog."], ["A title"]))
+    assert titled.embed(["A dog."]) == pytest.approx(with_titles)
+    assert len(ppl.Run(mixture, ppl.guides.GMVAEGuide(mixture)).embed(torch.zeros(5, 8))) == 5
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "prodlda.py"))
+    model = example["ProdLDA"](["boat", "cow"], topics=3)
+    run = ppl.Run(model, example["Guide"](model))
+    assert run.embed(pd.Series(["boat", "", "cow"])).shape == (3, 3)
+    assert len(ppl.Embedder(run).get_feature_names_out()) == 3
+    # Its text is a factor, which has no value by which to tell the documents apart.
+    laplace, both = ppl.Run(model, ppl.guides.Laplace(model)), ["boat boat", "cow cow"]
+    alone = ppl.Run(model, ppl.guides.Laplace(model)).embed(both[1:])
+    assert laplace.embed(both)[1:] == pytest.approx(alone)
+
+
+@pytest.mark.parametrize(
+    ("value", "number"),
+    [
+        (Decimal("1.5"), 1.5),
+        (" 4 ", 4),
+        (pd.Period("1970-01-02"), 86400),
+        (date(1970, 1, 2), 86400),
+    ],
+)
+def test_a_number_is_one_whatever_its_type(value, number):
+    assert number_of(value) == number
 
 
 def test_a_text_that_says_nothing_is_not_coherent(trained):

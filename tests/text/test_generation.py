@@ -139,7 +139,7 @@ def test_by_default_no_text_loops_and_any_option_lifts_the_guards(make_pair):
         return max(text.count(word) for text in texts)
 
     assert longest(top_k=50) > 30
-    assert longest() == longest(top_k=50, guards=True) < longest(top_k=50) - 10
+    assert longest() == longest(top_k=50, guards=True) < 0.8 * longest(top_k=50)
     assert longest(no_repeat_ngram_size=1) == 1
     assert longest(min_p=0.5) > 30
 

@@ -278,7 +278,10 @@ class HTHVAEBase(TitledModel):
         return plan_one_stage(job)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_guides_tables": WeakSet()}  # a copy has no guides yet
+        return super().__getstate__() | {"_guides_tables": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_guides_tables": WeakSet()})  # a copy has no guides yet
 
 
 def _with_mixture(sizes: HTHVAEConfig, prior: MixturePrior) -> HTHVAEConfig:

@@ -46,7 +46,7 @@ class CovariatePrior(nn.Module):
             raise InputError("The model has yet to see its covariates' values. Fit it first.")
         features: Any = 0
         for name, table in zip(self.kinds, self.tables, strict=True):
-            pairs = np.array([self._encoded(name, each[name]) for each in batch.fields])
+            pairs = np.array([self._encoded(name, _value(d, name)) for d in batch.documents])
             # A value lies between two rows of the table, or for a category on one.
             rows = table[to_device(pairs[:, :2].astype(np.int64), table.device)]
             share = to_device(pairs[:, 2:].astype(np.float32), table.device).to(table)
