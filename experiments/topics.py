@@ -130,7 +130,7 @@ def odd_documents(run: ppl.Run, corpus: ppl.Corpus) -> dict[str, str]:
     texts, began = [*corpus.texts[:300], *JUNK.values()], time.perf_counter()
     table, rows = analysis.outliers(run, texts).table, {}
     rows["documents a second"] = f"{len(texts) / (time.perf_counter() - began):.0f}"
-    coherence = analysis.surprise(run, texts).coherence.rank()
+    coherence = analysis.surprise(run, texts).coherence.groupby(level=0).mean().rank()
     ranks = table.score.rank(ascending=False)
     for at, name in enumerate(JUNK, len(texts) - len(JUNK)):
         rows[name] = (

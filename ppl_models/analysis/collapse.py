@@ -203,7 +203,7 @@ def collapse(
     gain = None if plain is None else Mean.of(own - plain)
     spent = float(rates[places].mean())
     positions = [[site.by_position for site in each] for each in by_site.values()]
-    by_position = pd.DataFrame(next((each for each in positions if all(each)), []))
+    by_position = pd.DataFrame(map(pd.Series, next((e for e in positions if all(e)), [])))
     return Collapse(
         documents=len(documents),
         decoded=len(some),

@@ -11,6 +11,7 @@ from sklearn.preprocessing import normalize
 
 from ppl_models.data.corpus import Corpus
 from ppl_models.data.document import Document
+from ppl_models.data.fields import label_of
 from ppl_models.data.lengths import report_skipped
 from ppl_models.errors import InputError
 from ppl_models.run.codes import Codes, Inputs, codes_of, inputs_of
@@ -54,7 +55,11 @@ class Texts:
         if field not in self.field_names:
             has = ", ".join(map(str, self.field_names)) or "none"
             raise InputError(f'The documents have no field "{field}" (they have: {has}).')
-        return [mended(each.fields.get(field)) for each in self.inputs.documents]
+        return [_mended(each.fields.get(field)) for each in self.inputs.documents]
+
+
+def _mended(value: Any) -> Any:
+    return mended(label_of(value) if isinstance(value, list | dict) else value)
 
 
 def read_texts(run: Run, corpus: Any, seed: int) -> Texts:

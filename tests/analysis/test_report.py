@@ -50,7 +50,7 @@ def test_the_report_of_a_text_model(folder, command):
     assert "gain over lm" in page and "The run trained on" in page
     assert "<script" not in page and "<kind>" not in page
     assert "--overwrite" in command(*words, fails=True)
-    assert len(command(*words, "--overwrite", "--by", "id", "--decoded", 2)["shares"]) == 2 * 8
+    assert len(command(*words, "--overwrite", "--by", "id", "--topics", 2)["shares"]) == 2 * 8
     command(*words, "--overwrite", "--limit", 2)
     assert (folder / "a.html").read_text().count("Not measured") == 2
     assert "has no latents" in command("analyze", "lm", "data.csv", "--out", "b.html", fails=True)

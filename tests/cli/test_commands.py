@@ -7,6 +7,7 @@ import pytest
 
 import ppl_models as ppl
 from helpers import byte_tokenizer, save_network, stories
+from ppl_models.cli import demo
 from ppl_models.cli.main import main
 from ppl_models.cli.printing import numbered
 from ppl_models.text.tokenizer import Tokenizer
@@ -242,7 +243,7 @@ def test_a_guide_from_a_file(command, train):
         ("train lm test.csv --out test.csv", "is a file"),
         (
             "train ht-hvae test.csv --out x --guide planar",
-            "one of: document, flow, gmvae, low-rank, mean-field, structured",
+            "one of: document, flow, gmvae, laplace, low-rank",
         ),
         ("train ht-hvae test.csv --out x --guide no.py:Mine", "no.py does not exist"),
         ("prepare test.csv --out train.jsonl --overwrite", "exists already"),
@@ -288,7 +289,10 @@ def test_control_characters_in_a_text_do_not_reach_the_terminal():
     assert numbered(["a\x1b[2J\nb"]) == "[1] a\\x1b[2J\nb"
 
 
-def test_demo(command, capsys, tmp_path):
+def test_demo(command, capsys, tmp_path, monkeypatch):
+    few = demo.python_docs().sample(300, 0)
+    monkeypatch.setattr(demo, "python_docs", lambda: few)
+    monkeypatch.setattr(demo, "_SCORED", 3)
     decoder = save_network(tmp_path / "d", "gpt2", byte_tokenizer(), max_position_embeddings=1024)
     assert main(["demo", "--decoder", decoder, "--minutes", "0.03", "--out", "demo"]) == 0
     printed = capsys.readouterr().out

@@ -153,7 +153,9 @@ def test_the_likelihood_topics_and_sampling_are_measured(decoder, tmp_path, monk
     words = "run data.jsonl --out a.json --limit 2 --particles 2 --parts ais is laplace"
     assert "| gain over 2 particles |" in (table := script("likelihood", words))
     assert script("likelihood", words) == table
-    assert "| NMF |" in script("topics", "run data.jsonl -k 2 --seeds 1")
+    plain = ppl.HTHVAE(decoder, **SMALL)
+    ppl.Run(plain, MeanField(plain)).save("plain")
+    assert "| NMF |" in script("topics", "plain data.jsonl -k 2 --seeds 1")
     words = (
         "run data.jsonl --covariate-run run --train data.jsonl --limit 2 --max-length 5 --each 1"
     )
