@@ -36,13 +36,15 @@ def measures(run: ppl.Run, particles: int) -> dict:
 
 def summary(saved: dict, particles: int) -> dict[str, str]:
     tables = {name: pd.DataFrame(rows) for name, rows in saved.items()}
-    ais, rows = tables["ais"], {}
-    for name in ("ais", "is") & tables.keys():
+    rows = {}
+    for name in sorted(("ais", "is") & tables.keys()):
         own = tables[name]
         rows[f"perplexity by {name}"] = (
             f"{math.exp(-own.log_likelihood.sum() / own.tokens.sum()):.2f}"
         )
         rows[f"median ESS by {name}"] = f"{own.ess.median():.1f}, with {own.loose.sum()} loose"
+    if (ais := tables.get("ais")) is None:
+        return rows
     rows["a document's standard error"] = f"{(ais.log_likelihood_se**2).mean() ** 0.5:.2f}"
     rows["the guide from the posterior"] = str(Mean.of(ais.log_likelihood - ais.elbo))
     if (plain := tables.get("is")) is not None:

@@ -108,10 +108,14 @@ def fit_gaussian(coordinates: Coordinates, start: Tensor, chunk: int | None) -> 
 
 
 def mismatch(coordinates: Coordinates, fitted: Fitted, chunk: int | None) -> Tensor:
-    """[documents]: the variance of the log-weights of plain importance sampling from the fit."""
+    """[documents]: the variance of the log-weights of plain importance sampling from the fit.
+
+    It is taken from their quartiles, since a few draws with no weight do annealing little harm.
+    """
     u = fitted.gaussian.opposite_draws(_PAIRS)
     log_p, _ = coordinates.log_joint(fitted.program, fitted.gaussian.colour(u), chunk)
-    return (log_p - standard_log_prob(u)).var(0)
+    low, high = (as_float64(log_p - standard_log_prob(u)).quantile(q, 0) for q in (0.25, 0.75))
+    return ((high - low) / 1.349).square()
 
 
 def _first(
