@@ -33,7 +33,7 @@ C = TypeVar("C", bound=EstimatorConfig)
 _PARTICLES, _CHAINS = 32, 8  # the defaults; the second is for annealing on a stand-in
 # SMC's particles and annealing's chains are not draws from the guide, so the ELBO needs its own.
 _PARTICLES_A_DRAW, _CHAINS_A_DRAW = 8, 4
-_CHEAP_DRAWS = 128  # for the ELBO of a stand-in
+_CHEAP_DRAWS = 128  # at least, for the ELBO of a stand-in
 
 
 class Estimate(NamedTuple):
@@ -155,7 +155,8 @@ def _annealed(model: Program, guide: Guide, batch: Any, config: Any, vectorized:
         if (stand_in := annealer.program) is model:
             log_weights, kl, _ = draws(model, config.particles, annealer.chunk)
         else:  # the stand-in's ELBO, and its error at a few draws that it shares with the model
-            log_weights, kl, _ = draws(stand_in, _CHEAP_DRAWS, annealer.coordinates.chunk)
+            cheap = max(_CHEAP_DRAWS, config.particles)
+            log_weights, kl, _ = draws(stand_in, cheap, annealer.coordinates.chunk)
             seed, count = int(torch.randint(2**62, [])), -(-config.particles // _CHAINS_A_DRAW)
             for sign, program in ((1, model), (-1, stand_in)):
                 with seeded(seed, device_of(model, guide)):

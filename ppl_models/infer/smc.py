@@ -130,11 +130,11 @@ def _around(distribution: Any, value: Tensor, i: int) -> tuple[Distribution, Ten
     Where the distribution's form allows, that is sentence i alone.
     """
     own = value[..., i : i + 1, :]
-    each: Any
-    if type(distribution) is MarkovChain:
+    each: Any = None if type(distribution) is MarkovChain else by_sentence(distribution, value)
+    if each is None:
         previous = value[..., i - 1 : i, :] if i else distribution.start.unsqueeze(-2)
         each = distribution.step(previous.expand_as(own), distribution.context[..., i : i + 1, :])
-    elif (normal := as_normal(each := by_sentence(distribution, value), value)) is not None:
+    elif (normal := as_normal(each, value)) is not None:
         parts = (part[..., i : i + 1, :] for part in (normal.loc, normal.scale))
         each = Normal(*parts).to_event(1)
     else:

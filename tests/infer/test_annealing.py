@@ -113,6 +113,18 @@ def test_a_stand_in_that_is_wrong_leaves_it_unbiased(temperatures):
     assert abs(found.elbo.mean() - elbo) < 0.05
 
 
+def test_many_chains_also_cover_what_a_stand_in_leaves_out():
+    """The stand-in's posterior has one mode, and the model's has two."""
+
+    class OneSided(Misled):
+        def stand_in(self, batch, latents):
+            return Scalar(lambda z: 3 * z - 2.25, 0.4)
+
+    model, x = OneSided(torch.square, 0.4), torch.tensor(2.5)
+    found = ppl.estimate(model, standard, x.expand(400), particles=64)
+    assert_unbiased(found.log_likelihood, model.on_a_grid(x)[2], 0.05)
+
+
 def test_the_bracket_holds_the_exact_value_and_narrows():
     model, blanks = Misled(lambda z: 2 * z, 0.7), [0.0] * 30
     wide, narrow = (
@@ -122,7 +134,7 @@ def test_the_bracket_holds_the_exact_value_and_narrows():
     entropy = stats.norm(0, math.hypot(2, 0.7)).entropy()
     assert wide.lower.value + 2 * wide.lower.se < -entropy < wide.upper.value - 2 * wide.upper.se
     assert 0 < narrow.width.value < wide.width.value / 5
-    assert narrow.lower.value == pytest.approx(-entropy, abs=3 * narrow.lower.se)
+    assert narrow.lower.value == pytest.approx(-entropy, abs=3 * (0.5 / len(blanks)) ** 0.5)
 
 
 def test_backwards_the_inverse_of_p_of_x_is_unbiased():

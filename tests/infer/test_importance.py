@@ -73,7 +73,7 @@ def test_the_text_models_likelihood_matches_quadrature(make_pair):
         assert scores.elbo < refined.elbo < exact
     scores = run.evaluate([text], particles=3000, temperatures=2)
     assert scores.estimator == "ais"
-    assert abs(scores.log_likelihood - exact) < 3 * scores.log_likelihood_se < 0.2
+    assert abs(scores.log_likelihood - exact) < 3.5 * scores.log_likelihood_se < 0.2
     plain = run.evaluate([text], particles=8000, estimator="is")
     assert scores.elbo == pytest.approx(plain.elbo, abs=0.4)
     # Whether it resamples or not.

@@ -21,7 +21,10 @@ def run(make_pair):
 
 def test_figures_follow_their_definitions(run, make_pair):
     texts = [*TEXTS[:2], "Café"]
-    scores, plain = run.evaluate(texts, particles=4), ppl.Run(*make_pair(ppl.LM)).evaluate(texts)
+    scores, plain = (
+        run.evaluate(texts, particles=4, estimator="is"),
+        ppl.Run(*make_pair(ppl.LM)).evaluate(texts),
+    )
     tokens = sum(len(run.model.decoder.lm.tokenizer(text).input_ids) + 1 for text in texts)
     assert scores.tokens == plain.tokens == tokens
     assert scores.bytes == len("".join(texts)) + 1

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from ppl_models.infer.ais.coordinates import Coordinates, standard_log_prob
-from ppl_models.infer.ais.gaussian import fit_gaussian, mismatch
+from ppl_models.infer.ais.gaussian import fit_gaussian, plain_weights
 from ppl_models.infer.importance import chunk_for, log_mean
 from ppl_models.infer.mode import frozen, without_registering
 from ppl_models.infer.traces import Guide, Program, as_float64
@@ -28,7 +28,8 @@ _LONGEST_STEP = math.pi / 2 / _LEAPFROGS  # a quarter turn, after which a Gaussi
 _ACCEPTANCE = 0.7
 _VARIANCE = 0.3  # of the log-weights, were each move perfect. It sets the number of temperatures
 _MOST_TEMPERATURES, _LEAST_FROM_PRIOR = 200, 32
-_FROM_PRIOR = 4  # without a stand-in, one chain in this many starts as widely as the prior
+_FROM_PRIOR = 4  # one chain in this many starts as widely as the prior, if there are enough
+_ENOUGH_DIRECT, _ENOUGH_ON_A_STAND_IN = 8, 32
 _UNEVEN = 2.0  # nats from the median weight to the mean, beyond which an estimate is loose
 
 
@@ -101,20 +102,28 @@ class Annealer:
         self.gaussian, self.program = fitted
         self.log_volume = self.gaussian.log_volume
         self.cheap_chunk = self.chunk if self.program is model else None
-        # A Gaussian covers one mode. Where chains are cheap, some look for the others.
-        is_cheap = self.program is model and chains >= 2 * _FROM_PRIOR
-        self.wide = chains // _FROM_PRIOR if is_cheap else 0
+        # A Gaussian covers one mode, and a stand-in may miss some of the posterior. So if there
+        # are chains to spare, some look more widely.
+        is_direct = self.program is model
+        has_spare = chains >= (_ENOUGH_DIRECT if is_direct else _ENOUGH_ON_A_STAND_IN)
+        self.wide = chains // _FROM_PRIOR * has_spare
         if self.wide:
             prior = coordinates.draws_from_prior(START_DRAWS)
             self.prior_mean, self.prior_scale = prior.mean(0), prior.std(0).clamp(min=1e-6)
+        log_weights = plain_weights(coordinates, fitted, self.cheap_chunk)
+        # On a stand-in they stay wide: the chains end at its density plus a floor of their start's.
+        self.log_floor = None
+        if self.wide and not is_direct:
+            self.log_floor = log_weights.nan_to_num(-math.inf).median(0).values.to(self.log_volume)
+        climbs = bool(self.wide) and is_direct
         if temperatures is None:
-            worst = mismatch(coordinates, fitted, self.cheap_chunk).nan_to_num(math.inf).max()
-            needed = math.ceil(min(float(worst) / _VARIANCE, _MOST_TEMPERATURES))
-            temperatures = max(needed, _LEAST_FROM_PRIOR if self.wide else 1)
+            # The variance is from the quartiles, since a few draws with no weight do little harm.
+            spread = (log_weights.quantile(0.75, 0) - log_weights.quantile(0.25, 0)) / 1.349
+            needed = float(spread.square().nan_to_num(math.inf).max()) / _VARIANCE
+            least = _LEAST_FROM_PRIOR if climbs else 1
+            temperatures = max(math.ceil(min(needed, _MOST_TEMPERATURES)), least)
         # Chains from the prior meet their steepest climb first.
-        self.betas = [
-            (t / temperatures) ** (2 if self.wide else 1) for t in range(temperatures + 1)
-        ]
+        self.betas = [(t / temperatures) ** (2 if climbs else 1) for t in range(temperatures + 1)]
         self.step_sizes: list[Tensor] = []  # for each temperature, [documents, 1]
 
     def forward(self) -> Chains:
@@ -173,6 +182,10 @@ class Annealer:
         odds = log_wide - standard + math.log(share / (1 - share))
         start = math.log(1 - share) + torch.logaddexp(odds, torch.zeros_like(odds))
         gradient = u - self.gaussian.pull_back(noise / self.prior_scale)
+        if self.log_floor is not None:
+            floor = self.log_floor + odds
+            end_gradient = torch.lerp(end_gradient, gradient, (floor - end).sigmoid()[..., None])
+            end = torch.logaddexp(end, floor)
         return _State(u, start, end, odds.sigmoid()[..., None] * gradient, end_gradient)
 
     def _move(self, old: _State, beta: float, size: Tensor) -> tuple[_State, Tensor]:

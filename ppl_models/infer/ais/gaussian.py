@@ -107,15 +107,11 @@ def fit_gaussian(coordinates: Coordinates, start: Tensor, chunk: int | None) -> 
     return Fitted(gaussian, program)
 
 
-def mismatch(coordinates: Coordinates, fitted: Fitted, chunk: int | None) -> Tensor:
-    """[documents]: the variance of the log-weights of plain importance sampling from the fit.
-
-    It is taken from their quartiles, since a few draws with no weight do annealing little harm.
-    """
+def plain_weights(coordinates: Coordinates, fitted: Fitted, chunk: int | None) -> Tensor:
+    """The log-weights of a few draws from the fit, [draws, documents], in float64."""
     u = fitted.gaussian.opposite_draws(_PAIRS)
     log_p, _ = coordinates.log_joint(fitted.program, fitted.gaussian.colour(u), chunk)
-    low, high = (as_float64(log_p - standard_log_prob(u)).quantile(q, 0) for q in (0.25, 0.75))
-    return ((high - low) / 1.349).square()
+    return as_float64(log_p - standard_log_prob(u) + fitted.gaussian.log_volume)
 
 
 def _first(
