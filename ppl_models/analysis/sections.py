@@ -15,7 +15,7 @@ from ppl_models.analysis import plots
 from ppl_models.analysis.contents import field_values, global_means, nearest, probe
 from ppl_models.analysis.contrast import Contrast, contrast_of, groups_of
 from ppl_models.analysis.corpus_map import MOST_POINTS, CorpusMap, corpus_map
-from ppl_models.analysis.outliers import outliers_of
+from ppl_models.analysis.outliers import ODD, outliers_of
 from ppl_models.analysis.reading import Texts, read_texts
 from ppl_models.analysis.topics import Topics, topics_of
 from ppl_models.data.document import Document
@@ -82,7 +82,7 @@ def corpus_sections(
         Section(
             odd.title,
             odd,
-            "A score counts deviations from the median document. From 4, one stands out.",
+            f"A score counts deviations from the median document. From {ODD:g}, one stands out.",
             data={"outliers": odd.table.drop(columns="text")},
         ),
         neighbours,

@@ -27,10 +27,12 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
     data = read_for([each for each in (ours, theirs) if each is not None], given["data"], given)
     if theirs is not None:
         both = [(r.model, r.guide, kept_by(r.model, data[:])) for r in (ours, theirs)]
-        if len({conditions(*each, options).get("estimator") for each in both} - {None}) > 1:
+        shared = [conditions(*each, options) for each in both]
+        if len({each.get("estimator") for each in shared} - {None}) > 1:
             scoring["estimator"] = "is"  # their defaults differ, and every model takes this one
             options = options.model_copy(update={"estimator": "is"})
-        require_same_conditions(*(conditions(*each, options) for each in both))
+            shared = [conditions(*each, options) for each in both]
+        require_same_conditions(*shared)
     evaluation = ours.evaluate(data, **scoring)
     result = evaluation.to_dict() | {
         "skipped_reasons": dict(Counter(skip.reason for skip in data.skipped))

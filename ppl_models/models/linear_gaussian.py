@@ -1,7 +1,6 @@
 """A model with HT-HVAE's graph whose likelihood and posterior are known exactly."""
 
 import hashlib
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NoReturn, Self
@@ -13,9 +12,11 @@ from pyro.distributions import MultivariateNormal, Normal
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
+from ppl_models.data.document import blocks
 from ppl_models.distributions.chain import MarkovChain
 from ppl_models.errors import InputError, counted
 from ppl_models.models.ht_hvae.priors import StandardPrior
+from ppl_models.run.codes import places_by_count
 from ppl_models.run.held_out import Split
 from ppl_models.run.job import TrainingJob, TrainingPlan
 from ppl_models.run.protocol import ModelSettings
@@ -267,14 +268,8 @@ class LinearGaussian(nn.Module):
 
     def scoring_groups(self, kept: Sequence[Tensor]) -> list[list[int]]:
         """Each has one number of sentences, so that a guide need not know padding."""
-        by_count = defaultdict(list)
-        for at, document in enumerate(kept):
-            by_count[len(document)].append(at)
-        return [
-            own[at : at + _AT_ONCE]
-            for own in by_count.values()
-            for at in range(0, len(own), _AT_ONCE)
-        ]
+        alike = places_by_count(map(len, kept)).values()
+        return [group for places in alike for group in blocks(places, _AT_ONCE)]
 
     def more_scores(
         self, guide: Any, kept: Sequence[Tensor], table: Any, seed: int

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -154,14 +154,15 @@ def _survey(model: Model, guide: Any, documents: Any) -> tuple[str, int, bool]:
 def _moments(
     model: Model, guide: Any, kept: Any, site: str, is_exact: bool, seed: int
 ) -> Iterator[tuple[list[int], Moments]]:
-    device = device_of(model, guide)
+    device, takes_particles = device_of(model, guide), None
     for places in without_padding(model, kept) if is_exact else ([at] for at in range(len(kept))):
         batch = collated(model, documents := kept.take(places), device)
         if is_exact:
             distribution = run_sites(guide, batch)[site]["fn"]
             yield places, Moments(distribution.mean, distribution.variance.sqrt())
             continue
-        takes_particles = is_flat(run_sites(guide, batch))
+        if takes_particles is None:
+            takes_particles = is_flat(run_sites(guide, batch))
         with seeded_by(documents[0], seed, device):
             found = (  # with particles, from the same draws as in `Run.posterior`
                 site_moments(run_sites(guide, batch, FOR_MOMENTS)[site])
@@ -176,11 +177,15 @@ def without_padding(model: Model, kept: Any) -> Iterator[list[int]]:
     if (count := getattr(model, "sentence_count", None)) is None:
         yield from ([at] for at in range(len(kept)))  # nothing shows which documents are alike
         return
-    by_count = defaultdict(list)
-    for at, document in enumerate(kept):
-        by_count[count(document)].append(at)
-    for sentences, places in by_count.items():
+    for sentences, places in places_by_count(map(count, kept)).items():
         yield from blocks(places, max(1, min(_AT_ONCE, 16 * _AT_ONCE // sentences)))
+
+
+def places_by_count(counts: Iterable[int]) -> dict[int, list[int]]:
+    places = defaultdict(list)
+    for at, count in enumerate(counts):
+        places[count].append(at)
+    return places
 
 
 def _prior(model: Model, document: Document, site: str) -> tuple[Any, Any]:

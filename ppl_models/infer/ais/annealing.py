@@ -101,10 +101,10 @@ class Annealer:
         fitted = fit_gaussian(coordinates, start, self.chunk)
         self.gaussian, self.program = fitted
         self.log_volume = self.gaussian.log_volume
-        self.cheap_chunk = self.chunk if self.program is model else None
+        is_direct = self.program is model
+        self.cheap_chunk = self.chunk if is_direct else None
         # A Gaussian covers one mode, and a stand-in may miss some of the posterior. So if there
         # are chains to spare, some look more widely.
-        is_direct = self.program is model
         has_spare = chains >= (_ENOUGH_DIRECT if is_direct else _ENOUGH_ON_A_STAND_IN)
         self.wide = chains // _FROM_PRIOR * has_spare
         if self.wide:
@@ -208,7 +208,7 @@ class Annealer:
         """The model's log-density over the stand-in's, and the model's other observed sites."""
         x, coordinates = self.gaussian.colour(state.u), self.coordinates
         true, observed = coordinates.log_joint(coordinates.model, x, self.chunk)
-        parts = (true, self.log_volume, -standard_log_prob(state.u), -state.end)
-        return sum(map(as_float64, parts[1:]), as_float64(true)), {
-            name: as_float64(each) for name, each in observed.items()
-        }
+        end = (
+            as_float64(true) + as_float64(self.log_volume) - as_float64(standard_log_prob(state.u))
+        )
+        return end - as_float64(state.end), {k: as_float64(each) for k, each in observed.items()}
