@@ -6,6 +6,7 @@ from ppl_models.errors import InputError
 from ppl_models.infer.mode import SelfRegistering, follow
 from ppl_models.run.protocol import settings_of
 from ppl_models.settings import set_arguments
+from ppl_models.text.encoders.choice import BAGS
 from ppl_models.text.layers import GaussianHead
 from ppl_models.text.pretrained import Source
 
@@ -61,7 +62,7 @@ class EncoderGuide(SelfRegistering):
 
     def head(self, dim: int, extra: int = 0) -> GaussianHead:
         """A new head of the kind that suits the encoder, for its features and `extra` more."""
-        shortcut = self.options["encoder"] in ("bag", "evidence")
+        shortcut = self.options["encoder"] in BAGS
         return GaussianHead(self.encoder.width + extra, dim, shortcut=shortcut)
 
 

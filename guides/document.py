@@ -1,15 +1,20 @@
 """The guide of Optimus and of hVAE, whose latents each stand for a whole document."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import pyro
+import torch
 from pyro.distributions import Normal
 from torch import nn
 
 from ppl_models.text.batch import Batch
+from ppl_models.text.layers import principal_map
 from ppl_models.text.pretrained import Source
 
 from .base import EncoderGuide
+
+_FIRST_SCALE = 0.3
 
 
 class DocumentGuide(EncoderGuide):
@@ -38,6 +43,17 @@ class DocumentGuide(EncoderGuide):
         )
         self.heads = nn.ModuleDict({site: self.head(n) for site, n in model.latent_dims.items()})
         self.to(model.device)
+
+    @torch.no_grad()
+    def start(self, batches: Iterable[Batch]) -> None:
+        """Make each site the principal components of the encoder's features for these texts.
+
+        `fit` calls this for a new Optimus, so that z means something from the first step.
+        """
+        features = torch.cat([self.encoder(batch) for batch in batches])
+        for site, head in self.heads.items():
+            own: Any = head
+            own.start_as(*principal_map(features, self.model.latent_dims[site]), _FIRST_SCALE)
 
     def forward(self, batch: Batch) -> None:
         """q(z | x), or q(z_2 | x) q(z_1 | x)"""

@@ -20,8 +20,9 @@ class Preset(NamedTuple):
 
 
 def deep(*layers: int) -> dict[str, dict[str, Any]]:
+    """The baseline's layer only reads, so it is BERT with the same weights frozen as in 1-Deep."""
     each = {f"{layer}-Deep": {"layer": layer} for layer in layers}
-    return {"BERT": {"layer": "none"}, **each, "Top": {"layer": "top"}}
+    return {"BERT": {"layer": 1, "output": "read"}, **each, "Top": {"layer": "top"}}
 
 
 MASKINGS = ("low", "disrupted", "medium", "high")
@@ -35,12 +36,12 @@ PRESETS = {
         dict.fromkeys(MASKINGS, 20),
     ),
     "cpu": Preset(
-        deep(1, 3, 12),
+        deep(1),
         {},
-        {"steps": 300},
-        {"steps": 200},
-        {"gmvae_steps": 1000, "gmvae_documents": 4000},
-        {"low": 3000, "disrupted": 1000, "medium": 500, "high": 500},
+        {"steps": 150, "batch_size": 16, "valid_size": 64, "valid_every": 1000},
+        {"steps": 50, "batch_size": 16, "valid_size": 0},
+        {"gmvae_steps": 200, "gmvae_documents": 1000},
+        {"low": 1000, "disrupted": 500, "medium": 300, "high": 300},
     ),
     "paper": Preset(
         deep(1, 2, 3, 9, 11, 12),
@@ -55,9 +56,10 @@ PRESETS = {
 }
 
 
-def bert(study: Study, name: str) -> ppl.Run:
-    """All go on from one fine-tuned BERT, with the same batches and holes."""
+def bert(study: Study, name: str, seed: int = 1) -> ppl.Run:
+    """All go on from one fine-tuned BERT, with the same batches and masks."""
     preset = PRESETS[study.preset]
+    layer = (preset.layers | {"BERT's head": {"layer": "top", "output": "read"}})[name]
 
     def build() -> Any:
         first = study.run(
@@ -67,11 +69,12 @@ def bert(study: Study, name: str) -> ppl.Run:
             first_steps=0,
             **preset.before,
         )
-        return first.model.with_layer(**preset.gmvae | preset.layers[name])
+        return first.model.with_layer(**preset.gmvae | layer)
 
     # Another seed, or they would see the batches of step 1 again.
-    own = preset.after | preset.gmvae_training | (preset.top if name == "Top" else {})
-    return study.run(name, build, "snli", seed=1, first_steps=0, **own)
+    own = preset.after | preset.gmvae_training | (preset.top if layer["layer"] == "top" else {})
+    own |= {"gmvae_steps": 0, "gmvae_documents": 16} if "output" in layer else {}
+    return study.run(f"{name}, seed {seed}", build, "snli", seed=seed, first_steps=0, **own)
 
 
 def scores(study: Study, masking: str, names: tuple[str, ...] = ()) -> dict[str, Any]:

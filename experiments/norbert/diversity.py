@@ -18,12 +18,12 @@ import ppl_models as ppl
 from ppl_models.cli.printing import markdown
 from ppl_models.run.intervals import bootstrap
 
-SIZES = {"smoke": (6, 2), "cpu": (120, 3), "paper": (2000, 8)}  # sentences, and samples of each
+SIZES = {"smoke": (6, 2), "cpu": (60, 3), "paper": (2000, 8)}  # sentences, and samples of each
 # Each curve's run, its layer's output, and its temperatures.
 CURVES = {
-    "BERT": ("BERT", None, (0, 0.25, 0.5, 0.75, 1, 1.25)),
-    "1-Deep": ("1-Deep", None, (0, 0.5, 1)),
-    "Top": ("Top", None, (0, 0.5, 1)),
+    "BERT": ("BERT", None, (0, 0.25, 0.5, 1)),
+    "1-Deep": ("1-Deep", None, (0, 0.5)),
+    "Top": ("Top", None, (0, 0.5)),
     "Top, noisy": ("Top", "noisy", (0,)),
 }
 

@@ -12,7 +12,6 @@ from matplotlib.figure import Figure
 from study import STYLES, Study, print_scores
 
 import ppl_models as ppl
-from ppl_models.models.gmvae.record import weights_below
 from ppl_models.models.norbert.batch import MaskedGroup
 
 
@@ -36,24 +35,16 @@ PRESETS = {
     "paper": Preset(2000, 100, 63 * 100, False, None),
 }
 RIVALS = {
-    "BERT": {"layer": "none"},
-    "dropout 0.2": {"layer": "none", "dropout": 0.2},
+    "BERT": {"layer": 1, "output": "read"},
+    "dropout 0.2": {"layer": 1, "output": "read", "dropout": 0.2},
     "1-Deep": {"layer": 1},
 }
-
-
-def freeze_below_layer_1(model: Any) -> None:
-    batch = model.collate(MaskedGroup(ppl.Corpus(["a"]), "low", 0))
-    for name in weights_below(model.network, model.network.submodule_for(1), batch, model.states):
-        model.network.get_parameter(name).requires_grad_(False)
 
 
 def measure(study: Study, name: str) -> tuple[Any, ...]:
     preset, layer = PRESETS[study.preset], berts.PRESETS[study.preset]
     torch.manual_seed(0)
     model = ppl.NoRBERT(study.args.encoder, **RIVALS[name], **layer.gmvae)
-    if model.layer is None:
-        freeze_below_layer_1(model)
     if preset.same_holes:
         collate = model.collate
         model.collate = lambda group: collate(MaskedGroup(group, group.policy, 0))

@@ -77,7 +77,7 @@ class Study:
         def train() -> list[dict[str, Any]]:
             texts, valid, _ = parts or self.sentences(corpus)
             where = {"out": folder, "resume": folder.exists(), "device": device}
-            torch.manual_seed(0)
+            torch.manual_seed(settings.get("seed", 0))
             return ppl.fit(build(), None, texts, valid=valid, **where, **settings).history
 
         # Ctrl-C would return an unfinished run, with this warning.

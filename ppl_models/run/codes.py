@@ -21,6 +21,7 @@ from ppl_models.infer.traces import Moments, guide_moments, is_flat, run_sites, 
 from ppl_models.run.latents import FOR_MOMENTS, seeded_by
 from ppl_models.run.protocol import (
     CountsTokens,
+    Encodes,
     FiltersByLength,
     Model,
     kept_by,
@@ -103,6 +104,8 @@ def _at_row(document: Document, row: int, title: str | None) -> Document:
 
 @torch.no_grad()
 def codes_of(model: Model, guide: Any, inputs: Inputs, seed: int) -> Codes:
+    if guide is None and isinstance(model, Encodes):
+        guide = model.code_sites
     if guide is None:
         raise InputError(
             f"This needs a guide, and the run of {kind_of(model)} has none. If it has a custom "
@@ -193,7 +196,7 @@ def _prior(model: Model, document: Document, site: str) -> tuple[Any, Any]:
     try:
         prior = run_sites(model, collated(model, [blank], device_of(model)))[site]["fn"]
         moments: tuple[Tensor, ...] = (prior.mean, prior.variance)
-    except (InputError, NotImplementedError):  # such as a prior that reads a missing field
+    except (InputError, KeyError, NotImplementedError):  # no prior, or it reads a missing field
         return 0.0, 1.0
     mean, variance = (each.flatten().cpu().numpy() for each in moments)
     return mean, variance

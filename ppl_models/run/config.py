@@ -9,6 +9,7 @@ from ppl_models.infer.config import EstimatorConfig
 from ppl_models.settings import Settings
 
 Output = Literal["sample", "noisy", "mean"]
+LayerOutput = Literal["sample", "noisy", "mean", "read"]
 
 
 class _Seeded(Settings):
@@ -27,11 +28,11 @@ class MaskEvalConfig(_Shown):
     """For a model that is scored on filling masks."""
 
     masking: Policy = Field("low", description="low, medium, high, disrupted, b1 or b2")
-    output: Output | None = Field(None, description="the layer's: sample, noisy or mean")
+    output: LayerOutput | None = Field(None, description="the layer's: sample, noisy, mean or read")
 
 
 class ImputeConfig(_Shown):
-    output: Output | None = Field(None, description="the layer's: sample, noisy or mean")
+    output: LayerOutput | None = Field(None, description="the layer's: sample, noisy, mean or read")
     samples: int | None = Field(
         None, ge=1, description="draw this many for each text; if not set, take the likeliest words"
     )

@@ -23,7 +23,13 @@ from ppl_models.settings import set_arguments
 from ppl_models.train.completed import Completed, Past
 from ppl_models.train.config import BUDGETS, MAY_CHANGE_ON_RESUME, TrainConfig
 from ppl_models.train.kl_weights import check_kl_target
-from ppl_models.train.logs import MetricsFile, TrainingBar, no_improvement, risen_losses
+from ppl_models.train.logs import (
+    MetricsFile,
+    TrainingBar,
+    no_improvement,
+    risen_losses,
+    unused_latents,
+)
 from ppl_models.train.loop import Callback, Loop
 from ppl_models.train.snapshots import METRICS, NEW_METRICS, claim, is_run
 from ppl_models.train.trackers import require_tracker, tracking
@@ -305,6 +311,8 @@ def _warn_of_the_outcome(loop: Loop, about_the_folder: str) -> None:
     messages = list(risen_losses(loop.history))
     if loop.best.are_chosen:
         messages += no_improvement(loop.best.standing)
+    if not getattr(loop.config, "freeze_model", False):
+        messages += unused_latents(loop)
     if not loop.finished:
         where = f"step {loop.position.steps} of the stage {loop.stage.name}"
         unchecked = "" if loop.best.are_chosen else ", with weights that have not been validated"

@@ -5,11 +5,17 @@ from typing import Any
 from ppl_models.train.completed import FINISHED
 
 
-def from_format_1(index: dict[str, Any], is_trained: bool) -> dict[str, Any]:
-    """Such a run split sentences with Punkt, skipped long documents, and finished its stages."""
+def from_format_1(index: dict[str, Any], weights: Any, has_history: bool) -> dict[str, Any]:
+    """Such a run split sentences with Punkt, skipped long documents, and finished its stages.
+
+    weights: its open safetensors file.
+    """
     model, settings, position = index["model"], dict(index["settings"]), index["position"]
-    if "decoder" in model["options"]:
-        model = model | {"options": {**model["options"], "splitter": "punkt"}}
+    is_trained = has_history or len(weights.get_tensor("trained_on")) > 0
+    options, training = _defaults_of_format_1(model["kind"], model["options"], weights)
+    model = model | {"options": model["options"] | options}
+    if "seed" in settings:  # it is from `fit`
+        settings |= training
     if "reading" in settings:
         settings["reading"] = settings["reading"] | {"skip_long": True, "whole_lines": True}
     started = {"stages": {}, "started_from": FINISHED.steps * is_trained}
@@ -25,3 +31,27 @@ def from_format_1(index: dict[str, Any], is_trained: bool) -> dict[str, Any]:
     standing = {"trained": score, "best": score, "best_step": step}
     standing["best_is_current"] = step == position["steps"]
     return index | new | {"completed_before": started, "position": position, "standing": standing}
+
+
+def _defaults_of_format_1(
+    kind: str, stored: dict[str, Any], weights: Any
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The model's options and the settings of training that it had without saying so."""
+    options: dict[str, Any] = {"splitter": "punkt"} if "decoder" in stored else {}
+    training: dict[str, Any] = {}
+    if kind in ("ht-hvae", "ht-vae") and stored["preset"] == "paper":
+        training["topic_steps"] = 0
+    if kind in ("optimus", "hvae"):
+        training["kl_delay"] = 0.0
+    if kind == "hvae":
+        training["free_bits_per_token"] = 0.0
+    if kind in ("hvae", "arae"):
+        options["common_tokens"] = 0
+    if kind == "seq2seq":
+        options["aligned"] = False
+    if kind == "norbert":
+        options["replaces"] = "residual" if isinstance(stored["layer"], int) else "feed-forward"
+    if kind in ("norbert", "seq2seq") and stored["layer"] not in ("none", "code"):
+        bias = weights.get_tensor("model.layer.guide.z_encoder.last.bias")  # z's loc and scale
+        options["z_dim"] = len(bias) // 2
+    return options, training

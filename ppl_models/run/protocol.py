@@ -20,7 +20,7 @@ from ppl_models.data.lengths import report_skipped
 from ppl_models.data.vectors import Rows, Vectors
 from ppl_models.errors import InputError
 from ppl_models.infer.ais.stand_in import OffersStandIn as OffersStandIn
-from ppl_models.run.config import EvalConfig, GenerationConfig, ImputeConfig
+from ppl_models.run.config import EvalConfig, GenerationConfig, ImputeConfig, Output
 from ppl_models.settings import Settings
 from ppl_models.train.config import DefaultTrainConfig, TrainConfig
 
@@ -221,6 +221,12 @@ class Generates(Protocol):
 
 
 @runtime_checkable
+class Encodes(Protocol):
+    def code_sites(self, batch: Any, /) -> None:
+        """For a model with no guide: a program that samples what `embed` is to give."""
+
+
+@runtime_checkable
 class Imputes(Protocol):
     """fill masks"""
 
@@ -233,7 +239,7 @@ class ModelsVectors(Protocol):
 
     def sample_vectors(self, n: int | None, condition: Any, noisy: bool, /) -> Tensor: ...
 
-    def reconstruct_vectors(self, guide: Any, vectors: Any, output: str, /) -> Tensor: ...
+    def reconstruct_vectors(self, guide: Any, vectors: Any, output: Output, /) -> Tensor: ...
 
 
 @runtime_checkable
@@ -242,6 +248,9 @@ class HasLayer(Protocol):
 
     def layer_and_inputs(self, texts: Any, seed: int, /) -> tuple[Any, Any, list[Rows], Any]:
         """The layer's model and guide, the vectors that it gets, and each one's token or None."""
+
+    def log_density(self, texts: Any, seed: int, /) -> Any:
+        """How likely the layer's model finds each text and each token."""
 
 
 def require_model(model: Model) -> None:

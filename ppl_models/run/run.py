@@ -22,6 +22,7 @@ from ppl_models.run.codes import embed
 from ppl_models.run.config import (
     GenerationConfig,
     ImputeConfig,
+    LayerOutput,
     Output,
     PosteriorConfig,
     SamplingConfig,
@@ -32,6 +33,7 @@ from ppl_models.run.latents import posterior
 from ppl_models.run.posterior import Posterior
 from ppl_models.run.protocol import (
     Generates,
+    HasLayer,
     Imputes,
     ModelsVectors,
     kept_by,
@@ -101,7 +103,7 @@ class Run:
         temperatures: int | None = None,
         refine: int | None = None,
         masking: Policy | None = None,
-        output: Output | None = None,
+        output: LayerOutput | None = None,
         seed: int = 0,
         progress: bool = True,
     ) -> Any:
@@ -418,7 +420,7 @@ class Run:
         top: int = 0,
         masking: Literal["low", "medium", "high", "b1", "b2"] | None = None,
         rewrite: bool = False,
-        output: Output | None = None,
+        output: LayerOutput | None = None,
         seed: int = 0,
         progress: bool = True,
     ) -> list[Any]:
@@ -444,6 +446,24 @@ class Run:
             'The [MASK] paints.'
         """
         return require(self.model, Imputes).impute(texts, ImputeConfig.pick(locals()))
+
+    def log_density(self, texts: Texts, *, seed: int = 0) -> Any:
+        """How likely the GMVAE of a NoRBERT or seq2seq finds the states of these texts.
+
+        Args:
+            texts: A corpus or strings. Nothing is masked.
+            seed: Of the draws that estimate each density.
+
+        Returns:
+            A table of `tokens`, with each one's `row`, `position`, `token` and `log_density`, and
+            the mean for each row in `texts`. An unusual text has a low one.
+
+        Example:
+            >>> reader = ppl.Seq2Seq(corpus, attention=True, output="read", lstm_width=8)
+            >>> list(ppl.fit(reader, None, corpus, steps=1).log_density(["A dog"]).tokens.token)
+            ['a', 'dog']
+        """
+        return require(self.model, HasLayer).log_density(texts, seed)
 
     def sample(
         self,

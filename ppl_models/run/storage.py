@@ -175,8 +175,7 @@ class StoredRun:
             )
             if self.index["format"] == 1:
                 with safe_open(self.snapshot / "weights.safetensors", "pt") as weights:
-                    is_trained = bool(self.history) or len(weights.get_tensor("trained_on")) > 0
-                self.index = from_format_1(self.index, is_trained)
+                    self.index = from_format_1(self.index, weights, bool(self.history))
             self.kind: str = self.index["model"]["kind"]
             self.settings: dict[str, Any] = self.index["settings"]
             self.completed = Completed.from_json(self.index["completed"])

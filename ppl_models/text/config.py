@@ -31,7 +31,7 @@ class TokenizerConfig(Settings):
 
 class DecoderConfig(TokenizerConfig):
     preset: Literal["topics", "paper"] = Field(
-        "topics", description="or paper: the paper's networks, trained in one stage"
+        "topics", description="or paper: the paper's networks"
     )
     dropout: float = Field(0.0, ge=0, lt=1, description="in the decoder, while it trains")
     freeze_embeddings: bool = Field(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import normalize
+from torch.nn.functional import linear, normalize
 
 from ppl_models.infer.mode import MixedPrecision
 
@@ -33,6 +33,10 @@ class WordTable(MixedPrecision):
         self.weight = nn.Parameter(
             torch.randn(min(vocabulary, _MOST_WORDS) + 1, width) * scale / width**0.5
         )
+
+    def tilts(self, plans: Tensor, size: int) -> Tensor:
+        with self.autocast(plans.device):
+            return linear(plans, self.weight[:size])
 
     @torch.no_grad()
     def start_from(self, lexicon: Lexicon) -> None:

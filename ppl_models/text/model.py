@@ -263,7 +263,7 @@ class TextModel(SelfRegistering):
 
     def posterior_codes(self, guide: Any, kept: Corpus) -> Tensor:
         """The posterior means of `code_site`, [documents, code_dim]."""
-        codes = codes_of(self, require_guide(guide), inputs_of(self, kept), seed=0)
+        codes = codes_of(self, guide, inputs_of(self, kept), seed=0)
         if codes.site != self.code_site:
             raise InputError(f'{type(self).__name__} samples no latent "{self.code_site}" to move.')
         return torch.from_numpy(codes.mean).to(next(self.decoder.parameters()))

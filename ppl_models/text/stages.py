@@ -1,7 +1,7 @@
 """What the training of every model of text has: learning rates by part, and word tables."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -15,8 +15,10 @@ from ppl_models.errors import InputError
 from ppl_models.infer.mode import trained_on
 from ppl_models.run.job import TrainingJob, TrainingPlan
 from ppl_models.seeding import seeded
-from ppl_models.text.lexicon import WordTable, make_lexicon
+from ppl_models.text.lexicon import Lexicon, WordTable, make_lexicon
 from ppl_models.text.pretrained import Pretrained
+from ppl_models.train.completed import Completed
+from ppl_models.train.loader import Loader
 from ppl_models.train.optimizer import ParamGroup
 from ppl_models.train.weights import joined
 
@@ -24,30 +26,42 @@ if TYPE_CHECKING:
     from ppl_models.text.model import TextModel
 
 
-def plan_one_stage(job: TrainingJob) -> TrainingPlan:
+def plan_one_stage(
+    job: TrainingJob,
+    *,
+    loader: Loader | None = None,
+    groups: Mapping[nn.Parameter, ParamGroup] | None = None,
+) -> TrainingPlan:
+    """`groups` replace the usual ones of their weights."""
     warn_of_unread_titles(job)
-    training, basis = job.split.training, job.past.before
     # Warming up keeps a decoder from giving up on its latents. A frozen one cannot.
     warming: list[str] | None = [] if job.config.freeze_model else None
-    stage = job.stage(last_stage(job), param_groups=param_groups(job), warming=warming)
-    if is_trial(job) and basis.is_outgrown(len(training)) and job.config.steps != 0:
-        basis = replace(basis, started_from=len(training))
-        if not job.past.resuming:
-            start_word_tables(
-                job.model, joined(job.model, job.guide).modules(), training, job.config.seed
-            )
+    groups = {**param_groups(job), **(groups or {})}
+    stage = job.stage(last_stage(job), loader=loader, param_groups=groups, warming=warming)
+    parts = joined(job.model, job.guide).modules()
+    basis = started(job, lambda texts: start_word_tables(job.model, parts, texts, job.config.seed))
     return job.plan([stage], basis=basis)
+
+
+def started(job: TrainingJob, start: Callable[[Corpus], None], stage: str = "decoder") -> Completed:
+    """Call `start` with the training texts if the model is new, and give the record of that."""
+    training, basis = job.split.training, job.past.before
+    if not (is_trial(job, stage) and basis.is_outgrown(len(training)) and job.config.steps != 0):
+        return basis
+    if not job.past.resuming:
+        with seeded(job.config.seed, job.model.device):
+            start(training)
+    return replace(basis, started_from=len(training))
 
 
 def last_stage(job: TrainingJob) -> str:
     return "guide" if job.config.freeze_model else "decoder"
 
 
-def is_trial(job: TrainingJob) -> bool:
-    """Whether the model is going to train, and so far has at most been tried out."""
-    return not job.config.freeze_model and job.past.before.is_trial(
-        "decoder", len(trained_on(job.model))
-    )
+def is_trial(job: TrainingJob, stage: str = "decoder") -> bool:
+    """Whether the model is going to train, and its last stage has at most been tried out."""
+    is_frozen = getattr(job.config, "freeze_model", False)
+    return not is_frozen and job.past.before.is_trial(stage, len(trained_on(job.model)))
 
 
 def warn_of_unread_titles(job: TrainingJob) -> None:
@@ -83,14 +97,16 @@ def start_word_tables(
     model: "TextModel", parts: Iterable[nn.Module], corpus: Corpus, seed: int
 ) -> None:
     """Give each `WordTable` among `parts` the corpus's commonest tokens, and vectors for them."""
+    if tables := [part for part in parts if isinstance(part, WordTable)]:
+        lexicon = lexicon_of(model, corpus, max(table.weight.shape[1] for table in tables), seed)
+        for table in tables:
+            table.start_from(lexicon)
 
+
+def lexicon_of(model: "TextModel", corpus: Corpus, width: int, seed: int) -> Lexicon:
     def words(document: Document) -> np.ndarray:
         encoding = model.decoder.tokenizer.encoding(document)
         return np.append(encoding.title, encoding.tokens) if model.conditional else encoding.tokens
 
-    if tables := [part for part in parts if isinstance(part, WordTable)]:
-        width, vocabulary = max(table.weight.shape[1] for table in tables), len(tables[0].rows)
-        with seeded(seed, torch.device("cpu")):
-            lexicon = make_lexicon(map(words, corpus), len(corpus), vocabulary, width)
-        for table in tables:
-            table.start_from(lexicon)
+    with seeded(seed, torch.device("cpu")):
+        return make_lexicon(map(words, corpus), len(corpus), model.decoder.vocabulary, width)

@@ -12,7 +12,10 @@ MAY_CHANGE_ON_RESUME = (
     *("valid_every", "save_every", "precision", "device", "skip_check"),
     *("micro_batch_size", "gradient_checkpointing", "track"),
 )
-_KL_WEIGHTS = ("rate", "beta", "kl_cycles", "free_bits_global", "free_bits_local", "free_bits_each")
+_KL_WEIGHTS = (
+    *("rate", "beta", "kl_cycles", "kl_delay"),
+    *("free_bits_global", "free_bits_local", "free_bits_each", "free_bits_per_token"),
+)
 
 
 class Budget(Settings):
@@ -127,6 +130,10 @@ class SVIConfig(MicroBatching, TrainConfig):
     def cycles(self) -> int:
         """How often beta rises."""
         return self.kl_cycles
+
+    def delay(self) -> float:
+        """The share of a stage, or of a cycle, in which beta is 0 before it rises."""
+        return 0.0
 
     def changed_objective(self) -> list[str]:
         """The settings of the objective that are not at their defaults."""

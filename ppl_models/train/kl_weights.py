@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from ppl_models.infer.schedules import CyclicalSchedule, LinearSchedule
+from ppl_models.infer.schedules import LinearSchedule
 from ppl_models.train.config import SVIConfig
 
 _TOLERANCE = 0.15
@@ -31,16 +31,14 @@ class Scheduled:
     """A warm-up for some sites, or cycles for all, over the stage's progress from 0 to 1."""
 
     def __init__(self, config: SVIConfig, sites: Collection[str], warming: Collection[str]) -> None:
-        self.peak, rise, cycles = config.beta, config.kl_warmup, config.cycles()
-        self.schedules = {
-            site: CyclicalSchedule(1 / cycles, rise, self.peak)
-            if cycles > 1
-            else LinearSchedule(rise * (site in warming), self.peak)
-            for site in sites
-        }
+        self.peak, self.cycles = config.beta, config.cycles()
+        self.delay, self.rise = config.delay(), LinearSchedule(config.kl_warmup, config.beta)
+        self.rises = {site: self.cycles > 1 or site in warming for site in sites}
 
     def betas(self, progress: float) -> dict[str, float]:
-        return {site: schedule(progress) for site, schedule in self.schedules.items()}
+        in_cycle = progress * self.cycles % 1 if self.cycles > 1 else progress
+        beta = self.rise(max(in_cycle - self.delay, 0.0))
+        return {site: beta if rises else self.peak for site, rises in self.rises.items()}
 
     def observe(self, kl: Mapping[str, float]) -> None:
         """The schedule is fixed."""

@@ -1,6 +1,7 @@
 """What the loop's records become: a progress bar, a metrics file and a summary."""
 
 import json
+import math
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -16,6 +17,8 @@ from ppl_models.train.loop import Loop, Record
 
 _RECENT = 20  # steps that the bar and the summary average over
 _NOISE = 3  # nats a token, by which one batch may differ from another
+_FEW_STEPS = 100
+_LEAST_GAIN, _LEAST_GAIN_A_TOKEN = 0.5, 0.01  # nats
 
 
 def summarise(history: Sequence[Record]) -> dict[str, Any]:
@@ -62,6 +65,20 @@ def no_improvement(standing: Standing) -> Iterator[str]:
         yield (
             f"The validation score is {standing.best:.4g}, which is worse than the {given:.4g} of "
             f"the model before training, when its latents or its layer were not in use. {advice}"
+        )
+
+
+def unused_latents(loop: Loop) -> Iterator[str]:
+    """A message if a finished training, of more than a few steps, leaves its latents unused."""
+    steps = sum(record["split"] == "train" for record in loop.history)
+    if not loop.finished or steps < _FEW_STEPS or not loop.position.steps:
+        return
+    gain, tokens = getattr(loop.stage, "latent_gain", lambda: None)() or (math.inf, 0)
+    if gain < max(_LEAST_GAIN, _LEAST_GAIN_A_TOKEN * tokens):
+        yield (
+            f"The model does not use its latents: a document's own make it only {gain:z.1f} nats "
+            "likelier than the prior's do. Its posterior and steering will mean little. Train for "
+            "longer, or if the model takes one, set a rate."
         )
 
 

@@ -33,6 +33,12 @@ class Stage(Protocol):
         The best weights are those with the lowest `score`, or `loss` if there is none.
         """
 
+    def latent_gain(self) -> tuple[float, float] | None:
+        """What the likelihood gains from a document's own latents over others, and its tokens.
+
+        Both are means over a few documents. It is None if there are no latents.
+        """
+
     def state_dict(self) -> dict[str, Tensor]: ...
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None: ...

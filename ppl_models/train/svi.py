@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import pyro
@@ -26,7 +26,8 @@ from ppl_models.infer.mode import (
     without_registering,
 )
 from ppl_models.infer.objectives import ELBO, Bound
-from ppl_models.infer.traces import no_guide
+from ppl_models.infer.terms import log_joint
+from ppl_models.infer.traces import no_guide, run_sites, values_of
 from ppl_models.seeding import derive_seed, seeded
 from ppl_models.train.config import TrainConfig
 from ppl_models.train.kl_weights import KLWeights
@@ -36,6 +37,7 @@ from ppl_models.train.weights import joined, prefixed, under
 
 # Over all its documents. With fewer, the luck of the draw would choose the best weights.
 _VALIDATION_DRAWS = 16
+_GAIN_GROUPS, _GAIN_DOCUMENTS, _GAIN_TOKENS = 8, 4, 800  # the most that `latent_gain` looks at
 
 
 class MicroBatch(NamedTuple):
@@ -153,6 +155,25 @@ class SVIStage:
         metrics = _averages(_added(sums))
         metrics |= {size: metrics[size] // draws for size in ("documents", "tokens")}
         return metrics | {"score": self._score(metrics)}
+
+    @torch.no_grad()
+    def latent_gain(self) -> tuple[float, float] | None:
+        if self.guide is None:
+            return None
+        gain, documents, tokens = 0.0, 0, 0
+        with (
+            seeded(self.config.seed, self.device),
+            pyro.get_param_store().scope(),
+            in_mode(self.networks, training=False),
+        ):
+            for group in islice(chain(self.loader.valid, self.loader.epoch(0)), _GAIN_GROUPS):
+                batch = self.loader.collate(group := group[:_GAIN_DOCUMENTS])
+                own = values_of(run_sites(self.guide, batch))
+                ours, priors = (log_joint(self.model, batch, each)[1].sum() for each in (own, {}))
+                gain, documents = gain + float(ours - priors), documents + len(group)
+                if (tokens := tokens + self.loader.token_count(group, batch)) >= _GAIN_TOKENS:
+                    break
+        return gain / documents, tokens / documents
 
     def state_dict(self) -> dict[str, Tensor]:
         betas = {} if self.kl_weights is None else self.kl_weights.state_dict()

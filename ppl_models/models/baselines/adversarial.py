@@ -55,7 +55,7 @@ class AdversarialStage:
             optimizer.scale_learning_rates(learning_rate_factor(progress))
 
     def step(self, batch: Batch) -> dict[str, float]:
-        model, size = self.model, self.config.batch_size
+        model, size = self.model, max(len(batch), 2)
         with in_mode(model, training=True), computing_in(self.precision, self.model):
             loss = -model(batch, self.noise).sum()
             self._descend("autoencoder", loss / self.loader.typical_tokens)
@@ -81,6 +81,17 @@ class AdversarialStage:
             total = -sum(self.model(batch).sum().item() for batch in batches)
         tokens = sum(batch.token_count for batch in batches)
         return {"loss": total / tokens, "documents": sum(map(len, batches)), "tokens": tokens}
+
+    @torch.no_grad()
+    def latent_gain(self) -> tuple[float, float]:
+        model, batch = (
+            self.model,
+            self.model.collate([*self.loader.valid, *self.loader.epoch(0)][0]),
+        )
+        with in_mode(model, training=False):
+            drawn = model.likelihood(batch, model.plans(model.draw_codes(len(batch))))
+            gain = model(batch) - drawn.log_prob(batch.tokens)
+        return gain.mean().item(), batch.token_count / len(batch)
 
     def state_dict(self) -> dict[str, Tensor]:
         state: dict[str, Tensor] = {}

@@ -4,16 +4,18 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, Literal, NamedTuple, NoReturn
 
+import pyro
 import torch
+from pyro.distributions import Delta
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from ppl_models import processes
 from ppl_models.data.config import Splitter
-from ppl_models.data.corpus import Corpus
 from ppl_models.data.document import Document
 from ppl_models.errors import InputError
 from ppl_models.models.baselines.adversarial import AdversarialStage
+from ppl_models.models.baselines.batches import loader_of
 from ppl_models.models.baselines.config import ARAEConfig, ARAETrainConfig
 from ppl_models.models.baselines.lstm_decoder import LSTMDecoder
 from ppl_models.run.job import TrainingJob, TrainingPlan
@@ -22,11 +24,12 @@ from ppl_models.text.batch import Batch, pad
 from ppl_models.text.config import DEFAULT_DECODER
 from ppl_models.text.decoders.base import select
 from ppl_models.text.model import TextModel
-from ppl_models.text.pretrained import Described, Source
+from ppl_models.text.pretrained import Source
 from ppl_models.text.prior import GivenLatents
-from ppl_models.text.stages import warn_of_unread_titles
+from ppl_models.text.stages import started, warn_of_unread_titles
 
 _NOISE_DIM = 100
+_BATCH_TOKENS = 400
 
 
 class ARAE(TextModel):
@@ -35,6 +38,7 @@ class ARAE(TextModel):
     Args:
         decoder: It takes only this model's tokenizer and the length of its context.
         lstm_width: That of the LSTMs, the embeddings and the code.
+        common_tokens: As for `HVAE`.
         splitter, dropout: As for `HTHVAE`.
         preset: There is only "paper".
 
@@ -47,21 +51,24 @@ class ARAE(TextModel):
     settings = ModelSettings(ARAEConfig, ARAETrainConfig, default_guide="")
     measures = "nothing"
     code_site = "code"
+    decoder: LSTMDecoder
 
     def __init__(
         self,
         decoder: Source = DEFAULT_DECODER,
         *,
         lstm_width: int = 300,
+        common_tokens: int = 12_000,
         preset: Literal["paper"] = "paper",
         splitter: Splitter | None = None,
         dropout: float = 0.0,
     ) -> None:
         sizes = ARAEConfig.of_arguments(locals())
         width = self.code_dim = sizes.lstm_width
-        words = LSTMDecoder(Described(sizes.decoder), width, width, sizes.dropout, False)
-        super().__init__(words, sizes)
-        self.encoder = LastState(words.vocabulary, width)
+        words = LSTMDecoder(sizes, width, has_markers=False)
+        super().__init__(words, words.described_by(sizes))
+        self.encoder = LastState(words.shortlist.size, width)
+        self.encoder.embedding.register_forward_pre_hook(words.shortlist.to_rows)
         self.generator = _mlp(_NOISE_DIM, width, width, width)
         self.critic = _mlp(width, width, width, 1)
 
@@ -91,7 +98,15 @@ class ARAE(TextModel):
         if processes.count() > 1:
             raise InputError("ARAE trains in one process alone.")
         warn_of_unread_titles(job)
-        return job.plan([AdversarialStage(self, job.loader(), job.split.training, job.config)])
+        basis = started(
+            job,
+            lambda texts: self.decoder.start_from(map(self.marked, texts)),
+            AdversarialStage.name,
+        )
+        loader = loader_of(job, _BATCH_TOKENS)
+        return job.plan(
+            [AdversarialStage(self, loader, job.split.training, job.config)], basis=basis
+        )
 
     def scores(self, data: Any, config: Any) -> NoReturn:
         raise InputError(
@@ -109,11 +124,12 @@ class ARAE(TextModel):
         codes = torch.stack([*given["code"]]) if given else self.draw_codes(len(documents))
         return _Codes(self, codes if shift is None else codes + shift)
 
+    def code_sites(self, batch: Batch) -> None:
+        with pyro.plate("documents", len(batch)):
+            pyro.sample("code", Delta(self.encode(batch), event_dim=1))
+
     def posterior_draw(self, guide: Any, batch: Batch) -> dict[str, Tensor]:
         return {"code": self.encode(batch)}
-
-    def posterior_codes(self, guide: Any, kept: Corpus) -> Tensor:
-        return torch.cat([self.encode(self.collate([document])) for document in kept])
 
 
 class _Codes(NamedTuple):

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ppl_models.run.protocol import ModelSettings
 from ppl_models.text.batch import Batch
-from ppl_models.text.encoders.choice import OWN_ENCODERS, build_encoder
+from ppl_models.text.encoders.choice import BAGS, OWN_ENCODERS, build_encoder
 from ppl_models.text.encoders.hierarchical import Encoder
 from ppl_models.text.encoders.words import PretrainedWords
 from ppl_models.text.model import TextModel
@@ -28,7 +28,13 @@ class CodeVAE(TextModel):
         if config.encoder not in OWN_ENCODERS:
             return PretrainedText(config.encoder).to(self.device)
         size = (config.encoder_width, config.encoder_layers)
-        levels = build_encoder(config.encoder, self.decoder.vocabulary, *size, look_ahead=False)
+        rows, shortlist = self.decoder.vocabulary, getattr(self.decoder, "shortlist", None)
+        if shortlist is not None and config.encoder not in BAGS:  # a bag chooses its own rows
+            rows = min(rows, shortlist.size)
+        levels = build_encoder(config.encoder, rows, *size, look_ahead=False)
+        for part in levels.modules():
+            if shortlist is not None and isinstance(part, nn.Embedding):
+                part.register_forward_pre_hook(shortlist.to_rows)
         return DocumentFeatures(levels).to(self.device)
 
 

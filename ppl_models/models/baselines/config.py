@@ -1,12 +1,11 @@
 """The baselines' settings."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field
+from pydantic import Field, field_validator, model_validator
 
-from ppl_models.settings import with_default
+from ppl_models.settings import Settings, with_default
 from ppl_models.text.config import (
-    DEFAULT_BERT,
     DEFAULT_DECODER,
     DecoderConfig,
     EncoderConfig,
@@ -36,10 +35,33 @@ class OptimusConfig(DecoderConfig):
 
 
 class OptimusEncoderConfig(EncoderConfig):
-    encoder: Name = with_default(EncoderConfig, "encoder", DEFAULT_BERT)
+    encoder: Name = with_default(EncoderConfig, "encoder", "sentence-transformers/all-MiniLM-L6-v2")
 
 
-class OptimusTrainConfig(FineTuningConfig):
+class BatchByTokens(Settings):
+    batch_size: int | None = Field(
+        None, ge=1, description="documents a step; if not set, by their mean length"
+    )
+
+
+class AutoencoderPhase(Settings):
+    kl_delay: float = Field(
+        0.5, ge=0, lt=1, description="the share of training, or of a cycle, before beta rises"
+    )
+    kl_warmup: float = with_default(SVIConfig, "kl_warmup", 0.25)
+
+    @model_validator(mode="after")
+    def _beta_gets_there(self) -> Self:
+        if "kl_delay" in self.changed("kl_delay") and self.kl_delay + self.kl_warmup > 1:
+            raise ValueError("kl_delay and kl_warmup add up to more than 1.")
+        return self
+
+    def delay(self) -> float:
+        """A longer warm-up shortens it."""
+        return min(self.kl_delay, 1 - self.kl_warmup) if self.kl_warmup else 0.0
+
+
+class OptimusTrainConfig(BatchByTokens, AutoencoderPhase, FineTuningConfig):  # type: ignore[misc]
     """It has no gradient checkpointing, since such layers drop the cache that holds z."""
 
     kl_cycles: int = with_default(SVIConfig, "kl_cycles", 4)
@@ -57,32 +79,46 @@ class OptimusTrainConfig(FineTuningConfig):
         return self.kl_cycles if self.guards_against_collapse else 1
 
 
-class _LSTMConfig(TokenizerConfig):
+class LSTMConfig(TokenizerConfig):
     decoder: Name = Field(DEFAULT_DECODER, description="for its tokenizer alone")
     preset: Literal["paper"] = Field("paper", description=_ONE_PRESET)
     dropout: float = Field(0.0, ge=0, lt=1, description="in the decoder, while it trains")
+    lstm_width: int = Field(256, ge=1, description="of the LSTMs and embeddings")
+    common_tokens: int = Field(
+        12_000, ge=0, description="the most that have vectors of their own; 0 for all"
+    )
+
+    @field_validator("common_tokens")
+    @classmethod
+    def _has_room(cls, given: int) -> int:
+        if 0 < given < 8:
+            raise ValueError("it is 0, or 8 or more")
+        return given
 
 
-class HVAEConfig(_LSTMConfig):
+class HVAEConfig(LSTMConfig):
     global_dim: int = Field(32, ge=1, description="dimensions of z_2")
     local_dim: int = Field(32, ge=1, description="dimensions of z_1")
     plan_dim: int = Field(128, ge=1, description="width of a sentence's plan")
-    lstm_width: int = Field(256, ge=1, description="of the LSTMs and embeddings")
 
 
 class HVAEEncoderConfig(EncoderConfig):
     encoder: Name = with_default(EncoderConfig, "encoder", "cnn")
 
 
-class HVAETrainConfig(GradientCheckpointing, FreeBits, TextSVIConfig):
-    batch_size: int = with_default(Optimizer, "batch_size", 16)
+class HVAETrainConfig(  # type: ignore[misc]
+    BatchByTokens, AutoencoderPhase, GradientCheckpointing, FreeBits, TextSVIConfig
+):
     learning_rate: float = with_default(Optimizer, "learning_rate", 3e-3)
+    kl_delay: float = with_default(AutoencoderPhase, "kl_delay", 0.25)
+    free_bits_per_token: float = Field(
+        1.25, ge=0, description="a text's KL is not pushed below this for each token, up to 32 nats"
+    )
 
 
-class ARAEConfig(_LSTMConfig):
-    lstm_width: int = Field(300, ge=1, description="of the LSTMs and embeddings")
+class ARAEConfig(LSTMConfig):
+    lstm_width: int = with_default(LSTMConfig, "lstm_width", 300)
 
 
-class ARAETrainConfig(TrainConfig):
-    batch_size: int = with_default(Optimizer, "batch_size", 16)
+class ARAETrainConfig(BatchByTokens, TrainConfig):  # type: ignore[misc]
     learning_rate: float = with_default(Optimizer, "learning_rate", 3e-3)

@@ -1,24 +1,32 @@
 """hVAE (Shen et al., 2019): two stacked latents for a whole text, and two levels of LSTM."""
 
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import pyro
+import torch
 from pyro.distributions import Normal
 from torch import Tensor
 from torch.distributions import Distribution
 
 from ppl_models.data.config import Splitter
+from ppl_models.infer.objectives import ELBO
+from ppl_models.infer.terms import TEXT, Draw, Terms
+from ppl_models.models.baselines.batches import loader_of
 from ppl_models.models.baselines.code_vae import CodeVAE
 from ppl_models.models.baselines.config import HVAEConfig, HVAEEncoderConfig, HVAETrainConfig
 from ppl_models.models.baselines.lstm_decoder import LSTMDecoder
 from ppl_models.models.ht_hvae.priors import StandardPrior
+from ppl_models.run.job import TrainingJob, TrainingPlan
 from ppl_models.run.protocol import ModelSettings
 from ppl_models.text.batch import Batch
 from ppl_models.text.config import DEFAULT_DECODER
 from ppl_models.text.layers import LSTM, GaussianHead
-from ppl_models.text.pretrained import Described, Source
+from ppl_models.text.pretrained import Source
+from ppl_models.text.stages import plan_one_stage, started
 
 _PLAN_SCALE = 3  # near the embeddings', or the word LSTM is slow to notice a plan
+_BATCH_TOKENS = 400
+_MOST_FREE_BITS = 32.0  # nats a document
 
 
 class HVAE(CodeVAE):
@@ -31,6 +39,8 @@ class HVAE(CodeVAE):
         global_dim, local_dim: The dimensions of z_2 and of z_1.
         plan_dim: The width of a sentence's plan.
         lstm_width: That of the word LSTM and the embeddings.
+        common_tokens: The most tokens that have vectors of their own, or 0 for all. Those that
+            make up 99% of the training texts are chosen, and the others share one.
         splitter, dropout: As for `HTHVAE`.
         preset: There is only "paper".
 
@@ -46,6 +56,7 @@ class HVAE(CodeVAE):
     kl_names: ClassVar = {"z_2": "kl_global", "z_1": "kl_local"}
     kl_shares: ClassVar = {"z_2": 0.55, "z_1": 0.45}
     code_site = "z_1"
+    decoder: LSTMDecoder
 
     def __init__(
         self,
@@ -55,15 +66,14 @@ class HVAE(CodeVAE):
         local_dim: int = 32,
         plan_dim: int = 128,
         lstm_width: int = 256,
+        common_tokens: int = 12_000,
         preset: Literal["paper"] = "paper",
         splitter: Splitter | None = None,
         dropout: float = 0.0,
     ) -> None:
         sizes = HVAEConfig.of_arguments(locals())
-        words = LSTMDecoder(
-            Described(sizes.decoder), sizes.plan_dim, sizes.lstm_width, sizes.dropout, True
-        )
-        super().__init__(words, sizes)
+        words = LSTMDecoder(sizes, sizes.plan_dim, has_markers=True)
+        super().__init__(words, words.described_by(sizes))
         self.code_dim = sizes.local_dim
         self.latent_dims = {"z_2": sizes.global_dim, "z_1": sizes.local_dim}
         self.prior = StandardPrior(sizes.global_dim)
@@ -84,3 +94,34 @@ class HVAE(CodeVAE):
         """The sentence LSTM reads z_1 once for each sentence."""
         inputs = code.reshape(-1, 1, self.code_dim).expand(-1, sentences, -1)
         return _PLAN_SCALE * self.planner(inputs)[0].unflatten(0, code.shape[:-1])
+
+    def training_plan(self, job: TrainingJob) -> TrainingPlan:
+        started(job, lambda texts: self.decoder.start_from(map(self.marked, texts)))
+        return plan_one_stage(job, loader=loader_of(job, _BATCH_TOKENS))
+
+    def make_objective(self, config: HVAETrainConfig, **particles: Any) -> ELBO | None:
+        own = config.freeze_model or config.rate or config.free_bits_global + config.free_bits_local
+        if own or not config.free_bits_per_token:
+            return None
+        return FreeBitsByLength(config.free_bits_per_token, **particles)
+
+
+class FreeBitsByLength(ELBO):
+    """The KL of both sites together is not pushed below a floor that grows with the text.
+
+    Under the plain ELBO, an LSTM that starts from nothing soon does without its latents.
+    """
+
+    def __init__(self, per_token: float, **options: Any) -> None:
+        super().__init__(**options)
+        self.per_token = per_token
+
+    def _objective(self, model: Any, terms: Terms, draws: list[Draw]) -> Tensor:
+        batch, total = draws[0].model[TEXT]["fn"].batch, sum(terms.kl.values())
+        tokens = torch.tensor([len(each.tokens) + 1 for each in batch.encodings]).to(total)
+        floor = (self.per_token * tokens).clamp(max=_MOST_FREE_BITS)
+        kl = {
+            site: torch.where(total < floor, floor / len(terms.kl), own)
+            for site, own in terms.kl.items()
+        }
+        return super()._objective(model, Terms(terms.reconstruction, kl), draws)

@@ -1,12 +1,16 @@
 """The word LSTM of hVAE and ARAE. Of a pretrained decoder it takes the tokenizer alone."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ppl_models.infer.mode import MixedPrecision
+from ppl_models.models.baselines.config import LSTMConfig
+from ppl_models.models.baselines.shortlist import Shortlist
 from ppl_models.text.checkpoints import context_length
 from ppl_models.text.decoders.base import Given, TokenDecoder, count_before, select
 from ppl_models.text.decoders.cross_entropy import target_log_probs
@@ -27,18 +31,28 @@ class _Cache:
 class LSTMDecoder(TokenDecoder, MixedPrecision):
     """It reads the plan beside each token, and starts anew after each marker, if it has any."""
 
-    def __init__(
-        self, described: Described, plan_dim: int, width: int, dropout: float, has_markers: bool
-    ) -> None:
+    def __init__(self, config: LSTMConfig, plan_dim: int, has_markers: bool) -> None:
+        described, width = Described(config.decoder), config.lstm_width
         tokenizer = Tokenizer(described.tokenizer, context_length(described.config))
         super().__init__(tokenizer, described.config.get_text_config().vocab_size, has_markers)
         self.described = described
-        self.embedding = nn.Embedding(self.vocabulary + has_markers, width)  # the output layer too
+        always = [tokenizer.end, tokenizer.start, *[self.marker] * has_markers]
+        self.shortlist = Shortlist(self.vocabulary + has_markers, config.common_tokens, always)
+        self.embedding = nn.Embedding(self.shortlist.size, width)  # the output layer too
         nn.init.normal_(self.embedding.weight, std=width**-0.5)
-        self.bias = nn.Parameter(torch.zeros(self.vocabulary + has_markers))
+        self.bias = nn.Parameter(torch.zeros(self.shortlist.size))
         self.lstm = LSTM(width + plan_dim, width, batch_first=True)
         self.norm = nn.LayerNorm(width)
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = nn.Dropout(config.dropout)
+
+    @torch.no_grad()
+    def start_from(self, documents: Iterable[np.ndarray]) -> None:
+        """Choose the common tokens, and predict each one's frequency."""
+        self.bias.copy_(self.shortlist.start_from(documents))
+
+    def described_by(self, config: LSTMConfig) -> LSTMConfig:
+        """A limit that the vocabulary does not reach is stored as none."""
+        return config.model_copy(update={"common_tokens": 0} if self.shortlist.is_whole else {})
 
     def token_log_probs(self, tokens: Tensor, plans: Any, given: Given) -> Tensor:
         scored = count_before(tokens == self.tokenizer.end) == 0
@@ -54,9 +68,10 @@ class LSTMDecoder(TokenDecoder, MixedPrecision):
         rows = inputs.new_zeros(int(sentence[-1]) + 1, int(place.max()) + 1, inputs.shape[-1])
         states = self.lstm(rows.index_put((sentence, place), inputs))[0][sentence, place]
         states = self.dropout(self.norm(states))
+        targets = tokens[scored]
         with self.autocast(states.device):
-            log_probs = target_log_probs(states, self.embedding.weight, self.bias, tokens[scored])
-        return spread(log_probs, scored)
+            of_rows = target_log_probs(states, *self._head(), self.shortlist.rows[targets])
+        return spread(of_rows + self.shortlist.log_shares[targets], scored)
 
     def next_log_probs(
         self, new: Tensor, plan: Any, cache: Any, said: Tensor | None = None
@@ -64,9 +79,13 @@ class LSTMDecoder(TokenDecoder, MixedPrecision):
         goes_on = (new != self.marker)[None]
         state = None if cache is None else [each * goes_on for each in cache.state]
         states, state = self.lstm(self._inputs(new, plan[:, None]), state)
-        logits = nn.functional.linear(self.norm(states[:, 0]), self.embedding.weight, self.bias)
-        return logits.log_softmax(-1), _Cache(list(state))
+        of_rows = nn.functional.linear(self.norm(states[:, 0]), *self._head()).log_softmax(-1)
+        return of_rows[:, self.shortlist.rows] + self.shortlist.log_shares, _Cache(list(state))
+
+    def _head(self) -> tuple[Tensor, Tensor]:
+        used = self.shortlist.used
+        return self.embedding.weight[:used], self.bias[:used]
 
     def _inputs(self, previous: Tensor, plan: Tensor) -> Tensor:
-        words = self.embedding(previous) * self.embedding.embedding_dim**0.5
+        words = self.embedding(self.shortlist.rows[previous]) * self.embedding.embedding_dim**0.5
         return torch.cat([self.dropout(words), plan], -1)

@@ -14,11 +14,15 @@ from torch import nn
 from ppl_models import processes
 from ppl_models.errors import InputError
 from ppl_models.guides import GMVAEGuide
+from ppl_models.infer.mode import device_of
 from ppl_models.models.gmvae.config import ConditionalConfig, GMVAETrainConfig, LayerConfig
+from ppl_models.models.gmvae.density import LogDensity, log_density
 from ppl_models.models.gmvae.layer import StochasticLayer
 from ppl_models.models.gmvae.model import GMVAE
+from ppl_models.models.gmvae.networks import Standardiser
 from ppl_models.models.gmvae.record import Call, record_states, weights_below
-from ppl_models.models.gmvae.tap import USUAL_MASK, Argument, Place
+from ppl_models.models.gmvae.start import width_keeping
+from ppl_models.models.gmvae.tap import USUAL_MASK, Argument, Place, Side
 from ppl_models.run.fit import NOT_SETTINGS, fit
 from ppl_models.run.protocol import ModelsVectors, require, require_guide
 from ppl_models.run.run import Run, load
@@ -26,10 +30,12 @@ from ppl_models.seeding import seeded
 from ppl_models.settings import set_arguments
 
 _A_FUNCTION = {"function": True}  # what a run keeps in place of one
+_KEPT_VARIANCE = 0.99
+_ROWS = 20_000  # on which that is measured
 
 
 class Layer:
-    """The GMVAE of `run`, in place of the output of the submodule `at`.
+    """The GMVAE of `run`, in place of the output or the input of the submodule `at`.
 
     It does nothing until `attach(network)`. `remove()` takes it out again, and `save(path)` and
     `Layer.load(path)` store it.
@@ -37,9 +43,10 @@ class Layer:
     Args:
         run: That of a GMVAE.
         at: The submodule's name.
-        mask, condition: As for `record_states`.
+        side, mask, condition: As for `record_states`.
         freeze: The names of the weights or submodules that do not train while it is attached.
-        output: As for `Run.reconstruct`.
+        output: As for `Run.reconstruct`, or "read", with which it changes nothing and only gives
+            `log_density`.
         straight_through: Pass the gradient on as if the layer were not there. Otherwise none
             passes.
 
@@ -54,6 +61,7 @@ class Layer:
         run: Run,
         at: str,
         *,
+        side: Side = "output",
         mask: Argument = USUAL_MASK,
         condition: Argument = None,
         freeze: bool | Sequence[str] = (),
@@ -64,7 +72,9 @@ class Layer:
         if freeze is True:
             raise InputError("freeze takes names here. Only add_layer finds the weights below.")
         self.run, self.freeze = run, [freeze] if isinstance(freeze, str) else list(freeze or ())
-        self._layer = StochasticLayer(*pair, Place(at, mask, condition), output, straight_through)
+        place = Place(at, mask, condition, side)
+        self._layer = StochasticLayer(*pair, place, output, straight_through)
+        self._network: nn.Module | None = None
         self._frozen: list[torch.Tensor] = []
         self._hooks: list[Any] = []
         self._is_saved = False
@@ -102,6 +112,7 @@ class Layer:
                 raise InputError(f'The network has no weight "{wanted}" to freeze.')
             weights += found
         self._layer.attach(network)
+        self._network = network
         self._frozen = [weight.requires_grad_(False) for weight in weights if weight.requires_grad]
         self._hooks = [network.register_state_dict_pre_hook(self._remind)]
         for part in network.modules():  # a frozen BatchNorm would still move its statistics
@@ -112,10 +123,35 @@ class Layer:
     def remove(self) -> None:
         """Take it out of the network, and let the weights that it froze train again."""
         self._layer.remove()
+        self._network = None
         while self._frozen:
             self._frozen.pop().requires_grad_(True)
         while self._hooks:
             self._hooks.pop().remove()
+
+    def log_density(
+        self, batches: Iterable[Any], *, call: Call | None = None, seed: int = 0
+    ) -> LogDensity:
+        """How likely the GMVAE finds what the network makes of these batches.
+
+        Args:
+            batches, call: As for `record_states`. A batch's first dimension runs over its texts.
+            seed: Of the draws that estimate each density.
+
+        Returns:
+            A table of `tokens`, with each vector's `row`, `position` and `log_density`, and the
+            mean for each row in `texts`.
+
+        Example:
+            >>> network = torch.nn.Sequential(torch.nn.Linear(3, 8))
+            >>> reader = ppl.Layer(gmvae_run, "0", output="read").attach(network)
+            >>> len(reader.log_density([torch.zeros(2, 5, 3)]).texts)
+            2
+        """
+        if self._network is None:
+            raise InputError("This layer is in no network. Call attach(network) first.")
+        self._layer.to(device_of(self._network, self._layer))
+        return log_density(self._layer, self._network, batches, call, seed)
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write a run, which `Layer.load`, `load` and the command open."""
@@ -133,7 +169,7 @@ class Layer:
         return f'<Layer at "{self._layer.place.at}">'
 
     def _remind(self, *_: object) -> None:
-        if not self._is_saved:
+        if not self._is_saved and self.output != "read":
             warnings.warn(
                 f'The layer at "{self._layer.place.at}" is not among the network\'s weights, and '
                 "has not been saved. Call its save(), and later Layer.load(path).attach(network).",
@@ -150,10 +186,11 @@ def add_layer(
     at: str,
     batches: Iterable[Any],
     *,
+    side: Side = "output",
     mask: Argument = USUAL_MASK,
     condition: Argument = None,
     call: Call | None = None,
-    freeze: bool | Sequence[str] = True,
+    freeze: bool | Sequence[str] | None = None,
     output: str = "sample",
     straight_through: bool = False,
     steps: int | None = None,
@@ -168,12 +205,13 @@ def add_layer(
     """Record the outputs of the submodule `at`, fit a GMVAE to them, and attach it there.
 
     Args:
-        network, at, batches, mask, condition, call: As for `record_states`.
-        freeze: True freezes every weight that those outputs depend on. Or give names, as for
-            `Layer`.
+        network, at, batches, side, mask, condition, call: As for `record_states`.
+        freeze: True freezes every weight that those outputs depend on. That is the default, unless
+            the layer only reads. Or give names, as for `Layer`.
         output, straight_through: As for `Layer`.
         steps, epochs, minutes, seed, progress: As for `fit`.
-        z_dim, components: As for `GMVAE`.
+        z_dim: If it is not given, as many dimensions as keep 99% of the vectors' variance.
+        components: As for `GMVAE`.
         settings: Any other arguments of `GMVAE` and of `fit`.
 
     Returns:
@@ -195,12 +233,17 @@ def add_layer(
     batches = iter(batches)
     if (first := next(batches, None)) is None:
         raise InputError("There is no batch to record.")
+    where: dict[str, Any] = {"side": side, "mask": mask, "condition": condition}
+    freeze = output != "read" if freeze is None else freeze
     if isinstance(freeze, bool):
-        freeze = weights_below(network, at, first, call) if freeze else []
-    where: dict[str, Any] = {"mask": mask, "condition": condition}
+        freeze = weights_below(network, Place(at, **where), first, call) if freeze else []
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder) / "states.h5"
         states = record_states(network, at, chain([first], batches), file, call=call, **where)
+        if options.get("preset") != "paper" and options.get("z_dim") is None:
+            x, standard = states.rows(states.spread(_ROWS)).x, Standardiser(states.dim)
+            standard.start_from(x)
+            options["z_dim"] = width_keeping(standard(x), _KEPT_VARIANCE)
         with seeded(seed, torch.device("cpu")):
             model = GMVAE(states.dim, condition_dim=states.condition_dim, **options)
             guide = GMVAEGuide(model)

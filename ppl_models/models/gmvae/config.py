@@ -4,7 +4,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from ppl_models.run.config import Output
+from ppl_models.run.config import LayerOutput
 from ppl_models.settings import Settings, with_default
 from ppl_models.train.config import Monitoring, Optimizer, SVIConfig
 
@@ -14,7 +14,10 @@ class GMVAEConfig(Settings):
         "pca", description="or paper: deep networks on raw vectors, with no start from PCA"
     )
     z_dim: int | None = Field(
-        None, ge=1, description="of the GMVAE's z; if not set, half of x's, up to 150"
+        None,
+        ge=1,
+        description="of the GMVAE's z; if not set, half of x's up to 150, or 90% of them for a layer "
+        "that no residual bypasses",
     )
     w_dim: int = Field(16, ge=1, description="of its w")
     components: int = Field(20, ge=1, description="of its mixture")
@@ -51,9 +54,10 @@ class ShapedConfig(ConditionalConfig):
 
 
 class LayerConfig(Settings):
-    output: Output = Field(
+    output: LayerOutput = Field(
         "sample",
-        description="the decoder's mean at a draw of z; noisy adds its noise; mean draws nothing",
+        description="the decoder's mean at a draw of z; noisy adds its noise; mean draws nothing; "
+        "read changes nothing",
     )
 
 

@@ -28,7 +28,7 @@ class StochasticLayer(nn.Module):
     ) -> None:
         super().__init__()
         self.model, self.guide, self.place = model, guide, place
-        self.output = LayerConfig.parse({"output": output}).output
+        self.output: Any = LayerConfig.parse({"output": output}).output
         self.straight_through = straight_through
         self.register_buffer("active", torch.tensor(True))
         self._tap: Tap | None = None
@@ -44,7 +44,7 @@ class StochasticLayer(nn.Module):
         self._tap = None
 
     def forward(self, output: Tapped) -> Tensor | None:
-        if not self.active:
+        if self.output == "read" or not self.active:
             return None
         x, rows = output.x, output.rows()
         self.model.require_sizes(

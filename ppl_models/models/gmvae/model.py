@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import pyro
 import torch
@@ -18,7 +18,6 @@ from ppl_models.infer.traces import run_sites
 from ppl_models.models.gmvae.config import (
     ConditionalConfig,
     GMVAETrainConfig,
-    LayerConfig,
     ShapedConfig,
 )
 from ppl_models.models.gmvae.networks import MLP, Standardiser, loc_and_scale
@@ -26,6 +25,7 @@ from ppl_models.models.gmvae.objective import ComponentELBO
 from ppl_models.models.gmvae.reconstruct import health, reconstruct
 from ppl_models.models.gmvae.start import fit_pca, pca_posterior, start_mixture
 from ppl_models.models.gmvae.training import plan_gmvae
+from ppl_models.run.config import Output
 from ppl_models.run.job import TrainingJob, TrainingPlan
 from ppl_models.run.protocol import ModelSettings
 
@@ -232,11 +232,10 @@ class GMVAE(SelfRegistering):
         p_x = run_sites(self, self.collate(blank))["x"]["fn"]
         return (p_x.sample() if noisy else p_x.mean).cpu()
 
-    def reconstruct_vectors(self, guide: Any, vectors: Any, output: str) -> Tensor:
-        kind, parts = (
-            LayerConfig.parse({"output": output}).output,
-            self.keep(vectors).parts(_AT_ONCE),
-        )
+    def reconstruct_vectors(self, guide: Any, vectors: Any, output: Output) -> Tensor:
+        if output not in get_args(Output):
+            raise InputError(f"output cannot be {output!r}. It is sample, noisy or mean.")
+        parts = self.keep(vectors).parts(_AT_ONCE)
         return torch.cat(
-            [reconstruct(self, guide, self.collate(each), kind).cpu() for each in parts]
+            [reconstruct(self, guide, self.collate(each), output).cpu() for each in parts]
         )

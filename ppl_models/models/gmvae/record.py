@@ -14,7 +14,7 @@ from ppl_models.data.matrices import writing_states
 from ppl_models.data.vectors import Rows, Vectors
 from ppl_models.errors import InputError
 from ppl_models.infer.mode import in_mode
-from ppl_models.models.gmvae.tap import USUAL_MASK, Argument, Place, Tap, Tapped
+from ppl_models.models.gmvae.tap import USUAL_MASK, Argument, Place, Side, Tap, Tapped
 
 Call = Callable[[Any], object]  # runs the network on one batch
 
@@ -29,6 +29,7 @@ def record_states(
     batches: Iterable[Any],
     out: str | os.PathLike[str],
     *,
+    side: Side = "output",
     mask: Argument = USUAL_MASK,
     condition: Argument = None,
     call: Call | None = None,
@@ -42,6 +43,7 @@ def record_states(
         batches: A mapping is passed to the network by name, a tuple or list by position, and
             anything else as it is.
         out: The file.
+        side: With "input", the vectors are those of the submodule's first argument.
         mask, condition: The name of an argument of the network, or else of the submodule; or a
             function of the network's arguments. Vectors where the mask is 0 are left out.
         call: Runs the network on one batch, if not as above.
@@ -57,7 +59,7 @@ def record_states(
     """
     file = OutputFile(out, overwrite)
     with writing_states(file) as append:
-        each_output(network, Place(at, mask, condition), batches, call, append)
+        each_output(network, Place(at, mask, condition, side), batches, call, append)
     return Vectors.read(file.path)
 
 
@@ -85,7 +87,7 @@ def each_output(
         with in_mode(network, training=False):
             for batch in batches:
                 with suppress(_Enough):
-                    _run(network, batch, call)
+                    run_network(network, batch, call)
     finally:
         tap.remove()
     if not count:
@@ -94,17 +96,18 @@ def each_output(
         )
 
 
-def weights_below(network: nn.Module, at: str, batch: Any, call: Call | None) -> list[str]:
-    """The names of the weights that the submodule's output depends on, tied ones among them."""
+def weights_below(network: nn.Module, place: Place, batch: Any, call: Call | None) -> list[str]:
+    """The names of the weights that the vectors at this place depend on, tied ones among them."""
     named = {name: each for name, each in network.named_parameters() if each.is_floating_point()}
     before = {name: weight.requires_grad for name, weight in named.items()}
     nodes: list[Any] = []
-    tap = Tap(network, Place(at, None), lambda output: nodes.append(output.x.grad_fn), first=True)
+    bare = place._replace(mask=None, condition=None)
+    tap = Tap(network, bare, lambda output: nodes.append(output.x.grad_fn), first=True)
     try:
         for weight in named.values():
             weight.requires_grad_(True)
         with torch.enable_grad(), in_mode(network, training=False):
-            _run(network, batch, call)
+            run_network(network, batch, call)
     finally:
         tap.remove()
         for name, weight in named.items():
@@ -118,7 +121,7 @@ def weights_below(network: nn.Module, at: str, batch: Any, call: Call | None) ->
     return [name for name, weight in named.items() if weight in reached]
 
 
-def _run(network: nn.Module, batch: Any, call: Call | None) -> object:
+def run_network(network: nn.Module, batch: Any, call: Call | None) -> object:
     def moved(value: Any) -> Any:
         weight = next(network.parameters(), None)
         return (

@@ -19,6 +19,12 @@ def fit_pca(x: Tensor, z_dim: int) -> tuple[Tensor, Tensor]:
     return torch.nn.functional.pad(W, (0, z_dim - W.shape[1])).to(x), variance.to(x)
 
 
+def width_keeping(x: Tensor, share: float) -> int:
+    """The fewest principal components that hold this share of these centred rows' variance."""
+    values = torch.linalg.eigvalsh((x.T @ x).cpu().double()).flip(0).clamp(min=0)
+    return min(int((values.cumsum(0) < share * values.sum()).sum()) + 1, x.shape[1])
+
+
 def pca_posterior(W: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
     """The matrix that takes x to E[z | x], and the scales of the best diagonal Normal."""
     M = W.T @ W + variance * torch.eye(W.shape[1], device=W.device)

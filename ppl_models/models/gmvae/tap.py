@@ -1,9 +1,9 @@
-"""Hooks that hand a submodule's output, with its padding mask and condition, to a function."""
+"""Hooks that hand a submodule's output or input, with its mask and condition, to a function."""
 
 import inspect
 from collections.abc import Callable
 from difflib import get_close_matches
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor, nn
@@ -14,12 +14,14 @@ from ppl_models.errors import InputError
 USUAL_MASK, _DECODER_MASK = "attention_mask", "decoder_attention_mask"
 # The name of an argument of the network or else of the submodule, or a function of the network's.
 Argument = str | Callable[..., Tensor] | None
+Side = Literal["output", "input"]
 
 
 class Place(NamedTuple):
     at: str  # the submodule's name
     mask: Argument = USUAL_MASK
     condition: Argument = None
+    side: Side = "output"  # the input is its first argument
 
 
 class Tapped(NamedTuple):
@@ -34,9 +36,9 @@ class Tapped(NamedTuple):
 
 
 class Tap:
-    """What `handle` returns, unless that is None, takes the output's place.
+    """What `handle` returns, unless that is None, takes the tensor's place.
 
-    first: see the output before any other hook does.
+    first: see it before any other hook does.
     """
 
     def __init__(
@@ -49,6 +51,8 @@ class Tap:
         self.place, self.handle = place, handle
         self._call: tuple[nn.Module, Any, Any] | None = None
         self._running = False
+        if place.side not in get_args(Side):
+            raise InputError(f'side is "output" or "input", not {place.side!r}.')
         part = submodule(network, place.at)
         # In evaluation, torch's TransformerEncoder would pass its layers nested tensors.
         self._nesting = [m for m in network.modules() if getattr(m, "use_nested_tensor", False)]
@@ -58,7 +62,9 @@ class Tap:
         self._in_decoder = has_both and "decoder" in place.at.split(".")
         self._hooks = [
             network.register_forward_pre_hook(self._enter, with_kwargs=True),
-            part.register_forward_hook(self._take, with_kwargs=True, prepend=first),
+            part.register_forward_hook(self._take_output, with_kwargs=True, prepend=first)
+            if place.side == "output"
+            else part.register_forward_pre_hook(self._take_input, with_kwargs=True, prepend=first),
             network.register_forward_hook(self._leave, always_call=True),
         ]
 
@@ -80,21 +86,28 @@ class Tap:
             self._call = None
         self._running = False
 
-    def _take(self, part: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
-        x = output[0] if type(output) is tuple else output
+    def _take_output(self, part: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
+        new = self._take(output[0] if type(output) is tuple else output, part, args, kwargs)
+        return (new, *output[1:]) if new is not None and type(output) is tuple else new
+
+    def _take_input(self, part: nn.Module, args: Any, kwargs: Any) -> Any:
+        name = next(iter(inspect.signature(part.forward).parameters), "")
+        if (new := self._take(args[0] if args else kwargs.get(name), part, args, kwargs)) is None:
+            return None
+        return ((new, *args[1:]), kwargs) if args else (args, kwargs | {name: new})
+
+    def _take(self, x: object, part: nn.Module, args: Any, kwargs: Any) -> Tensor | None:
         if not isinstance(x, Tensor) or not x.is_floating_point():
             raise InputError(
-                f'"{self.place.at}" gives a {type(x).__name__}, not a tensor of real numbers. '
-                "Name a submodule inside it."
+                f'"{self.place.at}" {"gives" if self.place.side == "output" else "takes"} a '
+                f"{type(x).__name__}, not a tensor of real numbers. Name a submodule inside it."
             )
         in_call = self._call is not None and (self._running or torch.is_grad_enabled())
         calls = [self._call] * in_call + [(part, args, kwargs)]
         is_decoders = self._in_decoder and self.place.mask == USUAL_MASK
         mask = self._mask(x, _resolve(_DECODER_MASK if is_decoders else self.place.mask, calls))
         condition = self._condition(x, _resolve(self.place.condition, calls))
-        if (new := self.handle(Tapped(x, mask, condition))) is None:
-            return None
-        return (new, *output[1:]) if type(output) is tuple else new
+        return self.handle(Tapped(x, mask, condition))
 
     def _mask(self, x: Tensor, mask: Tensor | None) -> Tensor:
         # One vector for each text, as from a pooler, has no padding.

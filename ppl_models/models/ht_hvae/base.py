@@ -37,16 +37,18 @@ from ppl_models.text.batch import Batch
 from ppl_models.text.config import DEFAULT_DECODER, EncoderConfig
 from ppl_models.text.decoders.counts import CountDecoder
 from ppl_models.text.decoders.held import HeldStates
+from ppl_models.text.decoders.output_table import OutputTable, start_output_map
 from ppl_models.text.decoders.planned import Decoder
 from ppl_models.text.encoders.bag import Bag, BagEncoder
 from ppl_models.text.encoders.choice import build_encoder
 from ppl_models.text.encoders.hierarchical import Encoder
+from ppl_models.text.encoders.start import start_as_bags
 from ppl_models.text.encoders.words import ScratchWords
-from ppl_models.text.lexicon import Lexicon, WordTable
+from ppl_models.text.lexicon import Lexicon
 from ppl_models.text.likelihood import Tokens
 from ppl_models.text.model import TitledModel, pretrained_lm
 from ppl_models.text.pretrained import Source
-from ppl_models.text.stages import plan_one_stage, start_word_tables
+from ppl_models.text.stages import lexicon_of, plan_one_stage, start_word_tables
 from ppl_models.train.completed import Completed
 
 
@@ -134,7 +136,7 @@ class HTHVAEBase(TitledModel):
             else TopicPlanner(self.global_dim, self.local_dim, sizes.plan_dim)
         )
         self.register_buffer("z_0", torch.zeros(self.local_dim), persistent=False)
-        self._guides_tables: WeakSet[WordTable] = WeakSet()  # which `count_likelihood` starts too
+        self._guides_encoders: WeakSet[Encoder] = WeakSet()  # which `count_likelihood` starts too
 
     @property
     def has_custom_parts(self) -> bool:
@@ -177,11 +179,11 @@ class HTHVAEBase(TitledModel):
         words = None if (topics := self.decoder.topics) is None else topics.words
         made = build_encoder(config.encoder, self.decoder.vocabulary, *size, look_ahead, words)
         made = made.to(self.device)
-        if isinstance(made, BagEncoder) and topics is not None:
-            self._guides_tables.add(made.words)
-            if trained_on(self) or Completed.of(self).started_from:
-                # A guide for a trained model starts from the words as that model knows them.
-                made.words.start_from(Lexicon(topics.words.rows, topics.words.weight))
+        self._guides_encoders.add(made)
+        is_trained = trained_on(self) or Completed.of(self).started_from
+        if isinstance(made, BagEncoder) and topics is not None and is_trained:
+            # A guide for a trained model starts from the words as that model knows them.
+            made.words.start_from(Lexicon(topics.words.rows, topics.words.weight))
         return made
 
     @contextmanager
@@ -209,14 +211,26 @@ class HTHVAEBase(TitledModel):
             yield
 
     def count_decoder(self, kept: Corpus, bigrams: bool, start: bool = False) -> CountDecoder:
-        if (topics := self.decoder.topics) is None:
-            raise InputError("This model has no topic head, so it has no first stage.")
         report_skips(len(kept), ())
         if start:
-            start_word_tables(self, [*self.modules(), *self._guides_tables], kept, seed=0)
+            guides = (part for encoder in self._guides_encoders for part in encoder.modules())
+            self.start_words([*self.modules(), *guides], kept, seed=0)
+        decoder, topics = self.decoder, self.decoder.topics
         return CountDecoder(
-            topics.words, map(self.marked, kept), self.decoder.tokenizer.end, bigrams
+            lambda counts: OutputTable(decoder, counts) if topics is None else topics.words,
+            map(self.marked, kept),
+            decoder.tokenizer.end,
+            decoder.marker,
+            bigrams,
         )
+
+    def start_words(self, parts: list[nn.Module], kept: Corpus, seed: int) -> None:
+        """Start the word vectors among these modules, and the plan's term in the logits."""
+        start_word_tables(self, parts, kept, seed)
+        if self.decoder.topics is None:
+            lexicon = lexicon_of(self, kept, self.options["plan_dim"], seed)
+            start_output_map(self.decoder, lexicon)
+            start_as_bags(parts, lexicon)
 
     def filter_by_length(self, corpus: Texts, lengths: LengthConfig | None = None) -> Corpus:
         kept = super().filter_by_length(corpus, lengths)
@@ -271,17 +285,15 @@ class HTHVAEBase(TitledModel):
             is_fixed and prior.known
         ):
             self._learn_covariates(prior, chain(job.split.training, job.split.held_out))
-        if self.decoder.topics is not None:
-            return plan_two_stages(job)
-        if job.config.topic_steps:
-            raise InputError("This model has no topic head, so it takes no topic_steps.")
-        return plan_one_stage(job)
+        if self.decoder.topics is None and job.config.topic_steps == 0:  # as the paper trains it
+            return plan_one_stage(job)
+        return plan_two_stages(job)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_guides_tables": None}
+        return super().__getstate__() | {"_guides_encoders": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"_guides_tables": WeakSet()})  # a copy has no guides yet
+        super().__setstate__(state | {"_guides_encoders": WeakSet()})  # a copy has no guides yet
 
 
 def _with_mixture(sizes: HTHVAEConfig, prior: MixturePrior) -> HTHVAEConfig:

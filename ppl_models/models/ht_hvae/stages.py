@@ -1,5 +1,7 @@
-"""The two stages of the preset `topics`: the latents get their meaning, then the decoder trains."""
+"""HT-HVAE's two stages: the latents get their meaning, then the decoder trains."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -9,13 +11,14 @@ from torch import nn
 from ppl_models.models.ht_hvae.config import HTHVAETrainConfig
 from ppl_models.run.job import TrainingJob, TrainingPlan
 from ppl_models.text.encoders.evidence import EvidenceEncoder, TokenWeights
+from ppl_models.text.encoders.start import LOUDNESS, embeddings_among
+from ppl_models.text.encoders.summary import SummaryTransformer
 from ppl_models.text.lexicon import WordTable
 from ppl_models.text.stages import (
     is_trial,
     last_stage,
     param_groups,
     pretrained_groups,
-    start_word_tables,
     warn_of_unread_titles,
 )
 from ppl_models.train.completed import Completed, Work
@@ -48,26 +51,37 @@ def plan_two_stages(job: TrainingJob) -> TrainingPlan:
 
     def start(step: int) -> None:
         if starts_anew and not step:
-            start_word_tables(model, networks.modules(), training, config.seed)
+            model.start_words([*networks.modules()], training, config.seed)
 
     @cache  # made when it is first needed: on resuming, that is after the weights have loaded
     def counts() -> Any:
         return model.count_decoder(training, bigrams=config.rate is None)
 
     pretrained = pretrained_groups(job)
-    latent = {*networks.parameters()} - {*model.decoder.parameters()} | {
-        model.decoder.topics.words.weight
-    }
+    topics, parts = model.decoder.topics, [*networks.modules()]
+    table = model.decoder.planning.to_output if topics is None else topics.words
+    latent = {*networks.parameters()} - {*model.decoder.parameters()} | {table.weight}
+    words = embeddings_among(parts) if topics is None else []
+
+    @contextmanager
+    def without_decoder() -> Iterator[None]:
+        with model.scored_by(counts()), ExitStack() as stack:
+            for part in parts:
+                if isinstance(part, SummaryTransformer):
+                    stack.enter_context(part.skipping_idle_layers())
+            yield
+
     # Without the decoder a whole batch takes little memory, unless the encoder is pretrained.
     is_light = pretrained.keys() <= {*model.decoder.parameters()}
     first = job.stage(
         "topics",
         steps=steps,
         loader=job.loader(_TOPIC_BATCH_SIZE),
-        param_groups=dict.fromkeys(latent, _TOPIC_GROUP) | pretrained,
-        # z_t alone: if both are cheap at first, the z_i take what z_t should hold.
-        warming=[] if config.freeze_model else [name for name in job.kl_names if name != "z"],
-        within=lambda: model.scored_by(counts()),
+        param_groups=dict.fromkeys(latent, _TOPIC_GROUP) | dict(map(_loud, words)) | pretrained,
+        # If both are cheap at first, the z_i take what z_t should hold. But in the paper's planner
+        # they are the only way to the words.
+        warming=[] if config.freeze_model else job.kl_names.keys() - ({"z"} if topics else set()),
+        within=without_decoder,
         on_begin=start,
         config=config.model_copy(update={"micro_batch_size": None}) if is_light else config,
     )
@@ -82,6 +96,12 @@ def plan_two_stages(job: TrainingJob) -> TrainingPlan:
     if not steps and config.topic_steps is None and config.steps != 0:
         job.past.note_left_out("topics", "topic_steps")
     return job.plan([first, second], basis=basis, given_may_win=not is_trial(job))
+
+
+def _loud(words: nn.Embedding) -> tuple[Any, ParamGroup]:
+    """Its vectors are this many times as long as a word table's, and must turn as fast."""
+    times, (rate, decay) = LOUDNESS * words.embedding_dim**0.5, _TOPIC_GROUP
+    return words.weight, ParamGroup(rate * times, decay / times)
 
 
 def _adapting(job: TrainingJob) -> dict[nn.Parameter, ParamGroup]:

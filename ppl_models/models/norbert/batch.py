@@ -2,9 +2,9 @@
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -25,18 +25,22 @@ _BERT_RATE, _BERT_MASKED, _BERT_RANDOM = 0.15, 0.8, 0.1
 
 @dataclass(frozen=True)
 class MaskedGroup(Sequence[Document]):
-    """Documents, with the policy and the seed by which they are to be masked."""
+    """Documents, with the policy and the seed by which they are to be masked.
+
+    unknown: the share of the other tokens that become the unknown token, as input and as target.
+    """
 
     documents: Sequence[Document]
-    policy: str
+    policy: str | None
     seed: int
+    unknown: float = 0.0
 
     def __len__(self) -> int:
         return len(self.documents)
 
     def __getitem__(self, index: Any) -> Any:
         some = self.documents[index]
-        return MaskedGroup(some, self.policy, self.seed) if isinstance(index, slice) else some
+        return replace(self, documents=some) if isinstance(index, slice) else some
 
 
 @dataclass(frozen=True, repr=False)
@@ -120,13 +124,10 @@ class MaskingTokenizer:
     def is_huge(self, text: str) -> bool:
         return len(text) > self._most_characters
 
-    def mask_batch(
-        self, documents: Sequence[Document], policy: Any, seed: int, device: torch.device
-    ) -> MaskedBatch:
-        inputs, masked = zip(
-            *(self._mask_document(each, policy, seed) for each in documents), strict=True
-        )
-        targets, present = self.framed([self.tokens(each) for each in documents], device)
+    def mask_batch(self, group: MaskedGroup, device: torch.device) -> MaskedBatch:
+        documents, policy = group.documents, group.policy
+        inputs, wanted, masked = zip(*(self._mask_document(d, group) for d in group), strict=True)
+        targets, present = self.framed(wanted, device)
         edges = (len(self.before), len(self.after))
         is_masked = pad([np.pad(each, edges) for each in masked], device)[0].bool()
         scored, count = present, sum(map(len, masked)) + sum(edges) * len(masked)
@@ -164,15 +165,17 @@ class MaskingTokenizer:
         return allowed
 
     def _mask_document(
-        self, document: Document, policy: Any, seed: int
-    ) -> tuple[np.ndarray, np.ndarray]:
+        self, document: Document, group: MaskedGroup
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The input, the target, and which tokens are masked."""
+        policy, seed = cast(Any, group.policy), group.seed
         tokens, starts, ends = self._spans(document).T
         chance = random.Random(derive_seed(seed, "tokens", document.digest))
         masked = np.zeros(len(tokens), dtype=bool)
         if policy == "bert":
             count = max(1, int(_BERT_RATE * len(tokens) + chance.random()))
             masked[chance.sample(range(len(tokens)), count)] = True
-        else:
+        elif policy is not None:
             for start, end in choose_words(document.text, policy, seed):
                 masked |= (starts < end) & (ends > start)
         inputs = tokens.copy()
@@ -182,7 +185,12 @@ class MaskingTokenizer:
                 inputs[at] = chance.choice(self.ordinary)
             elif draw < _BERT_MASKED:
                 inputs[at] = self.mask
-        return inputs, masked
+        if group.unknown:
+            unknown = (np.array([chance.random() for _ in tokens]) < group.unknown) & ~masked
+            inputs, tokens = (
+                np.where(unknown, self.backend.unk_token_id, e) for e in (inputs, tokens)
+            )
+        return inputs, tokens, masked
 
     def _spans(self, document: Document) -> np.ndarray:
         if document.digest not in self._known:

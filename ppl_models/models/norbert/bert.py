@@ -14,7 +14,7 @@ from ppl_models.models.gmvae.tap import Place
 from ppl_models.models.norbert.batch import MaskedBatch, MaskingTokenizer
 from ppl_models.models.norbert.config import ImputerConfig, ImputerTrainConfig, NoRBERTConfig
 from ppl_models.models.norbert.imputer import Imputer, new_pair
-from ppl_models.run.config import MaskEvalConfig, Output
+from ppl_models.run.config import LayerOutput, MaskEvalConfig
 from ppl_models.run.protocol import ModelSettings
 from ppl_models.text.checkpoints import context_length
 from ppl_models.text.config import DEFAULT_BERT
@@ -27,8 +27,10 @@ class NoRBERT(Imputer):
     Args:
         encoder: The hub name or folder of a BERT, RoBERTa or DistilBERT.
         layer: The one that holds the GMVAE: a number from 1, "top", or "none" for the baseline.
+        replaces: For a numbered layer, "feed-forward" gives the reconstruction to that block alone,
+            and is the default. With "residual" the residual connection gets it too.
         dropout: In the network, while it trains.
-        output: What the layer gives, as for `Run.reconstruct`.
+        output: What the layer gives, as for `Layer`.
         preset, z_dim, w_dim, components, hidden, depth, gmvae_dropout, noise_variance: As for
             `GMVAE`.
 
@@ -43,7 +45,7 @@ class NoRBERT(Imputer):
         ImputerTrainConfig,
         MaskEvalConfig,
         default_guide="",
-        changeable=(*ImputerConfig.model_fields,),
+        changeable=(*ImputerConfig.model_fields, "replaces"),
     )
 
     def __init__(
@@ -51,8 +53,9 @@ class NoRBERT(Imputer):
         encoder: Source = DEFAULT_BERT,
         *,
         layer: int | Literal["top", "none"] = 1,
+        replaces: Literal["feed-forward", "residual"] | None = None,
         dropout: float = 0.1,
-        output: Output = "sample",
+        output: LayerOutput = "sample",
         preset: Literal["pca", "paper"] = "pca",
         z_dim: int | None = None,
         w_dim: int | None = None,
@@ -68,22 +71,21 @@ class NoRBERT(Imputer):
 
     def weights_below(self, batch: MaskedBatch) -> list[nn.Parameter]:
         assert self.layer is not None
-        names = weights_below(self.network, self.layer.place.at, batch, self.states)
+        names = weights_below(self.network, self.layer.place, batch, self.states)
         return [self.network.get_parameter(name) for name in names]
 
     def layer_tokens(self, batch: MaskedBatch) -> Tensor:
         return batch.inputs[batch.attention_mask]
 
     def _new_layer(self, options: NoRBERTConfig) -> StochasticLayer:
-        place, pair = (
-            Place(self.network.submodule_for(options.layer)),
-            new_pair(options, self.network.width),
-        )
+        place = self.network.place_for(options.layer, options.replaces)
+        pair = new_pair(options, self.network.width, narrow=place.side == "input")
         return StochasticLayer(*pair, place, options.output, straight_through=False)
 
 
-# Where an attention block ends, after its residual: in BERT and RoBERTa, and in DistilBERT.
-_AFTER_ATTENTION = ("attention.output.LayerNorm", "sa_layer_norm")
+# Where an attention block ends, after its residual, and the feed-forward block that it feeds: in
+# BERT and RoBERTa, and in DistilBERT.
+_FEEDS = {"attention.output.LayerNorm": "intermediate", "sa_layer_norm": "ffn"}
 
 
 class MaskedLM(Pretrained):
@@ -122,20 +124,22 @@ class MaskedLM(Pretrained):
         rows = zip(self(input_ids, attention_mask), attention_mask.sum(1), strict=True)
         return [choose(self.head(states[1 : length - 1])).tolist() for states, length in rows]
 
-    def submodule_for(self, layer: int | str) -> str:
-        """The name of what ends this layer's attention block, or for "top" of the last layer."""
+    def place_for(self, layer: int | str, replaces: str) -> Place:
         count = self.network.config.num_hidden_layers
         if isinstance(layer, int) and layer > count:
             raise InputError(f"layer is {layer}, and {self.source} has layers 1 to {count}.")
-        names = [name for name, _ in self.named_modules() if name.endswith(_AFTER_ATTENTION)]
+        names = [name for name, _ in self.named_modules() if name.endswith(tuple(_FEEDS))]
         if len(names) != count:
             raise InputError(
                 f"The layers of {self.source} are not those of BERT, RoBERTa or DistilBERT. "
                 "ppl.add_layer puts a GMVAE after any submodule that you name."
             )
-        if isinstance(layer, int):
-            return names[layer - 1]
-        return names[-1].removesuffix(_AFTER_ATTENTION[0]).removesuffix(_AFTER_ATTENTION[1])[:-1]
+        end = next(each for each in _FEEDS if names[0].endswith(each))
+        if not isinstance(layer, int):
+            return Place(names[-1].removesuffix(f".{end}"))
+        if replaces == "residual":
+            return Place(names[layer - 1])
+        return Place(names[layer - 1].removesuffix(end) + _FEEDS[end], side="input")
 
     @torch.no_grad()
     def _probe(self) -> None:

@@ -28,6 +28,9 @@ class NoRBERTConfig(ImputerConfig):
     layer: Annotated[int, Field(ge=1)] | Literal["top", "none"] = Field(
         1, description="the one that holds the GMVAE: a number from 1, top, or none"
     )
+    replaces: Literal["feed-forward", "residual"] = Field(
+        "feed-forward", description="that block's input alone, or with residual its residual too"
+    )
     dropout: float = Field(0.1, ge=0, lt=1, description="in the network, while it trains")
 
     @field_validator("layer", mode="wrap")
@@ -44,6 +47,9 @@ class Seq2SeqConfig(ImputerConfig):
         "code", description="code, or with attention states or contexts (then the default), or none"
     )
     attention: bool = Field(False, description="use Luong's global attention")
+    aligned: bool = Field(
+        True, description="start the attention on the same position, and pass its word straight on"
+    )
     lstm_width: int = Field(256, ge=2, multiple_of=2, description="of the LSTMs and embeddings")
     lstm_layers: int = Field(2, ge=1, description="in the encoder, and in the decoder")
     dropout: float = Field(0.1, ge=0, lt=1, description="in the network, while it trains")
@@ -59,7 +65,7 @@ class Seq2SeqConfig(ImputerConfig):
             if attends
             else {"z_dim": 100, "w_dim": 20, "components": 10, "depth": 5}
         )
-        paper = {**cls.paper, **own, "lstm_width": 1024}
+        paper = {**cls.paper, **own, "lstm_width": 1024, "aligned": False}
         return paper | given if given.get("preset") == "paper" else given
 
     @model_validator(mode="after")

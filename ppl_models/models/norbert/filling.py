@@ -68,7 +68,7 @@ def fill(
 ) -> None:
     """Choose each template's words: drawn at this temperature, or with None the most likely."""
     tokenizer, layer = model.tokenizer, model.layer
-    is_random = layer is not None and model.has_active_layer and layer.output != "mean"
+    is_random = layer is not None and model.has_active_layer and layer.output in ("sample", "noisy")
     draws = _DRAWS if is_random and temperature is None else 1
     while open_ones := [each for each in templates if len(each.words) < len(each.places)]:
         inputs, mask = tokenizer.framed([each.tokens for each in open_ones], model.device)
@@ -118,6 +118,8 @@ def _chooser(model: "Imputer", temperature: float | None) -> Callable[[Tensor], 
     allowed[model.tokenizer.ordinary] = True
     if not model.tokenizer.before:  # a decoder says where its text ends
         allowed[model.tokenizer.after] = True
+    if model.unknown_share:
+        allowed[model.tokenizer.backend.unk_token_id] = True
     return lambda logits: _choose(logits.masked_fill(~allowed, -torch.inf), temperature)
 
 

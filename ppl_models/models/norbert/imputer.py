@@ -1,10 +1,13 @@
 """What NoRBERT and seq2seq share: a network that fills masks, with a GMVAE in it or none."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
+import numpy as np
+import pandas as pd
 import pyro
 import torch
 from torch import Tensor, nn
@@ -18,6 +21,7 @@ from ppl_models.errors import InputError
 from ppl_models.guides import GMVAEGuide
 from ppl_models.infer.mode import SelfRegistering
 from ppl_models.models.gmvae.config import GMVAEConfig
+from ppl_models.models.gmvae.density import LogDensity, log_density
 from ppl_models.models.gmvae.layer import StochasticLayer
 from ppl_models.models.gmvae.model import GMVAE
 from ppl_models.models.gmvae.record import each_output
@@ -35,6 +39,9 @@ from ppl_models.text.indexing import places, put, take
 from ppl_models.train.completed import Completed
 from ppl_models.train.loader import shuffled_groups
 
+_WIDE = 0.9
+_AT_ONCE = 32  # documents
+
 
 class Imputer(SelfRegistering):
     """A Pyro program with no latents, so its guide is None. The layer's GMVAE is a part of it."""
@@ -42,6 +49,7 @@ class Imputer(SelfRegistering):
     kind: ClassVar[str]
     settings: ClassVar[ModelSettings]
     measures = "imputation"
+    unknown_share = 0.0  # of the tokens in training that are made unknown
     layer: StochasticLayer | None
     completed: Completed
 
@@ -49,6 +57,7 @@ class Imputer(SelfRegistering):
         super().__init__()
         self.network, self.tokenizer = network, tokenizer
         self.options: dict[str, Any] = {}
+        self._defaulted = type(options).model_fields.keys() - options.model_fields_set
         self._place(options)
 
     def forward(self, batch: MaskedBatch) -> None:
@@ -68,14 +77,14 @@ class Imputer(SelfRegistering):
 
         Args:
             layer: Where it goes, as for the constructor.
-            options: `output`, and the arguments of `GMVAE`. The others stay as they are, unless a
-                `preset` sets them.
+            options: `output`, `replaces` and the arguments of `GMVAE`. The others stay as they are,
+                unless a `preset` sets them.
 
         Example:
             >>> ppl.Seq2Seq(corpus, layer="none").with_layer("code", components=2).options["layer"]
             'code'
         """
-        for name in options.keys() - ImputerConfig.model_fields.keys():
+        for name in options.keys() - set(self.settings.changeable):
             raise InputError(f"{name} is not a setting of the layer.")
         anew = GMVAEConfig.model_fields if "preset" in options else ()
         kept = {
@@ -143,17 +152,19 @@ class Imputer(SelfRegistering):
     def token_count(self, document: Document) -> int:
         return self.tokenizer.token_count(document)
 
-    def masked_epoch(self, kept: Corpus, size: int, policy: str, seed: int) -> list[MaskedGroup]:
+    def masked_epoch(
+        self, kept: Corpus, size: int, policy: str, seed: int, unknown: float = 0.0
+    ) -> list[MaskedGroup]:
         lengths = [self.tokenizer.token_count(document) for document in kept]
         groups = shuffled_groups(lengths, size, seed)
-        return [MaskedGroup([kept[i] for i in group], policy, seed) for group in groups]
+        return [MaskedGroup([kept[i] for i in group], policy, seed, unknown) for group in groups]
 
     def collate(self, documents: Sequence[Document]) -> MaskedBatch:
         """A `MaskedGroup` says how its texts are masked. Other documents get the policy `low`."""
         group = (
             documents if isinstance(documents, MaskedGroup) else MaskedGroup(documents, "low", 0)
         )
-        return self.tokenizer.mask_batch(group.documents, group.policy, group.seed, self.device)
+        return self.tokenizer.mask_batch(group, self.device)
 
     def training_plan(self, job: TrainingJob) -> TrainingPlan:
         if job.guide is not None or job.objective is not None:
@@ -165,6 +176,20 @@ class Imputer(SelfRegistering):
     def with_options(self, **changes: Any) -> Self:
         return self.with_layer(**{"layer": self.options["layer"], **changes})
 
+    def follow_stored(self, options: Mapping[str, Any], networks: object) -> None:
+        """A stored run keeps its layer's place and width, which an earlier default may have set."""
+        names = {"replaces", "aligned", "z_dim"} & options.keys()
+        if not (changes := {k: options[k] for k in names if options[k] != self.options[k]}):
+            return
+        for name in changes.keys() - self._defaulted:
+            raise InputError(
+                f"The stored model has {name} = {changes[name]}, and the one given has "
+                f"{self.options[name]}."
+            )
+        if self.layer is not None:
+            self.layer.remove()
+        self._place(cast(Any, self.settings.model.pick(self.options | changes)))
+
     def scores(self, data: Texts, config: MaskEvalConfig) -> ImputationScores:
         return score_imputation(self, data, config)
 
@@ -172,7 +197,9 @@ class Imputer(SelfRegistering):
         """Two vocabularies will do, if they spell these texts in the same pieces."""
         tokenizer, spelled = self.tokenizer, []
         for block in blocks(kept):
-            batch = tokenizer.mask_batch(block, config.masking, config.seed, torch.device("cpu"))
+            batch = tokenizer.mask_batch(
+                MaskedGroup(block, config.masking, config.seed), torch.device("cpu")
+            )
             for document, inputs in zip(block, batch.inputs.tolist(), strict=True):
                 tokens = tokenizer.tokens(document).tolist()
                 given = inputs[len(tokenizer.before) :][: len(tokens)]
@@ -185,14 +212,30 @@ class Imputer(SelfRegistering):
         return impute(self, texts, config)
 
     def layer_and_inputs(self, texts: Texts, seed: int) -> tuple[Any, Any, list[Rows], Any]:
-        if self.layer is None or not self.has_active_layer:
-            raise InputError("This run has no GMVAE layer in use.")
+        layer = self._layer_in_use()
         batches = [self.collate(g) for g in self.masked_epoch(self.keep(texts), 16, "low", seed)]
         seen: list[Rows] = []
         self.layer_inputs(batches, seen.append)
         ids: Any = [self.layer_tokens(batch) for batch in batches]
         names = None if ids[0] is None else [self.tokenizer.words[at] for at in torch.cat(ids)]
-        return self.layer.model, self.layer.guide, [each for each in seen if len(each)], names
+        return layer.model, layer.guide, [each for each in seen if len(each)], names
+
+    def log_density(self, texts: Texts, seed: int) -> LogDensity:
+        layer, kept, tokenizer = self._layer_in_use(), self.keep(texts), self.tokenizer
+        batches = (self.collate(MaskedGroup(some, None, 0)) for some in blocks(kept, _AT_ONCE))
+        table = log_density(layer, self.network, batches, self.states, seed).tokens
+        if self.layer_tokens(self.collate(kept[:1])) is not None:
+            at, own = table.position - len(tokenizer.before), [*map(tokenizer.tokens, kept)]
+            table = table[(at >= 0) & (at < np.array([*map(len, own)])[table.row])]
+            table.insert(2, "token", [tokenizer.words[token] for token in np.concatenate(own)])
+        rows = pd.Series(kept.rows[table.row], table.index)  # the pieces of a text share its row
+        table = table.assign(row=rows, position=rows.groupby(rows).cumcount())
+        return LogDensity(table.reset_index(drop=True))
+
+    def _layer_in_use(self) -> StochasticLayer:
+        if self.layer is None or not self.has_active_layer:
+            raise InputError("This run has no GMVAE layer in use.")
+        return self.layer
 
     def weights_below(self, batch: MaskedBatch) -> list[nn.Parameter]:
         """Those that stay as they are once the layer is in use."""
@@ -209,7 +252,12 @@ class Imputer(SelfRegistering):
             self.layer.attach(self.network)
 
 
-def new_pair(options: ImputerConfig, dim: int, condition_dim: int = 0) -> tuple[GMVAE, Any]:
+def new_pair(
+    options: ImputerConfig, dim: int, condition_dim: int = 0, *, narrow: bool
+) -> tuple[GMVAE, Any]:
+    """With no residual, what z drops is lost. So unless it is `narrow`, it is nearly x's size."""
     own = options.model_dump(include=set(GMVAEConfig.model_fields))
+    if own["z_dim"] is None and not narrow:
+        own["z_dim"] = math.ceil(_WIDE * dim)
     model = GMVAE(dim, condition_dim=condition_dim, **own)
     return model, GMVAEGuide(model)

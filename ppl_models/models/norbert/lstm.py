@@ -12,6 +12,8 @@ from ppl_models.infer.mode import MixedPrecision
 
 _LONGER = 5  # tokens by which a rewriting may exceed its source
 _WORD_NORM = 3  # of an embedding at first, so that an early state can already name a word
+_DISTANCE_COST = 3.0  # in an aligned attention's score, for each position
+_SHORTCUT = 1 / 3  # of a word's input vector: enough to copy it, and little enough to overrule
 
 
 class Point(nn.Module):
@@ -28,6 +30,7 @@ class Memory(NamedTuple):
     mask: Tensor  # [rows, positions]
     h: Tensor  # [layers, rows, width]
     c: Tensor
+    written: int = 0
 
 
 class SourceEncoder(nn.Module):
@@ -54,14 +57,16 @@ class SourceEncoder(nn.Module):
 class EncoderDecoder(MixedPrecision):
     """`code`, `states` and `contexts` are the three places for a layer.
 
-    With `stepwise` set, the decoder takes one position at a time and calls `states`.
+    With `stepwise` set, the decoder takes one position at a time and calls `states`. With `aligned`
+    set, the attention favours the position that is being written, and the context, which then holds
+    the source's word vectors too, is added to the output.
     """
 
     def __init__(
         self, vocabulary: int, end: int, width: int, layers: int, dropout: float, attention: bool
     ) -> None:
         super().__init__()
-        self.end, self.width, self.stepwise = end, width, False
+        self.end, self.width, self.stepwise, self.aligned = end, width, False, False
         self.encoder = SourceEncoder(vocabulary, width, layers, dropout)
         self.to_cell = nn.Linear(layers * width, layers * width)
         between = dropout * (layers > 1)
@@ -96,6 +101,8 @@ class EncoderDecoder(MixedPrecision):
 
     def _read(self, tokens: Tensor, mask: Tensor) -> Memory:
         source, code = self.encoder(tokens, mask)
+        if self.aligned:
+            source = source + _SHORTCUT * self.encoder.embed(tokens)
         code = self.code(code)
         h, c = (
             each.unflatten(1, (-1, self.width)).transpose(0, 1).contiguous()
@@ -116,7 +123,11 @@ class EncoderDecoder(MixedPrecision):
             top, (h, c) = self.lstm(inputs, (h, c))
         if self.query is not None and self.combine is not None:
             scores = self.query(top) @ memory.source.mT
+            if self.aligned:
+                here, there = (torch.arange(n, device=top.device) for n in scores.shape[1:])
+                distances = (here[:, None] + memory.written - there).abs()
+                scores = scores / self.width**0.5 - _DISTANCE_COST * distances
             weights = scores.masked_fill(~memory.mask[:, None], -torch.inf).softmax(-1)
             context = self.contexts(weights @ memory.source, mask)
-            top = self.combine(torch.cat([context, top], -1)).tanh()
-        return self.dropout(top), memory._replace(h=h, c=c)
+            top = self.combine(torch.cat([context, top], -1)).tanh() + self.aligned * context
+        return self.dropout(top), memory._replace(h=h, c=c, written=memory.written + top.shape[1])

@@ -17,7 +17,7 @@ from ppl_models.models.norbert.batch import MaskedBatch, MaskingTokenizer
 from ppl_models.models.norbert.config import ImputerConfig, Seq2SeqConfig, Seq2SeqTrainConfig
 from ppl_models.models.norbert.imputer import Imputer, new_pair
 from ppl_models.models.norbert.lstm import EncoderDecoder
-from ppl_models.run.config import MaskEvalConfig, Output
+from ppl_models.run.config import LayerOutput, MaskEvalConfig
 from ppl_models.run.protocol import ModelSettings
 
 _CONTEXT = 512
@@ -31,10 +31,12 @@ class Seq2Seq(Imputer):
         layer: Where the GMVAE goes: "code" (section 6.1), "states" (6.2, option 1), "contexts"
             (option 2) or "none". By default "code", or with attention "contexts".
         attention: Whether to use Luong's global attention, which "states" and "contexts" need.
+        aligned: Whether the attention starts on the source's same position, and the word there goes
+            straight to the output. It then copies from the first step. On, except under "paper".
         lstm_width: That of the LSTMs and embeddings: 256, or 1,024 under "paper".
         lstm_layers: In the encoder, and in the decoder.
         dropout: In the network, while it trains.
-        output: What the layer gives, as for `Run.reconstruct`.
+        output: What the layer gives, as for `Layer`.
         preset, z_dim, w_dim, components, hidden, depth, gmvae_dropout, noise_variance: As for
             `GMVAE`.
 
@@ -44,6 +46,7 @@ class Seq2Seq(Imputer):
     """
 
     kind = "seq2seq"
+    unknown_share = 0.02  # its vocabulary is the training texts', so they have none of their own
     settings = ModelSettings(
         Seq2SeqConfig,
         Seq2SeqTrainConfig,
@@ -58,10 +61,11 @@ class Seq2Seq(Imputer):
         *,
         layer: Literal["code", "states", "contexts", "none"] | None = None,
         attention: bool | None = None,
+        aligned: bool | None = None,
         lstm_width: int | None = None,
         lstm_layers: int = 2,
         dropout: float = 0.1,
-        output: Output = "sample",
+        output: LayerOutput = "sample",
         preset: Literal["pca", "paper"] = "pca",
         z_dim: int | None = None,
         w_dim: int | None = None,
@@ -97,14 +101,18 @@ class Seq2Seq(Imputer):
     def _new_layer(self, options: Seq2SeqConfig) -> StochasticLayer:
         width, is_code = options.lstm_width, options.layer == "code"
         if options.layer == "states":  # conditional on the state before, as model B
-            place, pair = Place("states", "mask", "condition"), new_pair(options, width, width)
+            place, pair = (
+                Place("states", "mask", "condition"),
+                new_pair(options, width, width, narrow=False),
+            )
         else:
             dim = width * options.lstm_layers if is_code else width
-            place, pair = Place(options.layer, "mask"), new_pair(options, dim)
+            place, pair = Place(options.layer, "mask"), new_pair(options, dim, narrow=is_code)
         return StochasticLayer(*pair, place, options.output, straight_through=not is_code)
 
     def _place(self, options: Any) -> None:
         self.network.stepwise = options.layer == "states"
+        self.network.aligned = options.aligned and options.attention
         super()._place(options)
 
 

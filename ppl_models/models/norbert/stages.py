@@ -47,7 +47,9 @@ def plan_imputer(job: TrainingJob) -> TrainingPlan:
 
     def stage(name: str, held: list[nn.Parameter], **more: Any) -> SVIStage:
         loader = Loader(
-            epoch=lambda seed: model.masked_epoch(training, size, policy, derive_seed(seed, name)),
+            epoch=lambda seed: model.masked_epoch(
+                training, size, policy, derive_seed(seed, name), model.unknown_share
+            ),
             valid=model.masked_epoch(held_out, size, policy, 0) if held_out else [],
             typical_tokens=size,  # the gradient is clipped, so only its order matters
             collate=model.collate,

@@ -1,24 +1,32 @@
 """A stand-in for the decoder that is made of token counts, and is hundreds of times cheaper."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Protocol
 
 import numpy as np
 import torch
 from scipy.sparse import csr_array
 from torch import Tensor, nn
-from torch.nn.functional import linear
 
 from ppl_models.data.document import blocks
 from ppl_models.text.batch import Counts
 from ppl_models.text.decoders.base import Given, count_before
 from ppl_models.text.indexing import places, take
-from ppl_models.text.lexicon import WordTable
 
 _BLOCK = 4096  # documents
 _FOLLOWERS = 48  # that are kept for each token
 _DISCOUNT = 1.5  # above 1, so that no pair predicts only the place where it was counted
 _CACHE_SHARE = 0.2
 _CACHE_HALF = 20  # after this many tokens the cache has half of its share
+
+
+class Table(Protocol):
+    """The plan's term in the logits."""
+
+    rows: Tensor  # [vocabulary]: each token's row
+
+    def tilts(self, plans: Tensor, size: int, /) -> Tensor:
+        """[plans, size], for the first rows."""
 
 
 class CountDecoder:
@@ -29,20 +37,27 @@ class CountDecoder:
     what that decoder will lack. Without it the base is the unigrams, and the plan learns all of a
     document's words, which steers better. Markers have one fixed probability.
 
+    table_for: gives W, from each token's count;
     documents: each one's tokens and markers, with its end-of-text.
     """
 
     def __init__(
-        self, words: WordTable, documents: Iterable[np.ndarray], end: int, context: bool
+        self,
+        table_for: Callable[[np.ndarray], Table],
+        documents: Iterable[np.ndarray],
+        end: int,
+        marker: int,
+        context: bool,
     ) -> None:
-        self.words, self.end, self.marker, self.context = words, end, len(words.rows), context
+        self.end, self.marker, self.context = end, marker, context
         pairs = _pair_counts(documents, end, self.marker + 1)
         *by_token, markers = pairs.sum(0)
         self.marker_share = (markers + 1) / (sum(by_token) + markers + 2)
         counts = np.array(by_token) + 0.1
         followers, shares = _bigrams(pairs[:, :-1], context * _FOLLOWERS)
 
-        device = words.weight.device
+        self.words = words = table_for(counts)
+        device = words.rows.device
         self.followers = torch.from_numpy(followers).to(device)
         self.shares = torch.from_numpy(shares).float().to(device)
         self.unigram = torch.from_numpy(counts / counts.sum()).float().to(device)
@@ -82,8 +97,7 @@ class CountDecoder:
         """
         used = torch.arange(plans.shape[1], device=plans.device) <= sentence[:, -1:]
         size = len(self.log_row_share)
-        with self.words.autocast(plans.device):
-            topics = linear(take(plans, places(used, counts.sentences)), self.words.weight[:size])
+        topics = self.words.tilts(take(plans, places(used, counts.sentences)), size)
         log_shares = (topics + self.log_row_share).log_softmax(-1)  # [real sentences, rows of W]
         start = size * (used.flatten().cumsum(0).view_as(used) - 1)
         rows = self.words.rows[tokens]

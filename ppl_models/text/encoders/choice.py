@@ -8,7 +8,8 @@ from ppl_models.text.encoders.words import PretrainedWords, ScratchWords
 from ppl_models.text.lexicon import WordTable
 
 _SUMMARIES: dict[str, Summary] = {"scratch": SummaryTransformer, "cnn": SummaryConvolution}
-OWN_ENCODERS = ("bag", "evidence", "flat", *_SUMMARIES)
+BAGS = ("bag", "evidence")
+OWN_ENCODERS = (*BAGS, "flat", *_SUMMARIES)
 
 
 def build_encoder(

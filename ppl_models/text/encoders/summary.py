@@ -1,8 +1,12 @@
 """Networks that sum a sequence up in one vector."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
+from torch.nn.functional import normalize, pad
 
 from ppl_models.infer.mode import MixedPrecision
 
@@ -11,6 +15,8 @@ _HEADS = 4
 
 class SummaryTransformer(MixedPrecision):
     """The summary is the state of a first position of its own, H_0 in section 4.2.1."""
+
+    _skips = False
 
     def __init__(self, width: int, layers: int) -> None:
         super().__init__()
@@ -32,10 +38,36 @@ class SummaryTransformer(MixedPrecision):
         states = self.norm(self._states(items, mask))
         return states[:, 1:] * mask[..., None], states[:, 0]
 
+    @torch.no_grad()
+    def start_as_bag(self) -> None:
+        """Make the first layer add the mean of all items, and the rest add nothing."""
+        layers: Any = self.layers
+        for layer in layers:
+            for last in (layer.self_attn.out_proj, layer.linear2):
+                last.weight.zero_(), last.bias.zero_()
+        attention, same = layers[0].self_attn, torch.eye(len(self.summary))
+        queries, _, values = attention.in_proj_weight.chunk(3)
+        queries.zero_(), values.copy_(same), attention.out_proj.weight.copy_(same)
+        attention.in_proj_bias.zero_()
+        self.summary.copy_(-_positions(self.summary[None, None])[0])
+
+    @contextmanager
+    def skipping_idle_layers(self) -> Iterator[None]:
+        """In this block one that is still a bag takes its mean directly, at a tenth of the cost."""
+        layers: Any = self.layers
+        self._skips = not layers[0].linear2.weight.any()
+        try:
+            yield
+        finally:
+            self._skips = False
+
     def _states(self, items: Tensor, mask: Tensor) -> Tensor:
         states = torch.cat([self.summary.expand(len(items), 1, -1), items], 1)
         states = states + _positions(states)
         padding = ~pad(mask, (1, 0), value=True)
+        if self._skips:
+            shares = normalize((~padding).to(states), p=1)[:, None]
+            return states + shares @ self.get_submodule("layers.0.norm1")(states)
         with self.autocast(items.device):
             for layer in self.layers:
                 states = layer(states, src_key_padding_mask=padding)

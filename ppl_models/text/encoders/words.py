@@ -32,10 +32,12 @@ class ScratchWords(nn.Module):
 
     def encode(self, rows: Sequence[np.ndarray]) -> Tensor:
         """Rows of token ids -> [rows, width]."""
+        device, ends = self.embedding.weight.device, np.cumsum([*map(len, rows)])
+        # One lookup for all groups, since each has a gradient of the whole table's size.
+        vectors = self.embedding(to_device(np.concatenate([*rows, [0]]).astype(np.int64), device))
+        places = np.split(np.arange(ends[-1]), ends[:-1])
         return _by_length(
-            lambda tokens, mask: self.reader(self.embedding(tokens), mask),
-            rows,
-            self.embedding.weight.device,
+            lambda at, mask: self.reader(nn.functional.embedding(at, vectors), mask), places, device
         )
 
 

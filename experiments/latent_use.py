@@ -1,0 +1,110 @@
+"""Whether each run uses its latents, and what its likelihood is beside the plain decoder's.
+
+    python experiments/latent_use.py DATA LM_RUN RUN [RUN ...] --out results.json
+
+DATA is held-out text. A run that --out has already, by its folder's name, is not measured again.
+"""
+
+import argparse
+import json
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from steering import source_first, tf_idf
+
+import ppl_models as ppl
+from ppl_models.cli.printing import markdown
+
+GROUP, STOPS = 32, 5
+
+
+def trained_for(run: ppl.Run) -> dict[str, Any]:
+    steps = [record for record in run.history if record["split"] == "train"]
+    stages = [record["stage"] for record in steps]
+    return {
+        "steps": {stage: stages.count(stage) for stage in dict.fromkeys(stages)},
+        "minutes": round(sum(record["seconds"] for record in steps) / 60, 1),
+    }
+
+
+def steering(run: ppl.Run, corpus: ppl.Corpus, args: argparse.Namespace) -> dict[str, Any]:
+    """`leanings`: at each stop between two texts, the cosine to the end less that to the start."""
+    vectors, sources = tf_idf(corpus.texts), corpus[: GROUP * args.groups]
+    written = run.generate(like=sources, seed=0, max_length=args.max_length)
+    paths, leanings = [], []
+    for pair in range(args.pairs):
+        ends = corpus[2 * pair : 2 * pair + 2]
+        paths.append(run.interpolate(*ends, n=STOPS, seed=pair, max_length=args.max_length))
+        leanings.append(vectors(paths[-1]) @ np.diff(vectors(ends.texts), axis=0)[0])
+    return {
+        "source_first": source_first(vectors(sources.texts), vectors(written), GROUP),
+        "texts": len(sources),
+        "leanings": np.mean(leanings, 0).round(3).tolist(),
+        "path": paths[0],
+        "prior": run.generate(3, seed=0, max_length=args.max_length),
+    }
+
+
+def measure(run: ppl.Run, corpus: ppl.Corpus, args: argparse.Namespace) -> dict[str, Any]:
+    found = trained_for(run)
+    if run.model.code_site is not None:
+        found |= steering(run, corpus, args)
+    if not isinstance(run.model, ppl.ARAE):
+        scores = run.evaluate(corpus[: args.limit], particles=args.particles)
+        table = scores.per_document[["tokens", "log_likelihood"]].round(2)
+        found |= {"perplexity": scores.perplexity, "documents": table.to_dict("list")}
+    if run.guide is not None:
+        study = ppl.analysis.collapse(run, corpus[:500], decoded=2)
+        level = study.levels[args.site or run.model.code_site]
+        found |= {"kl": study.rate.value, "information": level.information}
+        found |= {"ceiling": level.ceiling, "active": level.active, "units": level.dimensions}
+    return found
+
+
+def table(results: dict[str, dict[str, Any]]) -> str:
+    def row(name: str, found: dict[str, Any]) -> list[str]:
+        def cell(layout: str) -> str:
+            try:
+                return layout.format(**found)
+            except KeyError:
+                return ""
+
+        layouts = ["{minutes:.0f}", "{perplexity:.1f}", "{kl:.1f}", "{information:.1f}"]
+        layouts += ["{active} of {units}", "{source_first:.0%}"]
+        layouts += ["{leanings[0]:+.2f}, {leanings[2]:+.2f}, {leanings[4]:+.2f}"]
+        return [f"`{name}`", *map(cell, layouts)]
+
+    header = ["run", "minutes", "perplexity", "KL", "mutual information", "active units"]
+    header += ["source first", "leaning at the start, middle and end"]
+    return markdown(header, (row(*each) for each in results.items()))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data")
+    parser.add_argument("runs", type=Path, nargs="*")
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--limit", type=int, default=200, help="documents for the perplexity")
+    parser.add_argument("--particles", type=int)
+    parser.add_argument("--groups", type=int, default=10, help=f"of {GROUP} texts")
+    parser.add_argument("--pairs", type=int, default=20, help="to interpolate between")
+    parser.add_argument("--max-length", type=int, default=40)
+    parser.add_argument("--site", help="whose units count, if not the one that steering moves")
+    args = parser.parse_args()
+    warnings.filterwarnings("ignore", ".*had not ended")
+    corpus = ppl.Corpus.read(args.data)
+
+    def kept() -> dict[str, Any]:
+        return json.loads(args.out.read_text()) if args.out.exists() else {}
+
+    for folder in args.runs:
+        if folder.name not in kept():
+            found = measure(ppl.load(folder), corpus, args)
+            args.out.write_text(json.dumps(kept() | {folder.name: found}) + "\n")
+    print(table(kept()))
+
+
+if __name__ == "__main__":
+    main()
