@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 import ppl_models as ppl
-from ppl_models.cli.allocator import keep_freed_memory
+from ppl_models.allocator import keep_freed_memory
 from ppl_models.cli.printing import markdown
 
 PARTS = {

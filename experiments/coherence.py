@@ -20,8 +20,8 @@ from scipy.stats import spearmanr
 
 import ppl_models as ppl
 from ppl_models import analysis
+from ppl_models.allocator import keep_freed_memory
 from ppl_models.analysis.sampling import Mean
-from ppl_models.cli.allocator import keep_freed_memory
 from ppl_models.cli.printing import markdown
 
 Text = list[str]  # its sentences

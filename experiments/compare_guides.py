@@ -21,7 +21,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 import ppl_models as ppl
-from ppl_models.cli.allocator import keep_freed_memory
+from ppl_models.allocator import keep_freed_memory
 from ppl_models.cli.main import main as command
 from ppl_models.cli.printing import markdown
 from ppl_models.run.compare import comparison

@@ -17,8 +17,8 @@ from pathlib import Path
 import pandas as pd
 
 import ppl_models as ppl
+from ppl_models.allocator import keep_freed_memory
 from ppl_models.analysis.sampling import Mean
-from ppl_models.cli.allocator import keep_freed_memory
 from ppl_models.cli.printing import markdown
 
 QUIET = {"progress": False}

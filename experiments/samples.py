@@ -11,7 +11,7 @@ import textwrap
 from collections.abc import Iterable
 
 import ppl_models as ppl
-from ppl_models.cli.allocator import keep_freed_memory
+from ppl_models.allocator import keep_freed_memory
 
 OPENING = "We observe a black hole. Its jet"
 DRAFT = (

@@ -20,7 +20,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 
 import ppl_models as ppl
-from ppl_models.cli.allocator import keep_freed_memory
+from ppl_models.allocator import keep_freed_memory
 from ppl_models.cli.printing import markdown
 
 STEERING = runpy.run_path(str(Path(__file__).with_name("steering.py")))

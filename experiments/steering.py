@@ -23,7 +23,7 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from transformers import AutoModel, AutoTokenizer
 
 import ppl_models as ppl
-from ppl_models.cli.allocator import keep_freed_memory
+from ppl_models.allocator import keep_freed_memory
 from ppl_models.cli.printing import markdown
 
 

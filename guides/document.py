@@ -9,6 +9,7 @@ from pyro.distributions import Normal
 from torch import nn
 
 from ppl_models.text.batch import Batch
+from ppl_models.text.encoders.summary import SummaryConvolution
 from ppl_models.text.layers import principal_map
 from ppl_models.text.pretrained import Source
 
@@ -48,8 +49,11 @@ class DocumentGuide(EncoderGuide):
     def start(self, batches: Iterable[Batch]) -> None:
         """Make each site the principal components of the encoder's features for these texts.
 
-        `fit` calls this for a new Optimus, so that z means something from the first step.
+        `fit` calls this for a new model, so that the latents mean something from the first step.
         """
+        for part in self.encoder.modules():
+            if isinstance(part, SummaryConvolution):
+                part.start_as_bag()
         features = torch.cat([self.encoder(batch) for batch in batches])
         for site, head in self.heads.items():
             own: Any = head

@@ -26,7 +26,10 @@ def float_type() -> torch.dtype:
 
 
 def pick_precision(name: str, device: torch.device) -> torch.dtype:
-    """`auto` is bfloat16 only where it is native: emulated, it is slower than float32."""
+    """`auto` is bfloat16 where that is native, or else float16 on a GPU with tensor cores.
+
+    Emulated, either is slower than float32.
+    """
     if name != "auto":
         return getattr(torch, name)
     if float_type() == torch.float64:
@@ -34,6 +37,8 @@ def pick_precision(name: str, device: torch.device) -> torch.dtype:
     native = False
     if device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
+        if not native and torch.cuda.get_device_capability(device)[0] >= 7:  # a V100 or a T4
+            return torch.float16
     elif device.type == "cpu":
         capabilities = torch.cpu.get_capabilities()
         native = bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from ppl_models.errors import InputError
 
@@ -55,6 +55,10 @@ def alone() -> Iterator[None]:
         yield
     finally:
         _alone.reset(token)
+
+
+def is_alone() -> bool:
+    return _alone.get()
 
 
 def gathered(own: T) -> list[T]:
@@ -107,24 +111,24 @@ def by_first(work: Callable[[], object]) -> None:
 
 def copy_from_first(tensors: Iterable[Tensor]) -> None:
     for tensor in tensors if count() > 1 else ():
-        _join()
-        dist.broadcast(sent := tensor.contiguous(), 0)
-        tensor.copy_(sent)
+        if not is_sharded(tensor):
+            _join()
+            dist.broadcast(sent := tensor.contiguous(), 0)
+            tensor.copy_(sent)
 
 
-def sum_gradients(weights: Sequence[nn.Parameter]) -> None:
-    """A weight that no process has a gradient for still has none, so that it does not decay."""
+def is_sharded(tensor: Tensor) -> bool:
+    """Whether each process holds only a part of it, as under FSDP."""
+    return hasattr(tensor, "full_tensor")
+
+
+def summed(values: Sequence[float]) -> list[float]:
+    """Each number's total over the processes."""
     if count() == 1:
-        return
-    used = zip(*gathered([weight.grad is not None for weight in weights]), strict=True)
-    pending: list[Any] = []
-    for weight, anywhere in zip(weights, map(any, used), strict=True):
-        if anywhere:
-            own = torch.zeros_like(weight) if weight.grad is None else weight.grad
-            weight.grad = own.contiguous()
-            pending.append(dist.all_reduce(weight.grad, async_op=True))
-    for each in pending:
-        each.wait()
+        return list(values)
+    _join()
+    dist.all_reduce(totals := torch.tensor(values, dtype=torch.float64, device="cpu"))
+    return totals.tolist()
 
 
 def _all_or_none(work: Callable[..., T], *arguments: Any) -> list[T]:

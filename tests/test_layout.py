@@ -7,7 +7,7 @@ import ppl_models as ppl
 
 ROOT = Path(__file__).parent.parent
 ORDER = [
-    *("errors", "settings", "processes", "hardware", "seeding"),
+    *("errors", "settings", "processes", "hardware", "seeding", "allocator", "products"),
     *("data", "distributions", "infer", "train", "run", "text", "guides", "models"),
     *("analysis", "cli"),
 ]

@@ -31,7 +31,7 @@ def apart(side: Side, args: argparse.Namespace) -> Any:
 
 def measure(side: Side, args: argparse.Namespace) -> Any:
     if side.keeps_memory:
-        import_module("ppl_models.cli.allocator").keep_freed_memory()
+        import_module("ppl_models.allocator").keep_freed_memory()
     module, function = side.function.split(".")
     return getattr(import_module(module), function)(args, **side.options)
 

@@ -7,7 +7,7 @@ import report
 from plan import PRESETS, RESCORED, ROWS, SEARCHED
 from rows import DATASET, Rows
 
-from ppl_models.cli.allocator import keep_freed_memory
+from ppl_models.allocator import keep_freed_memory
 
 # Each trained row, and then those that score it again.
 NAMES = [

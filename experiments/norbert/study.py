@@ -12,7 +12,7 @@ import torch
 from matplotlib.figure import Figure
 
 import ppl_models as ppl
-from ppl_models.cli.allocator import keep_freed_memory
+from ppl_models.allocator import keep_freed_memory
 from ppl_models.cli.printing import markdown
 from ppl_models.data.files import OutputFile
 from ppl_models.run.intervals import Interval

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from importlib import import_module
 
-from ppl_models.cli.allocator import keep_freed_memory
+from ppl_models.allocator import keep_freed_memory
 from ppl_models.cli.parser import parse
 from ppl_models.errors import InputError
 

@@ -1,12 +1,13 @@
 """How the commands that use a run open it, and read documents for it."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
 from ppl_models.data.config import LengthConfig, MatrixConfig, ReadConfig
-from ppl_models.data.corpus import Corpus
+from ppl_models.data.corpus import Corpus, read_start
 from ppl_models.data.files import OutputFile
 from ppl_models.data.prepared import part_names
 from ppl_models.data.sources import MissingColumn
@@ -53,9 +54,13 @@ def open_run(given: Mapping[str, Any], run: str = "run", *, needs_guide: bool = 
 
 def read_data(model: Model, path: str, settings: Mapping[str, Any]) -> Any:
     """As this model, or model's class, takes a file."""
-    if settings_of(model).reading is MatrixConfig or Path(path).suffix.lower() == ".npy":
+    if _is_matrix(model, path):
         return Vectors.read(path, **MatrixConfig.pick(settings).model_dump())
     return Corpus.read(path, **ReadConfig.pick(settings).model_dump())
+
+
+def _is_matrix(model: Model, path: str) -> bool:
+    return settings_of(model).reading is MatrixConfig or Path(path).suffix.lower() == ".npy"
 
 
 def inputs_of(given: Mapping[str, Any]) -> list[Path]:
@@ -77,20 +82,40 @@ def output_of(given: Mapping[str, Any]) -> OutputFile:
 
 def read_for(runs: Sequence[Run], path: str, given: Mapping[str, Any]) -> Any:
     """The documents as every run takes them. Columns default to those that the runs trained on."""
-    corpus, _ = read_whole(runs, path, given)
+
+    def enough(settings: dict[str, Any]) -> Any:
+        """A start of the file in which more than --limit documents are kept, or else all of it."""
+        count, reading = 2 * given["limit"], ReadConfig.pick(settings)
+        while True:
+            start, is_all = read_start(path, reading, count)
+            with warnings.catch_warnings(action="ignore"):  # the last filtering gives them
+                if is_all or _filtered(runs, start, given).source_count > given["limit"]:
+                    return start
+            count *= 4
+
+    is_limited = "limit" in given and not _is_matrix(runs[0].model, path)
+    corpus, _ = read_whole(runs, path, given, enough if is_limited else None)
+    corpus = _filtered(runs, corpus, given)
+    return corpus.head(given.get("limit", len(corpus)))
+
+
+def _filtered(runs: Sequence[Run], corpus: Any, given: Mapping[str, Any]) -> Any:
     lengths = LengthConfig.pick(given)
     corpus = filtered_by_length(runs[0].model, corpus, lengths)
     for other in runs[1:]:
         corpus = filtered_by_length(
             other.model, corpus, LengthConfig.parse({"skip_long": lengths.skip_long})
         )
-    return corpus.head(given.get("limit", len(corpus)))
+    return corpus
 
 
 def read_whole(
-    runs: Sequence[Run], path: str, given: Mapping[str, Any]
+    runs: Sequence[Run],
+    path: str,
+    given: Mapping[str, Any],
+    read: Callable[[dict[str, Any]], Any] | None = None,
 ) -> tuple[Any, dict[str, Any]]:
-    """All the data, and the settings that it was read with."""
+    """All the data, or what `read` takes of it, and the settings that it was read with."""
     defaults: dict[str, Any] = {"part": "test"} if part_names(Path(path)) else {}
     for each in runs:
         for name, column in trained_columns(each.settings, options_of(each.model), given).items():
@@ -105,7 +130,7 @@ def read_whole(
     for name in sorted(foreign & given.keys()):
         raise InputError(f"{name} is not a setting for the data of {kind_of(runs[0].model)}.")
     return read_by_default(
-        lambda settings: read_data(runs[0].model, path, settings), defaults, given
+        read or (lambda settings: read_data(runs[0].model, path, settings)), defaults, given
     )
 
 

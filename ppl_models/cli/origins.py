@@ -8,7 +8,7 @@ from ppl_models.guides import EncoderGuide
 from ppl_models.run.fit import changed
 from ppl_models.run.protocol import BuildsFromData, Model, require_model, settings_of
 from ppl_models.run.registry import build_guide, build_model, find_class
-from ppl_models.run.storage import StoredRun
+from ppl_models.run.storage import StoredRun, stored_networks
 from ppl_models.text.config import EncoderConfig
 from ppl_models.train.weights import copy_matching_parts
 
@@ -62,7 +62,11 @@ def start_from(origin: StoredRun, choice: str, settings: Mapping[str, Any]) -> t
     if changes:
         model = model.with_options(**changes)
     defaults = {} if about is None else _guide_defaults(about, settings)
-    guide = _new_guide(model, {**settings, **defaults})
+    # The same guide gets all of its weights from the run, so its encoder need not be at hand.
+    is_same = about is not None and defaults["guide"].rpartition(":")[2] == about["name"]
+    is_same = is_same and not settings.keys() & {*EncoderConfig.model_fields, "guide_options"}
+    with stored_networks(origin.networks if is_same else {}):
+        guide = _new_guide(model, {**settings, **defaults})
     if guide is not None:
         copied = copy_matching_parts(origin.guide_weights(), guide)
         print(f"From the guide of {origin.folder}: {', '.join(copied) or 'nothing fits'}.")

@@ -26,6 +26,7 @@ _DATA = (
     "a .jsonl, .json, .csv, .tsv, .xlsx, .parquet or .txt file (or .gz), a folder of texts, or a "
     "prepared corpus"
 )
+_RUN = "a run's folder, or user/name[@revision] on the Hugging Face Hub"
 _CLASS = "FILE.py:Class"
 
 
@@ -144,7 +145,7 @@ def _add_model(command: ArgumentParser, model: str | None, is_positional: bool) 
 
 def _evaluate(command: ArgumentParser) -> None:
     """score a run: its likelihood and perplexity, or how well it fills masks"""
-    command.add_argument("run", metavar="RUN", help="a run's folder")
+    command.add_argument("run", metavar="RUN", help=_RUN)
     _add_scoring(command)
     _add(
         command.add_argument_group("for a model that fills masks"),
@@ -161,7 +162,7 @@ def _evaluate(command: ArgumentParser) -> None:
 
 def _compare(command: ArgumentParser) -> None:
     """score the guides of runs that have one model, in one table"""
-    command.add_argument("runs", metavar="RUN", nargs="+", help="a run's folder")
+    command.add_argument("runs", metavar="RUN", nargs="+", help=_RUN)
     _add_scoring(command)
     command.add_argument("--model", metavar=_CLASS, help="the runs' custom model")
     command.add_argument("--guide", metavar=_CLASS, action="append", help="for each custom guide")
@@ -172,7 +173,7 @@ def _compare(command: ArgumentParser) -> None:
 
 def _generate(command: ArgumentParser) -> None:
     """write new texts: from the prior, like given documents, or after an opening"""
-    command.add_argument("run", metavar="RUN", help="a run's folder")
+    command.add_argument("run", metavar="RUN", help=_RUN)
     command.add_argument("-n", type=_count, help="how many (default: 3)")
     command.add_argument("--opening", metavar="TEXT", help="each text begins with this")
     command.add_argument("--out", metavar="FILE.jsonl", help="write the texts, which are then DATA")
@@ -199,7 +200,7 @@ def _generate(command: ArgumentParser) -> None:
 
 def _interpolate(command: ArgumentParser) -> None:
     """write texts along the line between two values of z_t"""
-    command.add_argument("run", metavar="RUN", help="a run's folder")
+    command.add_argument("run", metavar="RUN", help=_RUN)
     command.add_argument("-n", type=_count, default=5, help="texts, with both ends (default: 5)")
     command.add_argument("--from", metavar="TEXT", help="the first end; if not set, a prior draw")
     command.add_argument("--to", metavar="TEXT", help="the other end")
@@ -210,7 +211,7 @@ def _interpolate(command: ArgumentParser) -> None:
 
 def _rewrite(command: ArgumentParser) -> None:
     """write one sentence of a text anew"""
-    command.add_argument("run", metavar="RUN", help="a run's folder")
+    command.add_argument("run", metavar="RUN", help=_RUN)
     command.add_argument("text", metavar="TEXT", help="the text itself")
     command.add_argument(
         "--sentence", type=int, required=True, metavar="I", help="0 is the first, and -1 the last"
@@ -237,7 +238,7 @@ def _analyze(command: ArgumentParser) -> None:
 
 
 def _add_studying(command: ArgumentParser, file: str, limit: str) -> None:
-    command.add_argument("run", metavar="RUN", help="a run's folder")
+    command.add_argument("run", metavar="RUN", help=_RUN)
     command.add_argument("data", metavar="DATA", help=_DATA)
     command.add_argument("--out", metavar=file, required=True, help="the file to write")
     command.add_argument("--overwrite", action="store_true", help="replace that file")

@@ -25,6 +25,7 @@ from ppl_models.run.scores import kl_levels
 from ppl_models.run.storage import StoredRun
 from ppl_models.seeding import seeded
 from ppl_models.train.logs import summarise
+from ppl_models.train.parallel import as_launched
 
 
 def run(given: dict[str, Any]) -> dict[str, Any]:
@@ -40,7 +41,7 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
     with claimed(folder, resume or overwrite, inputs):
         stored = run_to_resume(folder, resume, overwrite)
         training = {k: value for k, value in settings.items() if k in groups.training.model_fields}
-        config = training_config(training, stored, groups.training)
+        config = as_launched(training_config(training, stored, groups.training))
         device = pick_device(config.device)
         defaults = {}
         if stored is not None:

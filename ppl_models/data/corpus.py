@@ -15,6 +15,7 @@ import pandas as pd
 
 from ppl_models.data.config import ReadConfig
 from ppl_models.data.document import Document, Origin, Skip
+from ppl_models.data.files import PathLike
 from ppl_models.data.formats import read_records
 from ppl_models.data.headers import find_column
 from ppl_models.data.pieces import first_pieces
@@ -33,7 +34,7 @@ class Corpus(Sequence[Document]):
 
     Args:
         texts: Strings, lists of sentences, or documents of other corpora, which keep their titles,
-            fields and rows.
+            fields and rows. Or a `datasets.Dataset` with a column "text".
         titles: One for each text.
 
     Example:
@@ -47,6 +48,9 @@ class Corpus(Sequence[Document]):
     def __init__(
         self, texts: Iterable[str] | Iterable[Document], titles: Iterable[str] | None = None
     ) -> None:
+        if titles is None and _is_dataset(texts):
+            vars(self).update(vars(self.from_dataset(texts)))
+            return
         items = listed(texts, "texts")
         if titles is None and items and all(isinstance(item, Document) for item in items):
             self.documents, self.skipped = items, []
@@ -141,7 +145,7 @@ class Corpus(Sequence[Document]):
         for keyword, name in wanted.items():
             if name is not None and find_column(name, dict.fromkeys(names)) is None:
                 raise InputError(
-                    f'The DataFrame has no column "{name}" (it has: {", ".join(names)[:300]}). '
+                    f'The table has no column "{name}" (it has: {", ".join(names)[:300]}). '
                     f"Pass one of those as {keyword}."
                 )
         rows = frame.set_axis(names, axis=1).to_dict("records")
@@ -150,6 +154,39 @@ class Corpus(Sequence[Document]):
         return cls._of(
             *_apart(to_documents(records, str(text_field), wanted["title_field"], origin))
         )
+
+    @classmethod
+    def from_dataset(
+        cls, dataset: Any, text_field: str = "text", *, title_field: str | None = None
+    ) -> Self:
+        """Take the documents from a `datasets.Dataset`, into memory.
+
+        Args:
+            dataset: One split. A column of the type `ClassLabel` gives its labels' names.
+            text_field, title_field: As for `from_pandas`.
+
+        Returns:
+            The documents, with the other columns as their `fields`.
+
+        Example:
+            >>> import datasets
+            >>> dataset = datasets.Dataset.from_dict({"body": ["A first text."], "stars": [4]})
+            >>> ppl.Corpus.from_dataset(dataset, text_field="body")[0].fields
+            {'stars': 4}
+        """
+        if not _is_dataset(dataset):
+            raise InputError(
+                f"from_dataset takes a datasets.Dataset, not a {type(dataset).__name__}. Choose a "
+                'split, such as data["train"], and load it without streaming.'
+            )
+        columns = dataset.to_dict()
+        for name, feature in dataset.features.items():
+            if hasattr(feature, "int2str"):  # a label of -1 is one that is missing
+                columns[name] = [
+                    None if i is None or i < 0 else feature.int2str(i) for i in columns[name]
+                ]
+        frame = pd.DataFrame(columns, dtype=object)
+        return cls.from_pandas(frame, text_field, title_field=title_field)
 
     @classmethod
     def _of(cls, documents: Iterable[Document], skipped: Iterable[Skip] = ()) -> Self:
@@ -300,6 +337,24 @@ def split_places(digests: Any, shares: Sequence[float]) -> list[np.ndarray]:
     edges = [total / sum(shares) * 2**63 for total in accumulate(shares[:-1])]
     labels = np.searchsorted(edges, digests, side="right")
     return [np.flatnonzero(labels == label) for label in range(len(shares))]
+
+
+def _is_dataset(given: object) -> bool:
+    return all(hasattr(given, name) for name in ("features", "to_dict", "__len__"))
+
+
+def read_start(path: PathLike, reading: ReadConfig, count: int) -> tuple[Corpus, bool]:
+    """The first `count` records of a file, and whether those are all. The rest is not read."""
+    path = Path(path).expanduser()
+    if is_prepared(path):
+        documents, skipped = read_prepared(path, reading)
+        if count >= len(documents):
+            return Corpus._of(documents, skipped), True
+        rows = documents.rows
+        count = int(np.searchsorted(rows, rows[count - 1], side="right"))  # with all of its pieces
+        return Corpus._of(documents[:count], (s for s in skipped if s.row < rows[count - 1])), False
+    items = list(islice(stream(path, reading), count + 1))
+    return Corpus._of(*_apart(items[:count])), len(items) <= count
 
 
 def _apart(items: Iterable[Document | Skip]) -> tuple[list[Document], list[Skip]]:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from ppl_models.data.document import Document, text_digest
 from ppl_models.data.vectors import Vectors
+from ppl_models.products import fast_products, with_fixed
 from ppl_models.seeding import seeded
 
 _names: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
@@ -146,7 +147,11 @@ def in_mode(*callables: object, training: bool) -> Iterator[None]:
 def evaluating(model: object, guide: object, seed: int | None) -> Iterator[None]:
     """The pair in evaluation mode and on one device, drawing from `seed`."""
     follow(model, guide)
-    with in_mode(model, guide, training=False), seeded(seed, device_of(model, guide)):
+    with (
+        in_mode(model, guide, training=False),
+        seeded(seed, device_of(model, guide)),
+        with_fixed(modules_among(model, guide).parameters()),
+    ):
         yield
 
 
@@ -175,7 +180,7 @@ class MixedPrecision(nn.Module):
 
     def autocast(self, device: torch.device) -> AbstractContextManager[object]:
         is_mixed = self.precision != torch.float32
-        return torch.autocast(device.type, self.precision) if is_mixed else nullcontext()
+        return torch.autocast(device.type, self.precision) if is_mixed else fast_products()
 
 
 @contextmanager

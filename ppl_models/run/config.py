@@ -72,12 +72,15 @@ class GenerationConfig(Settings):
         description="true or false: guard against loops; if not set, true unless another option "
         "of sampling is set",
     )
+    precision: Literal["auto", "float32", "bfloat16"] = Field(
+        "auto", description="of the decoder's products; auto is bfloat16 on a CPU that has it"
+    )
     max_length: int = Field(512, ge=1, description="stop a text at this many tokens and markers")
     batch_size: int = Field(32, ge=1, description="texts generated at once")
 
     @property
     def is_guarded(self) -> bool:
-        chosen = self.model_fields_set - {"max_length", "batch_size", "guards"}
+        chosen = self.model_fields_set - {"max_length", "batch_size", "guards", "precision"}
         return not chosen if self.guards is None else self.guards
 
 

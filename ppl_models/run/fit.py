@@ -9,12 +9,12 @@ from typing import Any, Literal, NamedTuple
 from torch import nn
 
 from ppl_models import processes
+from ppl_models.allocator import keeping_freed_memory
 from ppl_models.data.config import LengthConfig
 from ppl_models.data.corpus import Corpus
 from ppl_models.data.files import PathLike
 from ppl_models.errors import InputError
-from ppl_models.hardware import pick_device
-from ppl_models.infer.mode import device_of, frozen, trained_on
+from ppl_models.infer.mode import frozen, trained_on
 from ppl_models.run.job import TrainingJob, default_plan
 from ppl_models.run.protocol import Model, PlansTraining, filtered_by_length, settings_of
 from ppl_models.run.run import Run
@@ -31,6 +31,8 @@ from ppl_models.train.logs import (
     unused_latents,
 )
 from ppl_models.train.loop import Callback, Loop
+from ppl_models.train.parallel import as_launched
+from ppl_models.train.placement import placed
 from ppl_models.train.snapshots import METRICS, NEW_METRICS, claim, is_run
 from ppl_models.train.trackers import require_tracker, tracking
 from ppl_models.train.weights import copy_matching_parts, joined, weights_of
@@ -71,7 +73,7 @@ def fit(
     save_every: int | None = None,
     track: Literal["tensorboard", "wandb"] | None = None,
     gradient_checkpointing: bool | None = None,
-    precision: Literal["auto", "float32", "bfloat16"] | None = None,
+    precision: Literal["auto", "float32", "bfloat16", "float16"] | None = None,
     seed: int | None = None,
     device: str | None = None,
     callbacks: Sequence[Callback] = (),
@@ -85,7 +87,7 @@ def fit(
     default, which docs/reference.md lists, or on resuming the value that the run had.
 
     Args:
-        model: Model `Model`.
+        model: Any `Model`.
         guide: An `nn.Module`, or None if the model has no latents for one.
         train: A corpus, or any sequence of the items that the model's `collate` takes.
         valid: Data to validate on. Without it, a small part of `train` is held out.
@@ -186,19 +188,34 @@ def train_run(
 
     `reading` is how the command read the data, kept so that it need not be told again.
     """
-    config = training_config(run.settings, stored, settings_of(run.model).training)
+    config = as_launched(training_config(run.settings, stored, settings_of(run.model).training))
     if config.track is not None:
         require_tracker(config.track, folder)
+    if stored is not None:
+        stored.pass_on(run.model)
+    with placed(joined(run.model, run.guide), config), keeping_freed_memory():
+        return _train(
+            run, config, train, valid, folder, stored, callbacks, progress, reading, objective
+        )
+
+
+def _train(
+    run: Run,
+    config: TrainConfig,
+    train: Any,
+    valid: Any,
+    folder: Path | None,
+    stored: StoredRun | None,
+    callbacks: Sequence[Callback],
+    progress: bool,
+    reading: Mapping[str, Any] | None,
+    objective: Any,
+) -> Outcome:
     networks = joined(run.model, run.guide)
-    # In a lone process, auto keeps the accelerator that the model is on.
-    device = device_of(networks)
-    stays = config.device == "auto" and device.type != "cpu" and processes.count() == 1
-    networks.to(device if stays else pick_device(config.device))
     is_frozen = getattr(config, "freeze_model", False)
     # A run of no steps starts anew.
     resuming = stored is not None and any(record["split"] == "train" for record in stored.history)
     if stored is not None:
-        stored.pass_on(run.model)
         reading = {**stored.settings["reading"], **(reading or {})}
         if reading.get("skip_long"):
             skipping = LengthConfig.parse({"skip_long": True})
@@ -243,16 +260,18 @@ def train_run(
     processes.require_alike(lambda: shared | {"the checkpoint's length": len(loop.history)})
     # A run that is to be overwritten stays whole until this one has shown that it works.
     protects_a_run = folder is not None and stored is None and is_run(folder)
-    protects_a_run = processes.gathered(protects_a_run)[0]
+    protects_a_run, is_kept = processes.gathered((protects_a_run, folder is not None))[0]
 
     def note_completed() -> None:
         is_given = loop.best.are_chosen and loop.best.standing.best_is_given
         unchanged = is_given or is_frozen or not loop.has_stepped
         run.model.completed = before if unchanged else (plan.basis or before).plus(loop.work)
 
-    def write() -> None:
+    def write(tensors: Any) -> None:
         if folder is not None:
-            write_run(folder, run.model, run.guide, run.settings, loop.history, loop, before)
+            write_run(
+                folder, run.model, run.guide, run.settings, loop.history, loop, before, tensors
+            )
             metrics.path = metrics.path.replace(folder / METRICS)
 
     def save() -> None:
@@ -260,7 +279,8 @@ def train_run(
         run.model.trained_on = set().union(*processes.gathered(trained_on(run.model)))
         note_completed()
         if not protects_a_run or _has_worked(loop):
-            processes.by_first(write)
+            tensors = loop.tensors() if is_kept else None
+            processes.by_first(lambda: write(tensors))
             protects_a_run = False
 
     with ExitStack() as stack:

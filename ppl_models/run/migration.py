@@ -39,14 +39,14 @@ def _defaults_of_format_1(
     """The model's options and the settings of training that it had without saying so."""
     options: dict[str, Any] = {"splitter": "punkt"} if "decoder" in stored else {}
     training: dict[str, Any] = {}
-    if kind in ("ht-hvae", "ht-vae") and stored["preset"] == "paper":
+    if kind in ("ht-hvae", "ht-vae", "optimus") and stored["preset"] == "paper":
         training["topic_steps"] = 0
     if kind in ("optimus", "hvae"):
         training["kl_delay"] = 0.0
     if kind == "hvae":
         training["free_bits_per_token"] = 0.0
     if kind in ("hvae", "arae"):
-        options["common_tokens"] = 0
+        options |= {"common_tokens": 0, "shortcut": False}
     if kind == "seq2seq":
         options["aligned"] = False
     if kind == "norbert":

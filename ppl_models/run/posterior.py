@@ -144,7 +144,7 @@ class Posterior(Shown):
             import arviz
             import xarray
         except ImportError as error:
-            raise ImportError('This needs: pip install "ppl-models[arviz]"') from error
+            raise ImportError("This needs: pip install arviz") from error
         variables, known = {}, {"z_t": ["global_dim"], "z": ["local_dim"]}
         coordinates: dict[str, Any] = {"document": self.labels().row.to_numpy()}
         for site in (*self.by_document, *self.by_sentence):

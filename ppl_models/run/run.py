@@ -1,5 +1,7 @@
 """A model with its guide, and all that can be done with the pair."""
 
+import re
+import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import InitVar, dataclass, field
 from pathlib import Path
@@ -29,6 +31,7 @@ from ppl_models.run.config import (
 )
 from ppl_models.run.encode import encode
 from ppl_models.run.evaluate import evaluate
+from ppl_models.run.hub import make_shareable, model_card, upload
 from ppl_models.run.latents import posterior
 from ppl_models.run.posterior import Posterior
 from ppl_models.run.protocol import (
@@ -243,6 +246,7 @@ class Run:
         repetition_penalty: float | None = None,
         no_repeat_ngram_size: int | None = None,
         guards: bool | None = None,
+        precision: Literal["auto", "float32", "bfloat16"] = "auto",
         max_length: int = 512,
         batch_size: int = 32,
     ) -> list[str]:
@@ -267,6 +271,7 @@ class Run:
             guards: Against loops: the latents push less for a word each time that it is used, and
                 no four tokens repeat. A sentence also ends only after a closing mark. If not given,
                 they are on unless one of the six options before this one is given.
+            precision: Of the decoder's matrix products. "auto" is bfloat16 on a CPU that has it.
             max_length: Stop a text at this many tokens and markers.
             batch_size: How many texts are generated at once.
 
@@ -297,6 +302,7 @@ class Run:
         repetition_penalty: float | None = None,
         no_repeat_ngram_size: int | None = None,
         guards: bool | None = None,
+        precision: Literal["auto", "float32", "bfloat16"] = "auto",
         max_length: int = 512,
         batch_size: int = 32,
     ) -> list[str]:
@@ -306,7 +312,7 @@ class Run:
             z_t: [texts, global_dim]. For a baseline, its codes.
             z: A [sentences, local_dim] tensor for each text.
             title, fields, seed, temperature, top_k, top_p, min_p, repetition_penalty,
-                no_repeat_ngram_size, guards, max_length, batch_size: As for `generate`.
+                no_repeat_ngram_size, guards, precision, max_length, batch_size: As for `generate`.
 
         Returns:
             The texts.
@@ -333,6 +339,7 @@ class Run:
         repetition_penalty: float | None = None,
         no_repeat_ngram_size: int | None = None,
         guards: bool | None = None,
+        precision: Literal["auto", "float32", "bfloat16"] = "auto",
         max_length: int = 512,
         batch_size: int = 32,
     ) -> list[str]:
@@ -345,7 +352,7 @@ class Run:
                 is not given.
             n: How many texts, with both ends.
             title, fields, seed, temperature, top_k, top_p, min_p, repetition_penalty,
-                no_repeat_ngram_size, guards, max_length, batch_size: As for `generate`.
+                no_repeat_ngram_size, guards, precision, max_length, batch_size: As for `generate`.
 
         Returns:
             The texts, from `start` to `end`.
@@ -374,6 +381,7 @@ class Run:
         repetition_penalty: float | None = None,
         no_repeat_ngram_size: int | None = None,
         guards: bool | None = None,
+        precision: Literal["auto", "float32", "bfloat16"] = "auto",
         max_length: int = 512,
         batch_size: int = 32,
     ) -> list[str]:
@@ -384,7 +392,7 @@ class Run:
             sentence: Its number, from 0. The last is also -1.
             n: How many versions.
             title, fields, seed, temperature, top_k, top_p, min_p, repetition_penalty,
-                no_repeat_ngram_size, guards, max_length, batch_size: As for `generate`.
+                no_repeat_ngram_size, guards, precision, max_length, batch_size: As for `generate`.
 
         Returns:
             Copies of the text, each with its own version of the sentence.
@@ -520,15 +528,45 @@ class Run:
         Example:
             >>> run.save("runs/saved")
         """
+        self._require_whole()
+        folder = Path(path).expanduser()
+        with claim(folder, replace=overwrite):
+            write_run(folder, self.model, self.guide, self.settings, self.history)
+            MetricsFile(folder / METRICS, self.history)
+
+    def push_to_hub(self, name: str, *, private: bool = True, scores: Any = None) -> str:
+        """Share the run on the Hugging Face Hub, from where `load(name)` opens it.
+
+        It gets a model card. The optimiser's state, local paths and the hashes of the training
+        texts are left out. An earlier run of that name stays in the repository's history.
+
+        Args:
+            name: Such as "user/name".
+            private: Whether a new repository is private. If so, a public one is refused.
+            scores: A result of `evaluate`, to show on the card.
+
+        Returns:
+            The address of the commit.
+
+        Example:
+            >>> run.push_to_hub("user/name", scores=run.evaluate(corpus[:2]))  # doctest: +SKIP
+        """
+        self._require_whole()
+        if not re.fullmatch(r"[\w.-]+/[\w.-]+", name):
+            raise InputError(f'A name on the Hub has the form "user/name", unlike {name!r}.')
+        with tempfile.TemporaryDirectory() as temporary:
+            folder, pair = Path(temporary), (self.model, self.guide)
+            write_run(folder, *pair, self.settings, self.history, with_digests=False)
+            card = model_card(name, make_shareable(folder), self.history, scores)
+            (folder / "README.md").write_text(card, encoding="utf-8")
+            return upload(folder, name, private)
+
+    def _require_whole(self) -> None:
         if self.lacks_its_guide and self.guide is None:
             raise InputError(
                 "This run was loaded without its custom guide, which saving would lose."
             )
         check_owns_parameters(self.model, self.guide)
-        folder = Path(path).expanduser()
-        with claim(folder, replace=overwrite):
-            write_run(folder, self.model, self.guide, self.settings, self.history)
-            MetricsFile(folder / METRICS, self.history)
 
     def _generator(self, method: str, seed: int | None, arguments: Mapping[str, Any]) -> Any:
         model, config = require(self.model, Generates), GenerationConfig.of_arguments(arguments)
@@ -541,14 +579,17 @@ class Run:
 def load(
     path: PathLike,
     *,
+    revision: str | None = None,
     model: Any = None,
     guide: Any = None,
     device: str | torch.device = "auto",
 ) -> Run:
-    """Open a saved run, in evaluation mode. It needs no network, and runs no code from the folder.
+    """Open a saved run, in evaluation mode. It runs no code from the run's files.
 
     Args:
-        path: The run's folder.
+        path: The run's folder, or a name such as "user/name" on the Hugging Face Hub. That is taken
+            for a path if there is a folder "user", unless it begins with "hf://".
+        revision: A branch, tag or commit of a run on the Hub.
         model: For a model of your own, or one with custom parts: one that is built as it was for
             training, or its class if that can be built from the run's options.
         guide: For a guide of your own: its class or an instance. Without it the run can still
@@ -563,7 +604,7 @@ def load(
         >>> ppl.load("runs/example")
         <Run of ht-hvae with MeanField>
     """
-    stored = StoredRun(path)
+    stored = StoredRun(path, revision)
     run = Run(*stored.build(model, guide, device), settings=stored.settings, history=stored.history)
     run.lacks_its_guide = run.guide is None and stored.index["guide"] is not None
     run.folder = stored.folder

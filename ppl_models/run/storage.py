@@ -21,6 +21,7 @@ from ppl_models.data.files import PathLike
 from ppl_models.errors import InputError, first_line
 from ppl_models.hardware import pick_device
 from ppl_models.infer.mode import evaluating, trained_on
+from ppl_models.run.hub import located
 from ppl_models.run.migration import from_format_1
 from ppl_models.run.protocol import (
     DescribesNetwork,
@@ -109,8 +110,10 @@ def write_run(
     history: list[dict[str, Any]],
     loop: Loop | None = None,
     completed_before: Completed | None = None,
+    tensors: tuple[Mapping[str, Tensor], Mapping[str, Tensor]] | None = None,
+    with_digests: bool = True,
 ) -> None:
-    """With `loop`, a checkpoint: its chosen weights are the ones that load, and it can resume."""
+    """With `loop` and its `tensors`, a checkpoint, which can resume."""
     networks = joined(model, guide)
     described = (part for part in networks.modules() if hasattr(part, "save_description"))
     pretrained: dict[str, DescribesNetwork] = {part.source: part for part in cast(Any, described)}
@@ -132,11 +135,12 @@ def write_run(
     def write(snapshot: Path) -> None:
         for number, part in enumerate(pretrained.values()):
             part.save_description(snapshot / f"network-{number}")
-        digests = torch.tensor(sorted(trained_on(model)), dtype=torch.int64, device="cpu")
-        weights = weights_of(networks) if loop is None else loop.best.chosen()
+        seen = sorted(trained_on(model)) if with_digests else []
+        digests = torch.tensor(seen, dtype=torch.int64, device="cpu")
+        weights, state = tensors or (weights_of(networks), None)
         _save({**weights, "trained_on": digests}, snapshot / "weights.safetensors")
-        if loop is not None:
-            _save(loop.state_dict(), snapshot / "training.safetensors")
+        if state is not None:
+            _save(state, snapshot / "training.safetensors")
         (snapshot / "history.json").write_text(json.dumps(history))
 
     commit(folder, index, write)
@@ -158,8 +162,8 @@ def _taken_by(model_class: type, options: Mapping[str, Any]) -> dict[str, Any]:
 class StoredRun:
     """A run's folder, opened for reading. Nothing that it names is imported or executed."""
 
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self.folder = Path(folder).expanduser()
+    def __init__(self, folder: str | os.PathLike[str], revision: str | None = None) -> None:
+        self.folder = located(folder, revision)
         if not is_run(self.folder):
             cause = f"it has no {INDEX}" if self.folder.exists() else "it does not exist"
             if (self.folder / INDEX).exists():
@@ -179,7 +183,7 @@ class StoredRun:
             self.kind: str = self.index["model"]["kind"]
             self.settings: dict[str, Any] = self.index["settings"]
             self.completed = Completed.from_json(self.index["completed"])
-            self._networks = {
+            self.networks = {
                 source: self.snapshot / f"network-{number}"
                 for number, source in enumerate(self.index["networks"])
             }
@@ -193,7 +197,7 @@ class StoredRun:
             guide = installed_class("guide", about_guide["name"])
         model = self.build_model(model)
         if guide is not None and not isinstance(guide, nn.Module):
-            with stored_networks(self._networks), seeded(0, torch.device("cpu")):
+            with stored_networks(self.networks), seeded(0, torch.device("cpu")):
                 guide = build_guide(guide, model, about_guide["options"])
         self.load_weights(model, guide)
         joined(model, guide).to(target).eval()
@@ -211,7 +215,7 @@ class StoredRun:
         if given is None or isinstance(given, type):
             model_class = given or installed_class("model", self.kind)
             arguments = about.get("arguments")
-            with stored_networks(self._networks), seeded(0, torch.device("cpu")):
+            with stored_networks(self.networks), seeded(0, torch.device("cpu")):
                 model = build_model(
                     model_class,
                     _taken_by(model_class, about["options"]) if arguments is None else arguments,
@@ -230,7 +234,7 @@ class StoredRun:
             isinstance(model, FollowsStoredRun)
             and self.kind == describe(model, None)["model"]["kind"]
         ):
-            model.follow_stored(self.index["model"]["options"], self._networks)
+            model.follow_stored(self.index["model"]["options"], self.networks)
 
     def _check_alike(self, model: Model) -> None:
         """Weights of the right shapes do not show, for one, whether a model is conditional."""

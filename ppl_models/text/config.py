@@ -56,7 +56,7 @@ class TextSVIConfig(KLTarget, SVIConfig):
     batch_size: int = with_default(Optimizer, "batch_size", 4)
     kl_warmup: float = with_default(SVIConfig, "kl_warmup", 0.5)
     encoder_learning_rate: float = Field(
-        2e-5, gt=0, description="the peak, for a guide's pretrained encoder"
+        2e-5, ge=0, description="the peak, for a guide's pretrained encoder; 0 freezes it"
     )
 
 

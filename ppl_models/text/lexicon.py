@@ -34,9 +34,9 @@ class WordTable(MixedPrecision):
             torch.randn(min(vocabulary, _MOST_WORDS) + 1, width) * scale / width**0.5
         )
 
-    def tilts(self, plans: Tensor, size: int) -> Tensor:
+    def tilts(self, plans: Tensor, rows: Tensor) -> Tensor:
         with self.autocast(plans.device):
-            return linear(plans, self.weight[:size])
+            return linear(plans, self.weight.index_select(0, rows))
 
     @torch.no_grad()
     def start_from(self, lexicon: Lexicon) -> None:

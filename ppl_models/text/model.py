@@ -234,6 +234,7 @@ class TextModel(SelfRegistering):
                 f"{self.options['splitter']}."
             )
         tokenizer.chosen_splitter = self.options["splitter"] = splitter or self.options["splitter"]
+        self.options |= self.decoder.follow_stored(options)
         with stored_networks(networks):
             _, stored = load_description(options["decoder"])
         if len(stored) == len(tokenizer.backend):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoTokenizer, GradientCheckpointingLayer
 
 from ppl_models.errors import InputError, counted, first_line
 from ppl_models.hardware import float_type
-from ppl_models.infer.mode import MixedPrecision
+from ppl_models.infer.mode import MixedPrecision, computing_in
 from ppl_models.run.storage import stored_folder
 from ppl_models.text.checkpoints import dropout_rates, require_embeddings, use_document_boundaries
 
@@ -86,7 +86,7 @@ class Pretrained(Described, MixedPrecision):
     def adapt(self, rank: int) -> None:
         """Freeze the network, and give each linear layer but the output's a LoRA of this rank."""
         if find_spec("peft") is None:
-            raise InputError('LoRA needs: pip install "ppl-models[lora]"')
+            raise InputError("LoRA needs: pip install peft")
         import peft
 
         settings = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
@@ -96,6 +96,21 @@ class Pretrained(Described, MixedPrecision):
                 peft.inject_adapter_in_model(settings, self.network)
         except ValueError as error:
             raise InputError(f"{self.source} cannot take LoRA: {first_line(error)}") from error
+
+    @contextmanager
+    def frozen_in(self, precision: torch.dtype) -> Iterator[None]:
+        """In this block the matrices under LoRA's adapters have 16 bits. They stay so rounded."""
+        layers = (part.base_layer for part in self.modules() if hasattr(part, "lora_A"))
+        weights: list[Any] = [each.weight for each in cast(Any, layers)]
+        weights = [each for each in weights if not each.requires_grad]
+        with computing_in(precision, *[self] * bool(weights)):
+            for weight in weights:
+                weight.data = weight.data.to(precision)
+            try:
+                yield
+            finally:
+                for weight in weights:
+                    weight.data = weight.data.to(float_type())
 
     @contextmanager
     def checkpointed(self) -> Iterator[None]:

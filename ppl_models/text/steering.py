@@ -14,7 +14,9 @@ from torch import Tensor
 from ppl_models.data.corpus import Corpus, Texts, as_corpus
 from ppl_models.data.document import Document, normalise
 from ppl_models.errors import InputError, counted
+from ppl_models.hardware import pick_precision
 from ppl_models.infer.mode import evaluating
+from ppl_models.products import with_fixed
 from ppl_models.run.config import GenerationConfig
 from ppl_models.run.run import Fields, Title
 from ppl_models.run.storage import describe
@@ -155,7 +157,15 @@ class Steering:
 
     @contextmanager
     def _drawing(self) -> Iterator[None]:
-        with torch.no_grad(), evaluating(self.model, self.guide, self.seed):
+        device, name = self.model.device, self.config.precision
+        precision = pick_precision(
+            "float32" if name == "auto" and device.type != "cpu" else name, device
+        )
+        with (
+            torch.no_grad(),
+            evaluating(self.model, self.guide, self.seed),
+            with_fixed(self.model.decoder.parameters(), precision),
+        ):
             yield
 
     def _require_latents(self) -> Any:

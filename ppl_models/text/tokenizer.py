@@ -1,10 +1,14 @@
 """A decoder's tokenizer: it encodes a corpus, and decides which documents a model keeps."""
 
+import copy
 import hashlib
 import json
 import warnings
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, cast
 
 import numpy as np
@@ -134,23 +138,49 @@ class Tokenizer:
 
     def _encode(self, documents: Sequence[Document]) -> int:
         """Give each document its encoding. Returns how many do not decode to their text."""
-        options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
-        texts = self.backend([d.text for d in documents], return_offsets_mapping=True, **options)
-        titles = self.backend([d.title or "" for d in documents], **options)
-        altered = 0
-        for document, tokens, offsets, title in zip(
-            documents, texts.input_ids, texts.offset_mapping, titles.input_ids, strict=True
-        ):
-            # A sentence takes every token that starts inside it, and has at least one.
-            text_breaks = np.array(document.sentence_breaks(self.splitter), dtype=np.int32)
-            token_breaks = np.searchsorted([start for start, _ in offsets], text_breaks)
-            usable = (np.diff(token_breaks, prepend=0) > 0) & (token_breaks < len(tokens))
-            arrays = (tokens, title, token_breaks[usable], text_breaks[usable])
-            document.encodings[self.key] = Encoding(
-                *(np.asarray(array, dtype=np.int32) for array in arrays)
+        rules, texts = self._rules, [document.text for document in documents]
+
+        def tokenise() -> tuple[list[Any], list[Any], int]:
+            found = rules.encode_batch(texts, add_special_tokens=False)
+            titles = rules.encode_batch(
+                [d.title or "" for d in documents], add_special_tokens=False
             )
-            altered += self.decode(tokens).strip() != document.text
+            spelled = rules.decode_batch([each.ids for each in found], skip_special_tokens=True)
+            return found, titles, sum(a.strip() != b for a, b in zip(spelled, texts, strict=True))
+
+        with ThreadPoolExecutor(1) as pool:  # the tokenizer lets go of the interpreter's lock
+            tokenising = pool.submit(tokenise)
+            breaks = [document.sentence_breaks(self.splitter) for document in documents]
+            found, titles, altered = tokenising.result()
+        for document, own, title, text_breaks in zip(documents, found, titles, breaks, strict=True):
+            # A sentence takes every token that starts inside it, and has at least one.
+            offsets = own.offsets if len(text_breaks) else []
+            starts = [bisect_left(offsets, (at,)) for at in text_breaks]
+            usable = [
+                (start, at)
+                for before, start, at in zip([0, *starts], starts, text_breaks, strict=False)
+                if before < start < len(own)
+            ]
+            arrays = (
+                own.ids,
+                title.ids,
+                [each[0] for each in usable],
+                [each[1] for each in usable],
+            )
+            document.encodings[self.key] = Encoding(*(np.array(a, dtype=np.int32) for a in arrays))
         return altered
+
+    @cached_property
+    def _rules(self) -> Any:
+        """The backend's own tokenizer, to which a special token's spelling is ordinary text."""
+        rules = copy.deepcopy(self.backend.backend_tokenizer)
+        rules.no_truncation(), rules.no_padding()
+        rules.encode_special_tokens = True
+        return rules
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of `_rules` would lose its last setting."""
+        return {name: value for name, value in vars(self).items() if name != "_rules"}
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ppl_models.train.weights import prefixed, set_weights, under, weights_of
+from ppl_models.train.weights import prefixed, set_weights, under, weights_of, whole
 
 # By how much of its own size a score may rise before the training counts as having gone wrong.
 _OVER_THE_START, _OVER_THE_GIVEN = 0.05, 0.5
@@ -89,5 +89,6 @@ class BestWeights:
     def _keep(self) -> None:
         self._copy = None  # free the old copy first
         self._copy = {
-            name: each.to("cpu", copy=True) for name, each in weights_of(self.networks).items()
+            name: each.to("cpu", copy=True)
+            for name, each in whole(weights_of(self.networks)).items()
         }

@@ -50,8 +50,8 @@ class Monitoring(Settings):
 
 
 class Machine(Settings):
-    precision: Literal["auto", "float32", "bfloat16"] = Field(
-        "auto", description="of the large networks, in training"
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = Field(
+        "auto", description="of the large networks, in training: auto, float32, bfloat16 or float16"
     )
     seed: int = Field(0, description="of every random draw")
     device: str = Field("auto", description="such as cpu, cuda, cuda:1 or mps")

@@ -19,7 +19,7 @@ from ppl_models.train.best import BestWeights, Standing, score_of
 from ppl_models.train.completed import FINISHED, Work
 from ppl_models.train.config import TrainConfig
 from ppl_models.train.stage import Stage
-from ppl_models.train.weights import prefixed, under, weights_of
+from ppl_models.train.weights import prefixed, under, weights_of, whole
 
 Record = dict[str, Any]
 Callback = Callable[[Record], object]
@@ -130,6 +130,10 @@ class Loop:
         """What resuming needs beside the chosen weights, the position, standing and history."""
         return prefixed("stage", self.stage.state_dict()) | self.best.state_dict()
 
+    def tensors(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """A checkpoint's chosen weights and its `state_dict`. Every process must call this."""
+        return whole(self.best.chosen()), whole(self.state_dict())
+
     def resume(
         self,
         position: Position,
@@ -188,9 +192,11 @@ class Loop:
             if self._step(batches) and self._validation_is_due():
                 self._validate()
             # One clock and one answer to a signal, so that all processes take the same turns.
-            own = (time.monotonic() - began, stop.is_set() or self._failure is not None)
-            clocks, stops = zip(*processes.gathered(own), strict=True)
-            at.seconds, stopping = clocks[0], any(stops)
+            clock = (time.monotonic() - began) * processes.is_first()
+            at.seconds, stops = processes.summed(
+                [clock, stop.is_set() or self._failure is not None]
+            )
+            stopping = bool(stops)
             every = self.config.save_every if self._in_last_stage else None
             due = at.steps % every == 0 if every else at.seconds - saved >= _SAVE_SECONDS
             if due and self.progress < 1 and not stopping:

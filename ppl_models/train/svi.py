@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ from ppl_models.hardware import pick_precision
 from ppl_models.infer.mode import (
     computing_in,
     device_of,
+    frozen_weights,
     in_mode,
     note_trained_on,
     without_registering,
@@ -33,6 +34,7 @@ from ppl_models.train.config import TrainConfig
 from ppl_models.train.kl_weights import KLWeights
 from ppl_models.train.loader import Loader
 from ppl_models.train.optimizer import FusedAdamW, ParamGroup, learning_rate_factor, refuse_strays
+from ppl_models.train.parallel import DataParallel
 from ppl_models.train.weights import joined, prefixed, under
 
 # Over all its documents. With fewer, the luck of the draw would choose the best weights.
@@ -46,6 +48,7 @@ class MicroBatch(NamedTuple):
     documents: Any
     batch: Any
     number: int | None
+    counts: bool = True  # False for a copy that only keeps this process in step with the others
 
 
 @dataclass(eq=False)
@@ -79,12 +82,19 @@ class SVIStage:
         self.networks = joined(self.model, self.guide)
         self.device = device_of(self.networks)
         self.precision = pick_precision(self.config.precision, self.device)
-        self.optimizer = FusedAdamW(self.networks, self.param_groups)
+        self.optimizer = FusedAdamW(self.networks, self.param_groups, precision=self.precision)
+        self._held = [w for w, group in self.param_groups.items() if not group.learning_rate]
         self._is_checked = False  # shapes, sites and stray parameters need checking once
 
     @cached_property
     def steps_per_epoch(self) -> int:
         return len(self.loader.epoch(0))
+
+    @cached_property
+    def _parallel(self) -> DataParallel:
+        """FSDP exchanges the gradients of its shards itself."""
+        trained = self.optimizer.named.values()
+        return DataParallel([w for w in trained if not processes.is_sharded(w)], self.device)
 
     def begin(self, step: int) -> None:
         if self.on_begin is not None:
@@ -110,6 +120,7 @@ class SVIStage:
             pyro.validation_enabled(not self._is_checked),
             computing_in(self.precision, self.networks),
             in_mode(self.networks, training=True),
+            frozen_weights(self._held),
             self.within(),
         ):
             self.model.train(not getattr(self.config, "freeze_model", False))
@@ -122,7 +133,6 @@ class SVIStage:
             except BaseException:
                 self.networks.zero_grad()
                 raise
-            processes.sum_gradients([*self.optimizer.named.values()])
             self.optimizer.step()
         self._is_checked = True
         note_trained_on(self.model, (each for part in batch for each in _texts(part.documents)))
@@ -131,8 +141,7 @@ class SVIStage:
             self.kl_weights.observe(
                 {site: metrics.get(name, 0.0) for site, name in self.kl_names.items()}
             )
-        # From the first process, since another may have had no part of a small batch.
-        betas = processes.gathered(getattr(self.elbo, "betas", {}))[0]
+        betas = getattr(self.elbo, "betas", {})
         names = {site: name.replace("kl_", "beta_", 1) for site, name in self.kl_names.items()}
         return metrics | {name: betas[site] for site, name in names.items() if site in betas}
 
@@ -146,6 +155,7 @@ class SVIStage:
             pyro.validation_enabled(False),  # weights that have diverged get a score, not an error
             computing_in(self.precision, self.networks),
             in_mode(self.networks, training=False),
+            frozen_weights(self._held),
             self.within(),
         ):
             groups = [self._own_micro_batches(group) for group in self.loader.valid]
@@ -203,8 +213,10 @@ class SVIStage:
         count = min(size, shares * math.ceil(size / (shares * most)))
         if count == 1 and shares == 1:
             return [MicroBatch(group, self.loader.collate(group), None)]
-        parts = {number: group[number::count] for number in range(count)[processes.own_share()]}
-        return [MicroBatch(part, self.loader.collate(part), n) for n, part in parts.items()]
+        # Every process takes as many passes, since each pass may exchange weights or gradients.
+        numbers = range(shares * math.ceil(count / shares))[processes.own_share()]
+        parts = {n: group[n::count] if n < count else group[:1] for n in numbers}
+        return [MicroBatch(e, self.loader.collate(e), n, n < count) for n, e in parts.items()]
 
     def _sums(self, parts: list[MicroBatch]) -> list[dict[str, Any]]:
         """Each micro-batch's terms. If gradients are on, its gradient is added to the weights'."""
@@ -213,17 +225,22 @@ class SVIStage:
         # A micro-batch's noise depends on its number, and not on the process that has it.
         whole = [part.number for part in parts] == [None]
         seed = 0 if whole else int(torch.randint(2**62, ()))
-        for documents, batch, number in parts:
+        # Over a constant, not this batch's count, which would make short documents weigh more. So
+        # the micro-batches' gradients add up to the whole batch's. Processes average theirs.
+        weight = self.optimizer.loss_scale * processes.count() / self.loader.typical_tokens
+        for at, (documents, batch, number, counts) in enumerate(parts, 1):
             if isinstance(elbo, ELBO):
                 elbo.step = step
-            with seeded(None if number is None else derive_seed(seed, number), self.device):
-                loss = torch.as_tensor(elbo.differentiable_loss(self.model, guide, batch))
+            with (
+                seeded(None if number is None else derive_seed(seed, number), self.device),
+                self._parallel.synchronising(at == len(parts)),
+            ):
+                compute = partial(elbo.differentiable_loss, self.model, guide, batch)
+                loss = torch.as_tensor(self._parallel(compute))
+                if torch.is_grad_enabled():
+                    (counts * weight * loss).backward()
                 if not isinstance(true := elbo, Bound):  # Pyro's own keep no terms
                     (true := ELBO()).loss(self.model, guide, batch)
-            if torch.is_grad_enabled():
-                # Over a constant, not this batch's count, which would make short documents weigh
-                # more. So the micro-batches' gradients add up to the whole batch's.
-                (loss / self.loader.typical_tokens).backward()
             terms: Any = true.terms
             # The tail-adaptive objective has a gradient, but no value.
             value = -terms.elbo if isinstance(elbo, TraceTailAdaptive_ELBO) else loss.detach()
@@ -233,7 +250,8 @@ class SVIStage:
                 "documents": len(documents),
                 "tokens": self.loader.token_count(documents, batch),
             }
-            found.append({name: each.sum() for name, each in named.items()} | sizes)
+            sums = {name: each.sum() for name, each in named.items()} | sizes
+            found.append(sums if counts else dict.fromkeys(sums, 0))
         return found
 
     def _require_finite(self, totals: Mapping[str, float]) -> None:
@@ -252,10 +270,10 @@ def _texts(documents: Any) -> Any:
 def _added(sums: Sequence[Mapping[str, Any]]) -> dict[str, float]:
     """Over these and those of the other processes. Here a step waits for its device."""
     totals: Counter[str] = Counter()
-    own = [{name: torch_item(value) for name, value in each.items()} for each in sums]
-    for each in chain.from_iterable(processes.gathered(own)):
-        totals.update(each)
-    return dict(totals)
+    for each in sums:
+        totals.update({name: torch_item(value) for name, value in each.items()})
+    added = dict(zip(totals, processes.summed([*totals.values()]), strict=True))
+    return added | {size: round(added[size]) for size in ("documents", "tokens")}
 
 
 def _averages(totals: Mapping[str, Any]) -> dict[str, float]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ppl_models.errors import InputError
+from ppl_models.processes import is_sharded
 
 
 def weights_of(module: nn.Module) -> dict[str, Tensor]:
@@ -30,7 +31,23 @@ def set_weights(module: nn.Module, weights: Mapping[str, Tensor]) -> None:
             )
     with torch.no_grad():
         for name, tensor in live.items():
-            tensor.copy_(weights[name])
+            tensor.copy_(placed_like(tensor, weights[name]))
+
+
+def whole(tensors: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Sharded ones are gathered on the CPU, for which every process must call this."""
+    return {
+        k: each.full_tensor().cpu() if is_sharded(each) else each for k, each in tensors.items()
+    }
+
+
+def placed_like(live: Any, tensor: Tensor) -> Tensor:
+    """This process's shard of a whole tensor, if `live` is sharded."""
+    if not is_sharded(live) or is_sharded(tensor) or tensor.shape != live.shape:
+        return tensor
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(tensor, live.device_mesh, live.placements, src_data_rank=None)
 
 
 def untie(module: nn.Module, weights: Mapping[str, Tensor]) -> None:

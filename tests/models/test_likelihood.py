@@ -60,7 +60,8 @@ def test_all_sequences_sum_to_one(micro, model_class, variant, conditional):
     z["z"] = (3 * torch.randn(LIMIT + 1, 32)).expand(len(tokens), -1, -1)
     likelihood = nullcontext()
     if is_counts:
-        counts = CountDecoder(model.decoder.topics.words, ended[:30], 0, variant == "bigrams")
+        words = model.decoder.topics.words
+        counts = CountDecoder(lambda _: words, ended[:30], 0, len(words.rows), variant == "bigrams")
         likelihood = model.scored_by(counts)
     with likelihood:
         trace = pyro.poutine.trace(pyro.condition(model, z)).get_trace(batch)

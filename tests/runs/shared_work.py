@@ -2,6 +2,8 @@
 
 import contextlib
 import io
+import os
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -91,6 +93,61 @@ def training(decoder, folder):
     return found
 
 
+SHARDED = {"steps": 4, "batch_size": 3, "valid_every": 2, "learning_rate": 3e-3}
+
+
+def sharded(decoder, lora_rank=None, **settings):
+    """With parts of one document, whose noise does not depend on the process."""
+    torch.manual_seed(0)
+    model, kinds = ppl.HTHVAE(decoder, lora_rank=lora_rank, **SMALL), set()
+
+    def look(record):
+        kinds.add(type(next(model.decoder.lm.layer_lists()[0].parameters())).__name__)
+
+    settings = SHARDED | QUICK | {"micro_batch_size": 1, "topic_steps": 0} | settings
+    settings["callbacks"] = [look, *settings.get("callbacks", ())]
+    run = ppl.fit(model, MeanField(model, **SMALL_GUIDE), TEXTS, valid=NEW[:3], **settings)
+    return snapshot(model), [record["loss"] for record in run.history], kinds
+
+
+def launched_with(fsdp):
+    return mock.patch.dict(os.environ, {"ACCELERATE_USE_FSDP": str(fsdp), "FSDP_VERSION": "2"})
+
+
+def killed_at_the_end(decoder, folder):
+    """Two trainings are left as a kill would leave them. The second really is killed."""
+
+    def copy(record):
+        if (record["step"], processes.rank()) == (3, 0):
+            shutil.copytree(folder / "to copy", folder / "killed False")
+
+    def kill(record):
+        if record["step"] == 3:
+            processes.summed([0])
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    sharded(decoder, out=folder / "to copy", save_every=2, callbacks=[copy])
+    with launched_with(fsdp=True):
+        sharded(decoder, out=folder / "killed True", save_every=2, callbacks=[kill])
+
+
+def resumed(decoder, folder):
+    found = {}
+    for fsdp in (False, True):
+        with launched_with(fsdp):
+            found[fsdp] = sharded(decoder, out=folder / f"killed {fsdp}", resume=True)
+    with launched_with(fsdp=True):
+        found["lora"] = sharded(decoder, lora_rank=2, gradient_checkpointing=True)
+        found["two stages"] = sharded(
+            decoder, topic_steps=2, steps=1, precision="bfloat16", lora_rank=2
+        )
+        try:
+            ppl.fit(gmvae := ppl.GMVAE(8), GMVAEGuide(gmvae), blobs(9)[0], **QUICK)
+        except ppl.InputError as error:
+            found["no decoder"] = str(error)
+    return found
+
+
 def mistakes(decoder, folder):
     found, own, run = {}, TEXTS[:40][processes.own_share()], ppl.Run(*pair(decoder))
     for name, act in {
@@ -120,7 +177,10 @@ def commands(decoder, folder):
 
 if __name__ == "__main__":
     decoder, bert, folder = *sys.argv[1:3], Path(sys.argv[3])
+    if "kill" in sys.argv:
+        killed_at_the_end(decoder, folder)
     results = {
+        "resumed": resumed(decoder, folder),
         "gradients": gradients(decoder, bert) | latent_gradients(decoder, None),
         "scores": scores(decoder, bert, folder / "two.h5"),
         "training": training(decoder, folder),

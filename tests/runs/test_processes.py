@@ -14,6 +14,8 @@ from runs import shared_work
 
 import ppl_models as ppl
 from helpers import same_weights, snapshot
+from ppl_models.train.config import TrainConfig
+from ppl_models.train.parallel import as_launched
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -23,14 +25,16 @@ def test_two_processes_do_what_one_does(decoder, bert, tmp_path):
     (tmp_path / "texts.txt").write_text("\n".join(shared_work.TEXTS))
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
     launch += ["--standalone", "--local-addr", "127.0.0.1"]
-    done = subprocess.run(
-        [*launch, shared_work.__file__, decoder, bert, tmp_path],
-        env=os.environ | {"PYTHONPATH": str(Path(__file__).parents[1]), "CUDA_VISIBLE_DEVICES": ""},
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
-    assert done.returncode == 0, done.stderr
+    for words in (["kill"], []):
+        done = subprocess.run(
+            [*launch, shared_work.__file__, decoder, bert, tmp_path, *words],
+            env=os.environ
+            | {"PYTHONPATH": str(Path(__file__).parents[1]), "CUDA_VISIBLE_DEVICES": ""},
+            capture_output=True,
+            text=True,
+            timeout=600,
+        )
+        assert "SIGKILL" in done.stderr if words else done.returncode == 0, done.stderr
     both = [torch.load(tmp_path / f"{rank}.pt", weights_only=False) for rank in range(2)]
 
     gradients = shared_work.gradients(decoder, bert) | shared_work.latent_gradients(decoder, True)
@@ -45,9 +49,49 @@ def test_two_processes_do_what_one_does(decoder, bert, tmp_path):
         assert "holds a run already" in found["mistakes"]["taken"]
         for name in ("own data", "own data to score", "own data to encode"):
             assert "in another. Give all of them" in found["mistakes"][name]
+    check_resumed(both[1]["resumed"], decoder, tmp_path)
     check_files(tmp_path)
     check_training(*(found["training"] for found in both), tmp_path)
     check_commands(*(found["commands"] for found in both), tmp_path)
+
+
+def check_resumed(found, decoder, folder):
+    """After a kill, DDP and FSDP end where one process does that was never stopped."""
+    alone = shared_work.sharded(decoder)
+    wanted = {False: alone, True: alone, "lora": shared_work.sharded(decoder, lora_rank=2)}
+    for name, (weights, losses, _) in wanted.items():
+        assert found[name][1] == pytest.approx(losses, rel=1e-4)
+        torch.testing.assert_close(found[name][0], weights, atol=2e-3, rtol=0)
+        assert found[name][2] == {"DTensor" if name else "Parameter"}
+    for fsdp in (False, True):
+        stored = ppl.load(folder / f"killed {fsdp}", device="cpu")
+        assert same_weights(snapshot(stored.model), found[fsdp][0])
+    assert "this model has none" in found["no decoder"]
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "name"),
+    [
+        ("ACCELERATE_USE_DEEPSPEED", "true", "DeepSpeed"),
+        ("ACCELERATE_DYNAMO_BACKEND", "INDUCTOR", "dynamo_backend"),
+        ("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "4", "gradient_accumulation_steps"),
+        ("ACCELERATE_MIXED_PRECISION", "fp8", "mixed_precision"),
+        ("ACCELERATE_MIXED_PRECISION", "fp16", "asks for float16"),
+        ("FSDP_VERSION", "1", "fsdp_version"),
+        ("FSDP_OFFLOAD_PARAMS", "true", "fsdp_offload_params"),
+    ],
+)
+def test_what_is_not_honoured_is_refused(monkeypatch, variable, value, name):
+    launched = {"RANK": "0", "WORLD_SIZE": "2", "ACCELERATE_USE_FSDP": "true", variable: value}
+    for each in launched.items():
+        monkeypatch.setenv(*each)
+    with pytest.raises(ppl.InputError, match=name):
+        as_launched(TrainConfig.parse({"precision": "float32"}))
+
+
+def test_accelerates_precision_is_honoured(monkeypatch):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
+    assert as_launched(TrainConfig.parse({})).precision == "bfloat16"
 
 
 def check_files(folder):

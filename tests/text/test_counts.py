@@ -46,9 +46,22 @@ def test_matches_the_distribution_written_out(corpus, scored, context):
     words = WordTable(MARKER, 3, scale=2.0)
     words.rows.copy_(torch.tensor([1, 0, 2, 3, 0, 4]))  # two rare tokens share a row
     plans = torch.randn(len(scored), 13, 3)
-    decoder, given = CountDecoder(words, corpus, END, context), Given(None, None)
+    decoder, given = CountDecoder(lambda _: words, corpus, END, MARKER, context), Given(None, None)
     got = decoder.token_log_probs(pad(scored, "cpu")[0], plans, given)
     for row, text in enumerate(scored):
         wanted = list(written_out(corpus, words.weight[words.rows], text, plans[row], context))
         wanted += [0] * (got.shape[1] - len(text))
         assert got[row].tolist() == pytest.approx(wanted, abs=1e-3)
+
+
+def test_a_sampled_normaliser_is_near_the_exact_one():
+    size, random = 9000, np.random.default_rng(0)
+    corpus = [np.append(random.zipf(1.1, 300) % (size - 1) + 1, END) for _ in range(200)]
+    words, plans = WordTable(size, 4, scale=1.0), torch.randn(4, 1, 4, requires_grad=True)
+    decoder = CountDecoder(lambda _: words, corpus, END, size, True)
+    tokens = pad(corpus[:4], "cpu")[0]
+    with torch.no_grad():
+        exact = decoder.token_log_probs(tokens, plans, Given(None, None)).mean(1)
+    drawn = [decoder.token_log_probs(tokens, plans, Given(None, None)).mean(1) for _ in range(20)]
+    assert 0 < torch.stack(drawn).std(0).max() < 0.05
+    torch.testing.assert_close(torch.stack(drawn).mean(0), exact, atol=0.02, rtol=0)

@@ -35,7 +35,7 @@ class AdversarialStage:
         self.steps_per_epoch, self.noise = len(loader.epoch(0)), _NOISE
         both = nn.ModuleDict({"encoder": model.encoder, "decoder": model.decoder})
         groups = dict.fromkeys(both.parameters(), ParamGroup(config.learning_rate))
-        self.optimizers = {"autoencoder": FusedAdamW(both, groups)}
+        self.optimizers = {"autoencoder": FusedAdamW(both, groups, precision=self.precision)}
         for name, share in _SHARES.items():
             part, group = model.get_submodule(name), ParamGroup(share * config.learning_rate, 0.0)
             self.optimizers[name] = FusedAdamW(
@@ -115,5 +115,5 @@ class AdversarialStage:
         if not math.isfinite(loss.item()):
             raise FloatingPointError(f"The loss of the {name} is {loss.item()}")
         optimizer = self.optimizers[name]
-        loss.backward(inputs=list(optimizer.named.values()))
+        (optimizer.loss_scale * loss).backward(inputs=list(optimizer.named.values()))
         optimizer.step()

@@ -38,7 +38,7 @@ class ARAE(TextModel):
     Args:
         decoder: It takes only this model's tokenizer and the length of its context.
         lstm_width: That of the LSTMs, the embeddings and the code.
-        common_tokens: As for `HVAE`.
+        common_tokens, shortcut: As for `HVAE`.
         splitter, dropout: As for `HTHVAE`.
         preset: There is only "paper".
 
@@ -59,6 +59,7 @@ class ARAE(TextModel):
         *,
         lstm_width: int = 300,
         common_tokens: int = 12_000,
+        shortcut: bool = True,
         preset: Literal["paper"] = "paper",
         splitter: Splitter | None = None,
         dropout: float = 0.0,

@@ -5,12 +5,17 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
+from ppl_models.infer.mode import in_mode
+from ppl_models.models.baselines.batches import some_batches
 from ppl_models.run.protocol import ModelSettings
 from ppl_models.text.batch import Batch
 from ppl_models.text.encoders.choice import BAGS, OWN_ENCODERS, build_encoder
 from ppl_models.text.encoders.hierarchical import Encoder
 from ppl_models.text.encoders.words import PretrainedWords
 from ppl_models.text.model import TextModel
+from ppl_models.train.loader import Loader
+
+_START_TOKENS = 16_000
 
 
 class CodeVAE(TextModel):
@@ -36,6 +41,12 @@ class CodeVAE(TextModel):
             if shortlist is not None and isinstance(part, nn.Embedding):
                 part.register_forward_pre_hook(shortlist.to_rows)
         return DocumentFeatures(levels).to(self.device)
+
+    def start_guide(self, guide: Any, loader: Loader) -> None:
+        """A guide that has a method `start` is given a few batches."""
+        if hasattr(guide, "start"):
+            with in_mode(guide, training=False):
+                guide.start(some_batches(loader, _START_TOKENS))
 
 
 class DocumentFeatures(nn.Module):

@@ -64,6 +64,9 @@ class AutoencoderPhase(Settings):
 class OptimusTrainConfig(BatchByTokens, AutoencoderPhase, FineTuningConfig):  # type: ignore[misc]
     """It has no gradient checkpointing, since such layers drop the cache that holds z."""
 
+    topic_steps: int | None = Field(
+        None, ge=0, description="of the stage without the decoder; if not set, by the corpus's size"
+    )
     kl_cycles: int = with_default(SVIConfig, "kl_cycles", 4)
     free_bits_global: float = with_default(FreeBits, "free_bits_global", 0.0)
     free_bits_each: float = Field(
@@ -87,6 +90,7 @@ class LSTMConfig(TokenizerConfig):
     common_tokens: int = Field(
         12_000, ge=0, description="the most that have vectors of their own; 0 for all"
     )
+    shortcut: bool = Field(True, description="also add the plan to the word LSTM's output")
 
     @field_validator("common_tokens")
     @classmethod
@@ -112,7 +116,7 @@ class HVAETrainConfig(  # type: ignore[misc]
     learning_rate: float = with_default(Optimizer, "learning_rate", 3e-3)
     kl_delay: float = with_default(AutoencoderPhase, "kl_delay", 0.25)
     free_bits_per_token: float = Field(
-        1.25, ge=0, description="a text's KL is not pushed below this for each token, up to 32 nats"
+        2.0, ge=0, description="a text's KL is not pushed below this for each token, up to 32 nats"
     )
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from ppl_models.data.config import Splitter
+from ppl_models.data.corpus import Corpus
 from ppl_models.infer.objectives import ELBO
 from ppl_models.infer.terms import TEXT, Draw, Terms
 from ppl_models.models.baselines.batches import loader_of
@@ -41,6 +42,7 @@ class HVAE(CodeVAE):
         lstm_width: That of the word LSTM and the embeddings.
         common_tokens: The most tokens that have vectors of their own, or 0 for all. Those that
             make up 99% of the training texts are chosen, and the others share one.
+        shortcut: Also add the plan to the word LSTM's output, from where it reaches the words.
         splitter, dropout: As for `HTHVAE`.
         preset: There is only "paper".
 
@@ -67,6 +69,7 @@ class HVAE(CodeVAE):
         plan_dim: int = 128,
         lstm_width: int = 256,
         common_tokens: int = 12_000,
+        shortcut: bool = True,
         preset: Literal["paper"] = "paper",
         splitter: Splitter | None = None,
         dropout: float = 0.0,
@@ -96,8 +99,14 @@ class HVAE(CodeVAE):
         return _PLAN_SCALE * self.planner(inputs)[0].unflatten(0, code.shape[:-1])
 
     def training_plan(self, job: TrainingJob) -> TrainingPlan:
-        started(job, lambda texts: self.decoder.start_from(map(self.marked, texts)))
-        return plan_one_stage(job, loader=loader_of(job, _BATCH_TOKENS))
+        loader = loader_of(job, _BATCH_TOKENS)
+
+        def start(texts: Corpus) -> None:
+            self.decoder.start_from(map(self.marked, texts))
+            self.start_guide(job.guide, loader)
+
+        started(job, start)
+        return plan_one_stage(job, loader=loader)
 
     def make_objective(self, config: HVAETrainConfig, **particles: Any) -> ELBO | None:
         own = config.freeze_model or config.rate or config.free_bits_global + config.free_bits_local

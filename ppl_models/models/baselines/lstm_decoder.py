@@ -1,6 +1,6 @@
 """The word LSTM of hVAE and ARAE. Of a pretrained decoder it takes the tokenizer alone."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,7 +35,7 @@ class LSTMDecoder(TokenDecoder, MixedPrecision):
         described, width = Described(config.decoder), config.lstm_width
         tokenizer = Tokenizer(described.tokenizer, context_length(described.config))
         super().__init__(tokenizer, described.config.get_text_config().vocab_size, has_markers)
-        self.described = described
+        self.described, self.shortcut = described, config.shortcut
         always = [tokenizer.end, tokenizer.start, *[self.marker] * has_markers]
         self.shortlist = Shortlist(self.vocabulary + has_markers, config.common_tokens, always)
         self.embedding = nn.Embedding(self.shortlist.size, width)  # the output layer too
@@ -67,7 +67,7 @@ class LSTMDecoder(TokenDecoder, MixedPrecision):
         place = torch.arange(len(begins), device=begins.device) - begins.nonzero()[sentence, 0]
         rows = inputs.new_zeros(int(sentence[-1]) + 1, int(place.max()) + 1, inputs.shape[-1])
         states = self.lstm(rows.index_put((sentence, place), inputs))[0][sentence, place]
-        states = self.dropout(self.norm(states))
+        states = self.dropout(self._output(states, plan[scored]))
         targets = tokens[scored]
         with self.autocast(states.device):
             of_rows = target_log_probs(states, *self._head(), self.shortlist.rows[targets])
@@ -79,8 +79,20 @@ class LSTMDecoder(TokenDecoder, MixedPrecision):
         goes_on = (new != self.marker)[None]
         state = None if cache is None else [each * goes_on for each in cache.state]
         states, state = self.lstm(self._inputs(new, plan[:, None]), state)
-        of_rows = nn.functional.linear(self.norm(states[:, 0]), *self._head()).log_softmax(-1)
+        of_rows = nn.functional.linear(self._output(states[:, 0], plan), *self._head()).log_softmax(
+            -1
+        )
         return of_rows[:, self.shortlist.rows] + self.shortlist.log_shares, _Cache(list(state))
+
+    def follow_stored(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """A run from before the shortcut has none, and its weights do not show that."""
+        self.shortcut = options["shortcut"]
+        return {"shortcut": self.shortcut}
+
+    def _output(self, states: Tensor, plan: Tensor) -> Tensor:
+        """With the shortcut, a plan can name its words long before the LSTM has learned to."""
+        fitted = nn.functional.pad(plan, (0, states.shape[-1] - plan.shape[-1]))
+        return self.norm(states) + fitted if self.shortcut else self.norm(states)
 
     def _head(self) -> tuple[Tensor, Tensor]:
         used = self.shortlist.used

@@ -12,6 +12,8 @@ from ppl_models.text.decoders.causal_lm import CausalLM
 from ppl_models.text.indexing import places, put, take
 from ppl_models.text.tokenizer import Tokenizer
 
+_AT_ONCE = 64
+
 
 class MemoryDecoder(TokenDecoder):
     """A text has one plan, z, and no markers.
@@ -49,6 +51,25 @@ class MemoryDecoder(TokenDecoder):
         states, cache = self._read(new, plan, cache)
         return self.lm.logits(states[:, -1]).log_softmax(-1), cache
 
+    def last_value(self, z: Tensor) -> Tensor:
+        """What z adds to the memory's value in the last layer."""
+        return nn.functional.linear(z, self.to_memory.weight[-self.shapes[-1].numel() :])
+
+    @torch.no_grad()
+    def last_value_jacobian(self, tokens: Tensor) -> Tensor:
+        """[value width, state width]: how the last state follows it, on average over these tokens.
+
+        A decoder gives much of its attention to the first position, and so to the memory. That
+        makes the last value a nearly linear way from z to the logits.
+        """
+        size, bias, means = self.shapes[-1].numel(), self.to_memory.bias, []
+        steps = nn.functional.pad(torch.eye(size, device=bias.device), (len(bias) - size, 0, 1, 0))
+        inputs, positions = self.lm.embedding(tokens), torch.arange(len(tokens), device=bias.device)
+        for some in steps.split(_AT_ONCE):  # the first is no step
+            given = inputs.expand(len(some), -1, -1), self._cache_of(bias + some)
+            means.append(self.lm.step(*given, position_ids=positions[None])[0].mean(1))
+        return torch.cat(means)[1:] - means[0][0]
+
     def _read(self, tokens: Tensor, z: Tensor, cache: Any) -> tuple[Tensor, Any]:
         cache = self._memory(z) if cache is None else cache
         positions = torch.arange(tokens.shape[1], device=z.device) + cache.get_seq_length() - 1
@@ -57,7 +78,10 @@ class MemoryDecoder(TokenDecoder):
 
     def _memory(self, z: Tensor) -> DynamicCache:
         with self.lm.autocast(z.device):  # in the precision of the keys that it will lie beside
-            parts = self.to_memory(z).split([shape.numel() for shape in self.shapes], -1)
+            return self._cache_of(self.to_memory(z))
+
+    def _cache_of(self, memory: Tensor) -> DynamicCache:
+        parts: Any = memory.split([shape.numel() for shape in self.shapes], -1)
         parts = [part.unflatten(-1, shape) for part, shape in zip(parts, self.shapes, strict=True)]
         cache = DynamicCache(config=self.lm.network.config)
         for layer, (key, value) in enumerate(zip(parts[::2], parts[1::2], strict=True)):

@@ -7,12 +7,9 @@ from torch import Tensor
 from torch.distributions import kl_divergence
 
 from ppl_models.data.config import Splitter
-from ppl_models.data.corpus import Corpus
 from ppl_models.distributions.forms import as_normal
-from ppl_models.infer.mode import in_mode
 from ppl_models.infer.objectives import ELBO
 from ppl_models.infer.terms import Draw, Terms
-from ppl_models.models.baselines.batches import loader_of, some_batches
 from ppl_models.models.baselines.code_vae import CodeVAE
 from ppl_models.models.baselines.config import (
     OptimusConfig,
@@ -20,19 +17,14 @@ from ppl_models.models.baselines.config import (
     OptimusTrainConfig,
 )
 from ppl_models.models.baselines.memory_decoder import MemoryDecoder
+from ppl_models.models.baselines.optimus_stages import plan_optimus
 from ppl_models.models.ht_hvae.priors import StandardPrior
 from ppl_models.run.job import TrainingJob, TrainingPlan, free_bits_by_site
 from ppl_models.run.protocol import ModelSettings
 from ppl_models.text.batch import Batch
 from ppl_models.text.config import DEFAULT_DECODER
 from ppl_models.text.model import pretrained_lm
-from ppl_models.text.pretrained import Pretrained, Source
-from ppl_models.text.stages import plan_one_stage, started
-from ppl_models.train.optimizer import ParamGroup
-
-_BATCH_TOKENS = 200
-_START_TOKENS = 16_000  # whose features start the guide
-_MEMORY_SPEED = 10
+from ppl_models.text.pretrained import Source
 
 
 class Optimus(CodeVAE):
@@ -79,19 +71,7 @@ class Optimus(CodeVAE):
             pyro.sample("tokens", self.likelihood(batch, plans), obs=batch.tokens)
 
     def training_plan(self, job: TrainingJob) -> TrainingPlan:
-        loader = loader_of(job, _BATCH_TOKENS)
-
-        def start(texts: Corpus) -> None:
-            if hasattr(job.guide, "start") and any(
-                isinstance(part, Pretrained) for part in job.guide.modules()
-            ):
-                with in_mode(job.guide, training=False):
-                    job.guide.start(some_batches(loader, _START_TOKENS))
-
-        started(job, start)
-        # A layer gives the memory only a part of its attention, so its values must grow large.
-        fast = ParamGroup(_MEMORY_SPEED * job.config.new_learning_rate)
-        return plan_one_stage(job, loader=loader, groups={self.decoder.to_memory.weight: fast})
+        return plan_optimus(job)
 
     def make_objective(self, config: OptimusTrainConfig, **particles: Any) -> ELBO | None:
         if not (config.guards_against_collapse and config.free_bits_each):

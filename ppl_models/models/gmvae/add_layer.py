@@ -30,7 +30,7 @@ from ppl_models.seeding import seeded
 from ppl_models.settings import set_arguments
 
 _A_FUNCTION = {"function": True}  # what a run keeps in place of one
-_KEPT_VARIANCE = 0.99
+_KEPT_VARIANCE = 0.999
 _ROWS = 20_000  # on which that is measured
 
 
@@ -210,7 +210,7 @@ def add_layer(
             the layer only reads. Or give names, as for `Layer`.
         output, straight_through: As for `Layer`.
         steps, epochs, minutes, seed, progress: As for `fit`.
-        z_dim: If it is not given, as many dimensions as keep 99% of the vectors' variance.
+        z_dim: If it is not given, as many dimensions as keep 99.9% of the vectors' variance.
         components: As for `GMVAE`.
         settings: Any other arguments of `GMVAE` and of `fit`.
 

@@ -16,8 +16,8 @@ class GMVAEConfig(Settings):
     z_dim: int | None = Field(
         None,
         ge=1,
-        description="of the GMVAE's z; if not set, half of x's up to 150, or 90% of them for a layer "
-        "that no residual bypasses",
+        description="of the GMVAE's z; if not set, half of x's up to 150, or 99% of them for a "
+        "layer that no residual bypasses",
     )
     w_dim: int = Field(16, ge=1, description="of its w")
     components: int = Field(20, ge=1, description="of its mixture")

@@ -216,8 +216,9 @@ class HTHVAEBase(TitledModel):
             guides = (part for encoder in self._guides_encoders for part in encoder.modules())
             self.start_words([*self.modules(), *guides], kept, seed=0)
         decoder, topics = self.decoder, self.decoder.topics
+        to_output = decoder.get_submodule("planning.to_output")
         return CountDecoder(
-            lambda counts: OutputTable(decoder, counts) if topics is None else topics.words,
+            lambda counts: topics.words if topics else OutputTable(decoder.lm, to_output, counts),
             map(self.marked, kept),
             decoder.tokenizer.end,
             decoder.marker,

@@ -39,7 +39,7 @@ from ppl_models.text.indexing import places, put, take
 from ppl_models.train.completed import Completed
 from ppl_models.train.loader import shuffled_groups
 
-_WIDE = 0.9
+_WIDE = 0.99
 _AT_ONCE = 32  # documents
 
 

@@ -1,6 +1,7 @@
 """What scoring and generation ask of any decoder."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -25,6 +26,10 @@ class TokenDecoder(nn.Module, ABC):
         super().__init__()
         self.tokenizer, self.vocabulary, self.has_markers = tokenizer, vocabulary, has_markers
         self.marker = vocabulary
+
+    def follow_stored(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """Take over those options of a stored run that its weights do not show. Returns them."""
+        return {}
 
     @abstractmethod
     def token_log_probs(self, tokens: Tensor, plans: Tensor | None, given: Given) -> Tensor:

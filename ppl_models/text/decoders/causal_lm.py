@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, GradientCheckpointingLayer
 from transformers.cache_utils import LinearAttentionCacheLayerMixin
 
 from ppl_models.errors import InputError, first_line
+from ppl_models.products import fast_products
 from ppl_models.text.checkpoints import context_length
 from ppl_models.text.decoders.cross_entropy import Added, capped, target_log_probs
 from ppl_models.text.pretrained import Pretrained, Source
@@ -37,6 +38,11 @@ class CausalLM(Pretrained):
     def head(self) -> nn.Linear:
         return self.network.get_output_embeddings()
 
+    def layer_lists(self) -> list[nn.ModuleList]:
+        """What FSDP may shard. Each layer runs once for a batch, in every process alike."""
+        lists = (each for each in self.network.modules() if isinstance(each, nn.ModuleList))
+        return [e for e in lists if len(e) and isinstance(e[0], GradientCheckpointingLayer)]
+
     def states(self, inputs: Tensor) -> Tensor:
         """[rows, positions, input_width] -> what the head would be given at each position."""
         return self._run(inputs, use_cache=False)[0]
@@ -56,7 +62,8 @@ class CausalLM(Pretrained):
         return torch.cat(states, 1), cache
 
     def logits(self, states: Tensor, added: Tensor | float = 0.0) -> Tensor:
-        own = nn.functional.linear(states * self.scale, self.head.weight, self.head.bias)
+        with fast_products():
+            own = nn.functional.linear(states * self.scale, self.head.weight, self.head.bias)
         return capped(own + added, self.cap)
 
     def log_probs(

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from scipy.sparse import csr_array
 from torch import Tensor, nn
+from torch.nn.functional import embedding
 
 from ppl_models.data.document import blocks
 from ppl_models.text.batch import Counts
@@ -18,6 +19,9 @@ _FOLLOWERS = 48  # that are kept for each token
 _DISCOUNT = 1.5  # above 1, so that no pair predicts only the place where it was counted
 _CACHE_SHARE = 0.2
 _CACHE_HALF = 20  # after this many tokens the cache has half of its share
+# In training, the normaliser is exact over a batch's own rows and the likeliest, and the others are
+# sampled.
+_LIKELIEST, _SAMPLED = 512, 512
 
 
 class Table(Protocol):
@@ -25,8 +29,8 @@ class Table(Protocol):
 
     rows: Tensor  # [vocabulary]: each token's row
 
-    def tilts(self, plans: Tensor, size: int, /) -> Tensor:
-        """[plans, size], for the first rows."""
+    def tilts(self, plans: Tensor, rows: Tensor, /) -> Tensor:
+        """[plans, rows]"""
 
 
 class CountDecoder:
@@ -59,10 +63,12 @@ class CountDecoder:
         self.words = words = table_for(counts)
         device = words.rows.device
         self.followers = torch.from_numpy(followers).to(device)
+        self.follower_rows = words.rows[self.followers]
         self.shares = torch.from_numpy(shares).float().to(device)
         self.unigram = torch.from_numpy(counts / counts.sum()).float().to(device)
         by_row = self.unigram.new_zeros(int(words.rows.max()) + 1)
         self.log_row_share = by_row.index_add(0, words.rows, self.unigram).clamp(min=1e-30).log()
+        self.backoff = 1 - self.shares.sum(-1)
 
     def token_log_probs(self, tokens: Tensor, plans: Tensor | None, given: Given) -> Tensor:
         """As `Decoder.token_log_probs`. It does not read titles."""
@@ -70,19 +76,21 @@ class CountDecoder:
         is_marker, is_end = tokens == self.marker, tokens == self.end
         scored = count_before(is_end) == 0
         sentence = count_before(is_marker).clamp(max=plans.shape[1] - 1)
-        words = tokens.masked_fill(is_marker, self.end)[..., None]
+        words = tokens.masked_fill(is_marker, self.end)
         previous = nn.functional.pad(tokens[:, :-1], (1, 0), value=self.end)
-        followers, shares = self.followers[previous], self.shares[previous]  # [.., followers]
-
-        backoff = 1 - shares.sum(-1)
-        base = backoff * self.unigram[words[..., 0]] + (shares * (followers == words)).sum(-1)
-        tilts = self._log_tilts(plans, sentence, torch.cat([words, followers], -1), given.counts)
+        followers, follower_rows, shares = (  # [rows, positions, followers]
+            embedding(previous, each) for each in (self.followers, self.follower_rows, self.shares)
+        )
+        backoff = self.backoff[previous]
+        base = backoff * self.unigram[words] + (shares * (followers == words[..., None])).sum(-1)
+        rows = torch.cat([self.words.rows[words][..., None], follower_rows], -1)
+        tilts = self._log_tilts(plans, sentence, rows, given.counts)
         normaliser = backoff + (shares * tilts[..., 1:].exp()).sum(-1)
         word = (base / normaliser).log() + tilts[..., 0]
         if self.context:
             # Outside the tilt. Inside it, the plan would shun the words that a document repeats.
             earlier = count_before(~is_marker)
-            repeats = (tokens[:, :, None] == tokens[:, None, :]).tril(-1).sum(-1)
+            repeats = _earlier_copies(tokens)
             each = _CACHE_SHARE / (earlier + _CACHE_HALF)
             word = torch.logaddexp(torch.log1p(-each * earlier) + word, (each * repeats).log())
         log_probs = torch.where(
@@ -90,20 +98,44 @@ class CountDecoder:
         )
         return log_probs * scored
 
-    def _log_tilts(self, plans: Tensor, sentence: Tensor, tokens: Tensor, counts: Counts) -> Tensor:
-        """W[token] . plan, shifted so that its exponential averages to 1 under the unigrams.
+    def _log_tilts(self, plans: Tensor, sentence: Tensor, rows: Tensor, counts: Counts) -> Tensor:
+        """W[row] . plan, shifted so that its exponential averages to 1 under the unigrams.
 
-        tokens, result: [rows, positions, any], each under the plan of its position's sentence.
+        rows, result: [texts, positions, any], each under the plan of its position's sentence. A row
+        that the normaliser leaves out gets that average.
         """
         used = torch.arange(plans.shape[1], device=plans.device) <= sentence[:, -1:]
-        size = len(self.log_row_share)
-        topics = self.words.tilts(take(plans, places(used, counts.sentences)), size)
-        log_shares = (topics + self.log_row_share).log_softmax(-1)  # [real sentences, rows of W]
-        start = size * (used.flatten().cumsum(0).view_as(used) - 1)
-        rows = self.words.rows[tokens]
-        wanted = start.gather(1, sentence)[..., None] + rows
-        tilted = log_shares.flatten().gather(0, wanted.flatten()).view_as(wanted)
-        return tilted - self.log_row_share[rows]
+        chosen, log_weights = self._columns(rows[..., 0])
+        topics = self.words.tilts(take(plans, places(used, counts.sentences)), chosen).float()
+        log_shares = (topics + log_weights).log_softmax(-1)  # [real sentences, chosen]
+        column = rows.new_full(self.log_row_share.shape, -1)
+        column[chosen] = torch.arange(len(chosen), device=rows.device)
+        columns = column.index_select(0, rows.flatten()).view_as(rows)
+        is_chosen, columns = columns >= 0, columns.clamp_(min=0)
+        start = len(chosen) * (used.flatten().cumsum(0).view_as(used) - 1)
+        wanted = (start.gather(1, sentence)[..., None] + columns).flatten()
+        tilts = (log_shares - log_weights).flatten().index_select(0, wanted)
+        return tilts.view_as(rows) * is_chosen
+
+    def _columns(self, own: Tensor) -> tuple[Tensor, Tensor]:
+        """The rows that the normaliser sums over, and the log of the share that each stands for."""
+        log_shares = self.log_row_share
+        is_small = len(log_shares) <= 4 * (_LIKELIEST + _SAMPLED)
+        if is_small or not (torch.is_grad_enabled() and own.is_cpu):  # a GPU would have to wait
+            return torch.arange(len(log_shares), device=own.device), log_shares
+        is_sure = torch.zeros_like(log_shares, dtype=torch.bool)
+        is_sure[:_LIKELIEST], is_sure[own.flatten()] = True, True
+        others = log_shares.exp() * ~is_sure
+        chances = (_SAMPLED * others / others.sum().clamp(min=1e-30)).clamp(max=1) + is_sure
+        chosen = (torch.rand_like(chances) < chances).nonzero()[:, 0]
+        return chosen, log_shares[chosen] - chances[chosen].log()
+
+
+def _earlier_copies(tokens: Tensor) -> Tensor:
+    """For each position, how often its token has occurred before in its row."""
+    ordered, order = tokens.sort(stable=True)
+    at = torch.arange(tokens.shape[1], device=tokens.device)
+    return torch.empty_like(order).scatter_(1, order, at - torch.searchsorted(ordered, ordered))
 
 
 def _pair_counts(documents: Iterable[np.ndarray], end: int, size: int) -> csr_array:

@@ -1,10 +1,13 @@
-"""The HT-HVAE paper's decoder as a topic head, for the stage that runs without that decoder."""
+"""A decoder's own way from a latent to its last state, as the first stage's topic head."""
+
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from ppl_models.text.decoders.causal_lm import CausalLM
 from ppl_models.text.decoders.planned import Decoder
 from ppl_models.text.lexicon import Lexicon
 
@@ -15,16 +18,17 @@ _RIDGE = 1e-2
 
 
 class OutputTable:
-    """The map A from a plan to the last state adds E A plan to the logits, so its table is E A.
+    """A linear map A from a plan to the last state adds E A plan to the logits: E A is a table.
 
     E is the output embedding. Here it is held fixed, and all rare tokens share their mean row.
 
     counts: how often each token occurs.
     """
 
-    def __init__(self, decoder: Decoder, counts: np.ndarray) -> None:
-        assert decoder.planning is not None
-        self.lm, self.to_output = decoder.lm, decoder.planning.to_output
+    def __init__(
+        self, lm: CausalLM, to_output: Callable[[Tensor], Tensor], counts: np.ndarray
+    ) -> None:
+        self.lm, self.to_output = lm, to_output
         embedding = self.lm.scale * self.lm.head.weight.detach().float()
         shares = torch.from_numpy(counts).to(embedding)
         common = shares.argsort(descending=True, stable=True)[:_MOST_ROWS]
@@ -34,9 +38,9 @@ class OutputTable:
         basis = torch.cat([(rare @ embedding)[None], embedding[common]])
         self.basis = _GAIN * (basis - basis[1:].mean(0))
 
-    def tilts(self, plans: Tensor, size: int) -> Tensor:
+    def tilts(self, plans: Tensor, rows: Tensor) -> Tensor:
         with self.lm.autocast(plans.device):
-            return self.to_output(plans) @ self.basis[:size].T
+            return self.to_output(plans) @ self.basis.index_select(0, rows).T
 
 
 @torch.no_grad()

@@ -82,6 +82,13 @@ class SummaryConvolution(nn.Module):
         self.layers = nn.ModuleList(nn.Conv1d(width, width, 3, padding=1) for _ in range(layers))
         self.norm = nn.LayerNorm(width)
 
+    @torch.no_grad()
+    def start_as_bag(self) -> None:
+        """Make each layer pass its items on, with little of their neighbours."""
+        layers: Any = self.layers
+        for layer in layers:
+            layer.weight.mul_(0.3).add_(nn.init.dirac_(torch.empty_like(layer.weight)))
+
     def forward(self, items: Tensor, mask: Tensor) -> Tensor:
         return self.in_context(items, mask)[1]
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModel
 
+from ppl_models.data.document import text_digest
 from ppl_models.errors import InputError
 from ppl_models.text.batch import Batch, pad, to_device
 from ppl_models.text.checkpoints import context_length
@@ -14,6 +15,7 @@ from ppl_models.text.encoders.summary import Summary, SummaryTransformer
 from ppl_models.text.pretrained import Pretrained, Source
 
 _GROUP_POSITIONS = 1024  # padded positions for each call of a network
+_MOST_KNOWN_NUMBERS = 2**29  # 2 GB
 
 
 class ScratchWords(nn.Module):
@@ -54,12 +56,31 @@ class PretrainedWords(Pretrained):
         self.width = config.hidden_size
         # RoBERTa reserves two positions.
         self.window = min(self.tokenizer.model_max_length, context_length(config) - 2)
+        self._known: dict[int, np.ndarray] = {}  # by each text's digest
+        self._known_at: object = None  # the state of the weights that those are for
 
     def forward(self, batch: Batch) -> Tensor:
         sentences = [sentence for document in batch.sentences for sentence in document]
         return self.encode(sentences, batch.device)
 
     def encode(self, texts: list[str], device: torch.device) -> Tensor:
+        """While the rest trains and this is frozen, each text is read once and then remembered."""
+        weights = [*self.parameters()]
+        if any(each.requires_grad for each in weights):
+            self._known.clear()
+            return self._read(texts, device)
+        state = (self.precision, *((id(each), each._version) for each in weights))
+        if state != self._known_at:
+            self._known, self._known_at = {}, state
+        keys = [*map(text_digest, texts)]
+        found = {key: self._known[key] for key in keys if key in self._known}
+        if new := {key: text for key, text in zip(keys, texts, strict=True) if key not in found}:
+            found |= zip(new, self._read([*new.values()], device).cpu().numpy(), strict=True)
+            if self.training and len(self._known) * self.width < _MOST_KNOWN_NUMBERS:
+                self._known |= {key: found[key] for key in new}
+        return to_device(np.stack([found[key] for key in keys]), device)
+
+    def _read(self, texts: list[str], device: torch.device) -> Tensor:
         # A text longer than the encoder's window is read in several, and none of it is cut.
         windows = self.tokenizer(
             texts,

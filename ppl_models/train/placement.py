@@ -1,0 +1,76 @@
+"""Where the weights are while they train: on a device, in 16 bits if frozen, or sharded."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from ppl_models import processes
+from ppl_models.errors import InputError
+from ppl_models.hardware import pick_device, pick_precision
+from ppl_models.infer.mode import device_of
+from ppl_models.train.config import TrainConfig
+from ppl_models.train.parallel import wants_sharding
+from ppl_models.train.weights import set_weights, weights_of, whole
+
+
+@contextmanager
+def placed(networks: nn.Module, config: TrainConfig) -> Iterator[None]:
+    """A submodule takes part by a context `frozen_in(precision)` and a method `layer_lists()`."""
+    # In a lone process, auto keeps the accelerator that the model is on.
+    device = device_of(networks)
+    if config.device != "auto" or device.type == "cpu" or processes.count() > 1:
+        device = pick_device(config.device)
+    parts: list[Any] = [*networks.modules()]
+    with ExitStack() as stack:
+        if (precision := pick_precision(config.precision, device)) != torch.float32:
+            for part in parts:
+                if hasattr(part, "frozen_in"):
+                    stack.enter_context(part.frozen_in(precision))
+        if wants_sharding():
+            lists = [
+                e for part in parts if hasattr(part, "layer_lists") for e in part.layer_lists()
+            ]
+            stack.enter_context(_sharded(networks, lists, device))
+        networks.to(device)
+        yield
+
+
+@contextmanager
+def _sharded(networks: nn.Module, lists: list[Any], device: torch.device) -> Iterator[None]:
+    """FSDP's copies stand in for these layers, which wait on the CPU. All ends on the CPU.
+
+    The other weights stay whole in each process, since a model reads some outside any `forward`.
+    """
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    if not lists:
+        raise InputError(
+            "FSDP shards the layers of a pretrained causal decoder, and this model has none. "
+            "Launch it without FSDP."
+        )
+    processes.copy_from_first(weights_of(networks.cpu()).values())  # LoRA starts at random
+    mesh = init_device_mesh(device.type, (processes.count(),))
+    originals = [(layers, at, layer) for layers in lists for at, layer in enumerate(layers)]
+    for layers, at, layer in originals:
+        layers[at] = fully_shard(copy.deepcopy(layer), mesh=mesh, reshard_after_forward=True)
+
+    def gather() -> None:
+        for layers, at, layer in originals:
+            set_weights(layer, whole(weights_of(layers[at])))
+
+    try:
+        yield
+    except (InputError, FloatingPointError):  # all processes meet these, and so can still gather
+        gather()
+        raise
+    else:
+        gather()
+    finally:
+        for layers, at, layer in originals:
+            layers[at] = layer.train(layers[at].training)
+        networks.cpu()
