@@ -1,4 +1,4 @@
-"""Texts drawn in one batch from the start token, in float32, with a top-k of 50."""
+"""Texts drawn in one batch from the start token, with a top-k of 50."""
 
 import warnings
 from argparse import Namespace
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 from probes import peak, timed
-from targets import LENGTH, SPEED
+from sides import LENGTH, SPEED
 
 import ppl_models as ppl
 

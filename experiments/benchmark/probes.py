@@ -2,23 +2,17 @@
 
 import platform
 import resource
-import statistics
-import subprocess
 import sys
 import time
 from argparse import Namespace
 from collections.abc import Callable
-from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from targets import GFLOPS, MEMORY, SECONDS
+from sides import GFLOPS, MEMORY
 
-from ppl_models.data.config import ReadConfig
-from ppl_models.data.corpus import Corpus, stream
-from ppl_models.data.document import Document
+import ppl_models as ppl
 from ppl_models.hardware import pick_device, pick_precision
 
 
@@ -35,13 +29,12 @@ def machine(args: Namespace) -> dict[str, Any]:
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         "transformers": transformers.__version__,
-        "data": Corpus(first_texts(args, 1000)).fingerprint[:16],
+        "data": ppl.Corpus(first_texts(args, 1000)).fingerprint[:16],
     }
 
 
 def first_texts(args: Namespace, count: int) -> list[str]:
-    every = stream(Path(args.data), ReadConfig.parse({}))
-    return list(islice((each.text for each in every if isinstance(each, Document)), count))
+    return ppl.Corpus.read(args.data)[:count].texts
 
 
 def now(args: Namespace) -> float:
@@ -63,16 +56,19 @@ def peak(device: str) -> dict[str, float]:
     return {MEMORY: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9}
 
 
-def matmul(args: Namespace) -> dict[str, float]:
-    dtype = getattr(torch, args.precision)
-    square = torch.randn(args.matrix, args.matrix, dtype=dtype, device=args.device)
-    best = min(timed(args, lambda: square @ square)[1] for _ in range(5))
-    return {GFLOPS: 2 * args.matrix**3 / best / 1e9}
+def products(args: Namespace, library: str) -> dict[str, float]:
+    """A decoder's widest layer in float32, for one step of generating and for a whole text."""
+    from ppl_models.products import fast_products, with_fixed
 
+    layer, onednn = torch.nn.Linear(args.matrix, 4 * args.matrix), torch.ops.mkldnn
+    inputs, work = [*torch.randn(32, 32, args.matrix), torch.randn(1024, args.matrix)], layer
+    if library == "onednn":
+        packed = onednn._reorder_linear_weight(layer.weight.detach(), 32)
 
-def command(args: Namespace, words: list[str]) -> dict[str, float]:
-    def run() -> None:
-        done = subprocess.run([sys.executable, "-m", "ppl_models", *words], capture_output=True)
-        assert done.returncode in (0, 2), done.stderr
+        def work(x: torch.Tensor) -> torch.Tensor:
+            return onednn._linear_pointwise(x, packed, layer.bias, "none", [], "")
 
-    return {SECONDS: statistics.median(timed(args, run)[1] for _ in range(5))}
+    fixed = layer.parameters() if library == "ours" else ()
+    with torch.no_grad(), with_fixed(fixed), fast_products():
+        best = min(timed(args, lambda: [*map(work, inputs)])[1] for _ in range(20))
+    return {GFLOPS: 2 * 2048 * layer.weight.numel() / best / 1e9}

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from probes import first_texts, peak, timed
 from pyro.infer import Importance
-from targets import SPEED
+from sides import SPEED
 
 import ppl_models as ppl
 from ppl_models.guides import MeanField

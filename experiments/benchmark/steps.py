@@ -1,19 +1,17 @@
 """Timing training steps in the same way under `fit` and under transformers' Trainer."""
 
+import random
 import tempfile
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
-from itertools import chain, count, islice
 from typing import Any
 
 import transformers
 from probes import first_texts, now, peak
-from targets import MS, PADDING, SPEED
+from sides import MS, PADDING, SPEED
 
 import ppl_models as ppl
-from ppl_models.seeding import derive_seed
-from ppl_models.train.loader import shuffled_groups
 
 WARM_UP = 2
 MOST_TOKENS = 500
@@ -100,9 +98,8 @@ def text_groups(args: Namespace, tokenizer: Any, by_length: bool) -> list[list[s
     size, texts = args.batch_size, first_texts(args, 2 * POOL * args.batch_size)
     lengths = dict(zip(texts, map(len, tokenizer(texts, verbose=False).input_ids), strict=True))
     texts = [text for text in lengths if lengths[text] <= MOST_TOKENS][: POOL * size]
-    keys = [lengths[text] * by_length for text in texts]
-    epochs = (shuffled_groups(keys, size, derive_seed(args.seed, epoch)) for epoch in count())
-    chosen = islice(chain.from_iterable(epochs), WARM_UP + args.steps)
-    groups = [[texts[at] for at in group] for group in chosen]
+    ordered = sorted(texts, key=lambda text: lengths[text] * by_length)
+    every = [ordered[at : at + size] for at in range(0, len(ordered), size)]
+    groups = random.Random(args.seed).choices(every, k=WARM_UP + args.steps)
     groups[WARM_UP - 1] = sorted(texts, key=lengths.__getitem__)[-size:]
     return groups

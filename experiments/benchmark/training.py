@@ -1,17 +1,15 @@
-"""HT-HVAE's whole step, guide included, and transformers' Trainer on the plain decoder.
+"""transformers' Trainer on the plain decoder, and what Pyro adds to a step of HT-HVAE.
 
 All sides draw from the same documents, with one batch size and precision and no dropout.
 """
 
 from argparse import Namespace
-from contextlib import nullcontext
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 import transformers
 from steps import Steps, text_groups
-from targets import GFLOPS, SPEED
 from torch import Tensor, nn
 
 import ppl_models as ppl
@@ -49,24 +47,22 @@ def trainer(args: Namespace, by_length: bool = False) -> dict[str, float]:
         return int(mask.sum()) - len(mask), int(mask.sum()), mask.numel()
 
     groups = [*map(rows, text_groups(args, tokenizer, by_length))]
-    return with_operations(Steps(args, groups, collate, sizes).by_trainer(model), model)
+    return Steps(args, groups, collate, sizes).by_trainer(model)
 
 
-def ours(args: Namespace, frozen: bool = False, bare: bool = False) -> dict[str, float]:
-    model, guide, steps = _set_up(args, bare, freeze_embeddings=frozen)
-    with model.scored_by(NOTHING) if bare else nullcontext():
-        # Without the cheap first stage, which would flatter it.
-        figures = steps.by_fit(model, guide, steps.groups[0], topic_steps=0, skip_check=bare)
-    return figures if bare or frozen else with_operations(figures, model.decoder.lm.network)
+def ours(args: Namespace) -> dict[str, float]:
+    model, guide, steps = _set_up(args)
+    with model.scored_by(NOTHING):
+        return steps.by_fit(model, guide, steps.groups[0], topic_steps=0, skip_check=True)
 
 
-def without_pyro(args: Namespace, bare: bool = False) -> dict[str, float]:
-    model, guide, steps = _set_up(args, bare)
+def without_pyro(args: Namespace) -> dict[str, float]:
+    model, guide, steps = _set_up(args)
     weights = [*nn.ModuleList([model, guide]).to(args.device).parameters()]
     optimiser = torch.optim.AdamW(weights, 1e-4, fused=True)
     for _ in range(steps.count):
         with computing_in(getattr(torch, args.precision), nn.ModuleList([model, guide])):
-            loss = plain_loss(model, guide, steps.collate(), NOTHING if bare else model.decoder)
+            loss = plain_loss(model, guide, steps.collate(), NOTHING)
         loss.backward()
         nn.utils.clip_grad_norm_(weights, 1.0)
         optimiser.step()
@@ -89,24 +85,14 @@ def plain_loss(model: Any, guide: Any, batch: Batch, decoder: Any) -> Tensor:
     return kl - decoder.token_log_probs(batch.tokens, plans, given).sum()
 
 
-def with_operations(figures: dict[str, float], network: Any) -> dict[str, float]:
-    """Six for each text token and weight of the decoder's matrices. Nothing else is counted."""
-    layers = (part for part in network.modules() if not isinstance(part, nn.Embedding))
-    weights = sum(w.numel() for part in layers for w in part.parameters(False) if w.dim() == 2)
-    return figures | {GFLOPS: 6 * weights * figures[SPEED] / 1e9}
-
-
 def _kl(loc: Tensor, scale: Tensor, prior_loc: Any, prior_scale: Any) -> Tensor:
     ratio = scale / prior_scale
     return (ratio**2 + ((loc - prior_loc) / prior_scale) ** 2 - 1) / 2 - ratio.log()
 
 
-def _set_up(args: Namespace, bare: bool, **options: Any) -> tuple[Any, Any, Steps]:
-    def sizes(batch: Batch) -> tuple[int, int, int]:
-        markers = sum(len(encoding.token_breaks) for encoding in batch.encodings)
-        return batch.token_count, batch.token_count + markers, batch.tokens.numel()
-
-    args.steps *= BARE_STEPS if bare else 1
-    model = ppl.HTHVAE(args.decoder, **options)
+def _set_up(args: Namespace) -> tuple[Any, Any, Steps]:
+    args.steps *= BARE_STEPS
+    model = ppl.HTHVAE(args.decoder)
     groups = [*map(model.keep, text_groups(args, model.decoder.lm.tokenizer, by_length=True))]
-    return model, MeanField(model), Steps(args, groups, model.collate, sizes)
+    steps = Steps(args, groups, model.collate, lambda batch: [batch.token_count] * 3)
+    return model, MeanField(model), steps

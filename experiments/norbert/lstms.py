@@ -27,14 +27,14 @@ def papers(before: int, gmvae_steps: int, after: int, **more: Any) -> Budget:
 
 
 SMOKE = Budget({"steps": 2}, {"steps": 2, "gmvae_steps": 2, "gmvae_documents": 50})
-BEFORE = {"batch_size": 32, "learning_rate": 4e-3}
-AFTER = {"batch_size": 32, "learning_rate": 1e-3, "steps": 300, "gmvae_steps": 500}
+BEFORE = {"batch_size": 32}
+AFTER = {"batch_size": 32, "steps": 200, "gmvae_steps": 200, "gmvae_documents": 3000}
 PRESETS = {
     "smoke": Preset({"lstm_width": 8, "hidden": 8, "components": 2}, SMOKE, SMOKE, 20),
     "cpu": Preset(
         {"lstm_width": 128},
-        Budget(BEFORE | {"steps": 2700}, AFTER | {"gmvae_documents": 15_000}),
-        Budget(BEFORE | {"steps": 1350}, AFTER),
+        Budget(BEFORE | {"steps": 1400, "learning_rate": 4e-3}, AFTER),
+        Budget(BEFORE | {"steps": 900}, AFTER),
         2000,
     ),
     # The GMVAEs' steps are 100 and 150 epochs of Multi30k's sentences and tokens.
@@ -49,7 +49,7 @@ NAMES = {"none": "baseline", "code": "GMVAE", "states": "option 1", "contexts": 
 
 
 def compare(study: Study, corpus: str, *layers: str) -> None:
-    """The baseline trains for as long as the others, with the same batches and holes."""
+    """The baseline has the same steps, batches, masks and frozen weights as the others."""
     preset, attention = PRESETS[study.preset], layers != ("code",)
     budget, masking = (preset.attention, "b2") if attention else (preset.plain, "b1")
     family = f"{'attention' if attention else 'seq2seq'} on {corpus}"
@@ -62,8 +62,10 @@ def compare(study: Study, corpus: str, *layers: str) -> None:
     def score(layer: str) -> Any:
         first = study.run(f"{family}, step 1", new, corpus, **both, **budget.before)
         settings = {"seed": 1, **both, **budget.after}
+        placed = {"layer": layers[-1], "output": "read"} if layer == "none" else {"layer": layer}
+        settings |= {"gmvae_steps": 0, "gmvae_documents": 50} if layer == "none" else {}
         run = study.run(
-            f"{family}, {layer}", lambda: first.model.with_layer(layer), corpus, **settings
+            f"{family}, {layer}", lambda: first.model.with_layer(**placed), corpus, **settings
         )
         return run.evaluate(study.sentences(corpus)[2][: preset.tested], masking=masking)
 

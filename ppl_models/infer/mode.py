@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from itertools import chain
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -197,6 +198,23 @@ def computing_in(precision: torch.dtype, *callables: object) -> Iterator[None]:
     finally:
         for part, earlier in zip(parts, before, strict=True):
             part.precision = earlier
+
+
+_may_sample: ContextVar[bool] = ContextVar("may sample gradients", default=False)
+
+
+@contextmanager
+def sampling_gradients() -> Iterator[None]:
+    """In this block a part may give an unbiased estimate of its gradient, if that saves work."""
+    token = _may_sample.set(True)
+    try:
+        yield
+    finally:
+        _may_sample.reset(token)
+
+
+def may_sample_gradients() -> bool:
+    return _may_sample.get() and torch.is_grad_enabled()
 
 
 def collated(model: Any, documents: Iterable[Any], device: torch.device) -> Any:

@@ -145,6 +145,7 @@ class ELBO(Bound):
         )
         self.beta, self.free_bits, self.rate, self.step = beta, free_bits, rate, 0
         self.betas: dict[str, float] = {}
+        self.floored_kl: Any = 0.0  # the last batch's in all, with free bits and without beta
         self._controller: KLController | None = None
 
     def peak(self, site: str) -> float:
@@ -171,13 +172,14 @@ class ELBO(Bound):
             self.beta = dict.fromkeys(terms.kl, 1.0) | controller.betas()
             if torch.is_grad_enabled():
                 controller.observe({site: kl.mean().item() for site, kl in terms.kl.items()})
-        objective, self.betas = terms.reconstruction, {}
+        objective, self.betas, self.floored_kl = terms.reconstruction, {}, 0.0
         for site, kl in terms.kl.items():
             beta = self._beta(site)
             self.betas[site] = _checked("beta", beta(self.step) if callable(beta) else beta)
             # No floor at 0: a Monte Carlo KL can be negative, and cutting it off would bias it.
             floored = kl.clamp(min=floors[site]) if floors.get(site) else kl
             objective = objective - self.betas[site] * floored
+            self.floored_kl = self.floored_kl + floored.detach().sum()
         self.step += torch.is_grad_enabled()
         return objective
 

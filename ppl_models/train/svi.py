@@ -24,6 +24,7 @@ from ppl_models.infer.mode import (
     frozen_weights,
     in_mode,
     note_trained_on,
+    sampling_gradients,
     without_registering,
 )
 from ppl_models.infer.objectives import ELBO, Bound
@@ -120,6 +121,7 @@ class SVIStage:
             pyro.validation_enabled(not self._is_checked),
             computing_in(self.precision, self.networks),
             in_mode(self.networks, training=True),
+            sampling_gradients(),
             frozen_weights(self._held),
             self.within(),
         ):
@@ -162,9 +164,9 @@ class SVIStage:
             documents = sum(map(len, self.loader.valid))
             draws = 1 if self.guide is None else math.ceil(_VALIDATION_DRAWS / documents)
             sums = [each for parts in groups * draws for each in self._sums(parts)]
-        metrics = _averages(_added(sums))
+        metrics = _averages(totals := _added(sums))
         metrics |= {size: metrics[size] // draws for size in ("documents", "tokens")}
-        return metrics | {"score": self._score(metrics)}
+        return metrics | {"score": self._score(metrics, totals["floored"] / totals["documents"])}
 
     @torch.no_grad()
     def latent_gain(self) -> tuple[float, float] | None:
@@ -194,7 +196,7 @@ class SVIStage:
         if self.kl_weights is not None:
             self.kl_weights.load_state_dict(under("kl_weights", state))
 
-    def _score(self, metrics: Mapping[str, float]) -> float:
+    def _score(self, metrics: Mapping[str, float], floored_kl: float) -> float:
         """The objective, but with the beta that training ends at, so that all steps compare."""
         if not isinstance(self.elbo, ELBO):
             return metrics["objective"]
@@ -202,7 +204,7 @@ class SVIStage:
         if (weights := self.kl_weights or self.elbo.controller(self.model, kl)) is None:
             cost = sum(self.elbo.peak(site) * kl[site] for site in kl)
         else:
-            cost = weights.cost(sum(kl.values()))
+            cost = weights.cost(floored_kl)
         return (
             metrics["loss"] + (cost - sum(kl.values())) * metrics["documents"] / metrics["tokens"]
         )
@@ -250,6 +252,7 @@ class SVIStage:
                 "documents": len(documents),
                 "tokens": self.loader.token_count(documents, batch),
             }
+            named["floored"] = torch.as_tensor(getattr(elbo, "floored_kl", 0.0))
             sums = {name: each.sum() for name, each in named.items()} | sizes
             found.append(sums if counts else dict.fromkeys(sums, 0))
         return found

@@ -7,8 +7,6 @@ from unittest import mock
 
 import pytest
 import torch
-from torch.utils.flop_counter import FlopCounterMode
-from transformers import AutoModelForCausalLM
 
 import ppl_models as ppl
 from helpers import batch_of, stories
@@ -21,10 +19,10 @@ def importable(monkeypatch):
     monkeypatch.syspath_prepend(SCRIPTS)
 
 
-def test_every_side_is_measured_once_and_every_target_judged(
+def test_every_side_is_measured_once_and_set_against_its_peer(
     tmp_path, decoder, bert, monkeypatch, capsys
 ):
-    run, targets = import_module("run"), import_module("targets")
+    run, sides = import_module("run"), import_module("sides")
     (data := tmp_path / "data.txt").write_text("\n".join(stories(40)))
     words = [data, "--out", tmp_path / "out.json", "--preset", "smoke", "--repeats", 1]
     words += ["--decoder", decoder, "--encoder", bert]
@@ -35,29 +33,34 @@ def test_every_side_is_measured_once_and_every_target_judged(
     for _ in range(2):
         run.main()
         printed = capsys.readouterr().out
-        assert printed.count("| met |") + printed.count("| missed |") == len(targets.TARGETS)
+        assert all(
+            f"| {each.work} |" in printed for each in sides.RATIOS if "before" not in each.peer
+        )
     results = json.loads((tmp_path / "out.json").read_text())["results"]
-    assert [*results] == [key for sides in targets.BENCHMARKS.values() for key in sides]
+    assert [*results] == [k for own in sides.BENCHMARKS.values() for k in own if "before" not in k]
     assert apart.call_count == len(results) + 2  # the machine is asked each time
     tokens = {
-        key: each[targets.SPEED] * each[targets.MS]
+        key: each[sides.SPEED] * each[sides.MS]
         for key, (each,) in results.items()
-        if targets.MS in each
+        if sides.MS in each
     }
-    assert [tokens["tuned"], tokens["plain"]] == pytest.approx([tokens["train"]] * 2)
+    assert [tokens["tuned"], tokens["fit"]] == pytest.approx([tokens["train"]] * 2)
     assert tokens["tuned bert"] == pytest.approx(tokens["deep"])
 
 
 def test_a_side_runs_in_another_process():
-    side = import_module("targets").Side("", "builtins.eval")
+    side = import_module("sides").Side("", "builtins.eval")
     assert import_module("run").apart(side, "__import__('os').getppid()") == os.getpid()
 
 
-def test_a_target_is_judged_by_the_median_of_its_repeats(capsys):
-    targets = import_module("targets")
-    ours, peer = ([{targets.SPEED: v} for v in each] for each in ([10, 28, 90], [10, 20, 30]))
-    import_module("run").report({"Run.generate": ours, "theirs": peer})
-    assert "| 1.5 or more | 1.40 (1.00 to 3.00) | missed |" in capsys.readouterr().out
+def test_a_ratio_is_the_median_of_its_repeats(capsys):
+    sides = import_module("sides")
+    ours, peer = ([{sides.SPEED: v} for v in each] for each in ([10, 28, 90], [10, 20, 30]))
+    import_module("run").report({"generate": ours, "theirs": peer})
+    assert (
+        "| 28 (10 to 90) | transformers' `generate` | 1.40 (1.00 to 3.00) |"
+        in capsys.readouterr().out
+    )
 
 
 def test_the_loss_in_plain_torch_is_the_elbo(make_pair):
@@ -68,13 +71,3 @@ def test_the_loss_in_plain_torch_is_the_elbo(make_pair):
         torch.manual_seed(0)
         losses.append(loss(model, guide, batch).item())
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)
-
-
-def test_operations_are_those_that_torch_counts(decoder):
-    network, targets = AutoModelForCausalLM.from_pretrained(decoder), import_module("targets")
-    with FlopCounterMode(display=False) as counter:
-        network(torch.ones(1, 10, dtype=torch.long)).logits.sum().backward()
-    counts = counter.get_flop_counts()["Global"]
-    counted = counts[torch.ops.aten.mm] + counts[torch.ops.aten.addmm]
-    found = import_module("training").with_operations({targets.SPEED: 10}, network)
-    assert found[targets.GFLOPS] == pytest.approx(counted / 1e9)

@@ -7,6 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ppl_models.infer.mode import sampling_gradients
 from ppl_models.text.batch import pad
 from ppl_models.text.decoders.base import Given
 from ppl_models.text.decoders.counts import CountDecoder
@@ -62,6 +63,9 @@ def test_a_sampled_normaliser_is_near_the_exact_one():
     tokens = pad(corpus[:4], "cpu")[0]
     with torch.no_grad():
         exact = decoder.token_log_probs(tokens, plans, Given(None, None)).mean(1)
-    drawn = [decoder.token_log_probs(tokens, plans, Given(None, None)).mean(1) for _ in range(20)]
+    with sampling_gradients():
+        drawn = [
+            decoder.token_log_probs(tokens, plans, Given(None, None)).mean(1) for _ in range(20)
+        ]
     assert 0 < torch.stack(drawn).std(0).max() < 0.05
     torch.testing.assert_close(torch.stack(drawn).mean(0), exact, atol=0.02, rtol=0)

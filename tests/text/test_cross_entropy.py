@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.functional import cross_entropy, one_hot
 
+from ppl_models.infer.mode import sampling_gradients
 from ppl_models.text.decoders import cross_entropy as chunked
 
 
@@ -110,3 +111,27 @@ def test_under_a_frozen_output_layer_only_the_added_columns_are_kept():
         scores = chunked.target_log_probs(states, weight, None, targets, added=added)
         scores.backward(torch.rand(100))
     assert linear.call_count == 10
+
+
+def test_sampled_columns_give_the_exact_value_and_an_unbiased_gradient(monkeypatch):
+    monkeypatch.setattr("ppl_models.text.decoders.cross_entropy._SURE_COLUMNS", 8)
+    monkeypatch.setattr("ppl_models.text.decoders.cross_entropy.CHUNK_LOGITS", 600)
+    shapes = [(5, 4), (5, 2), (100, 4), (30, 2), (100,)]
+    states, vectors, weight, table, bias = leaves = [
+        torch.randn(s, requires_grad=True) for s in shapes
+    ]
+    ids, targets, upstream = torch.randperm(100)[:30], torch.randint(100, [5]), torch.randn(5)
+    logits = (states @ weight.T + bias).index_add(1, ids, vectors @ table.T)
+    wanted = logits.log_softmax(-1)[range(5), targets]
+    exact, drawn = (
+        torch.cat([g.flatten() for g in torch.autograd.grad(wanted, leaves, upstream)]),
+        [],
+    )
+    for _ in range(400):
+        with sampling_gradients():
+            added = chunked.Added(vectors, table, ids)
+            found = chunked.target_log_probs(states, weight, bias, targets, added=added)
+        drawn.append(torch.cat([g.flatten() for g in torch.autograd.grad(found, leaves, upstream)]))
+    torch.testing.assert_close(found, wanted)
+    one, mean = ((each - exact).norm() for each in (drawn[0], torch.stack(drawn).mean(0)))
+    assert 0 < mean < one / 8  # the error of an unbiased mean of 400 is a twentieth

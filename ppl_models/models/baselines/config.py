@@ -70,7 +70,7 @@ class OptimusTrainConfig(BatchByTokens, AutoencoderPhase, FineTuningConfig):  # 
     kl_cycles: int = with_default(SVIConfig, "kl_cycles", 4)
     free_bits_global: float = with_default(FreeBits, "free_bits_global", 0.0)
     free_bits_each: float = Field(
-        0.5, ge=0, description="nats below which the KL of each dimension is not pushed"
+        1.0, ge=0, description="nats below which the KL of each dimension is not pushed"
     )
 
     @property

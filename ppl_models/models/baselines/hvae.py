@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 import pyro
 import torch
 from pyro.distributions import Normal
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from ppl_models.data.config import Splitter
@@ -23,10 +23,12 @@ from ppl_models.text.batch import Batch
 from ppl_models.text.config import DEFAULT_DECODER
 from ppl_models.text.layers import LSTM, GaussianHead
 from ppl_models.text.pretrained import Source
-from ppl_models.text.stages import plan_one_stage, started
+from ppl_models.text.stages import plan_one_stage, pretrained_groups, started
+from ppl_models.train.optimizer import ParamGroup
 
 _PLAN_SCALE = 3  # near the embeddings', or the word LSTM is slow to notice a plan
 _BATCH_TOKENS = 400
+_WORDS_SPEED, _ENCODER_SPEED = 30, 0.2  # of the guide, in multiples of the learning rate
 _MOST_FREE_BITS = 32.0  # nats a document
 
 
@@ -106,13 +108,23 @@ class HVAE(CodeVAE):
             self.start_guide(job.guide, loader)
 
         started(job, start)
-        return plan_one_stage(job, loader=loader)
+        return plan_one_stage(job, loader=loader, groups=_guides_groups(job))
 
     def make_objective(self, config: HVAETrainConfig, **particles: Any) -> ELBO | None:
         own = config.freeze_model or config.rate or config.free_bits_global + config.free_bits_local
         if own or not config.free_bits_per_token:
             return None
         return FreeBitsByLength(config.free_bits_per_token, **particles)
+
+
+def _guides_groups(job: TrainingJob) -> dict[nn.Parameter, ParamGroup]:
+    """At one rate for all, the convolutions blur the words before their vectors have moved."""
+    rate, pretrained = job.config.learning_rate, pretrained_groups(job)
+    groups = {}
+    for part in [] if job.guide is None else job.guide.modules():
+        times = _WORDS_SPEED if isinstance(part, nn.Embedding) else _ENCODER_SPEED
+        groups |= dict.fromkeys(part.parameters(recurse=False), ParamGroup(times * rate, 0.0))
+    return groups | pretrained
 
 
 class FreeBitsByLength(ELBO):

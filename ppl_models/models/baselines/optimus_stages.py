@@ -54,7 +54,6 @@ def plan_optimus(job: TrainingJob) -> TrainingPlan:
             jacobian = decoder.last_value_jacobian(torch.tensor(tokens, device=model.device))
         gain = jacobian.square().sum(0).median().sqrt().item()
         first.optimizer.set_peak(decoder.to_memory.weight, _STATE_SPEED / max(gain, 1e-3))
-        print("GAIN", gain, torch.linalg.svdvals(jacobian)[::96])
 
         def to_output(z: Tensor) -> Tensor:
             return decoder.last_value(z) @ jacobian

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import embedding
 
 from ppl_models.data.document import blocks
+from ppl_models.infer.mode import may_sample_gradients
 from ppl_models.text.batch import Counts
 from ppl_models.text.decoders.base import Given, count_before
 from ppl_models.text.indexing import places, take
@@ -19,7 +20,7 @@ _FOLLOWERS = 48  # that are kept for each token
 _DISCOUNT = 1.5  # above 1, so that no pair predicts only the place where it was counted
 _CACHE_SHARE = 0.2
 _CACHE_HALF = 20  # after this many tokens the cache has half of its share
-# In training, the normaliser is exact over a batch's own rows and the likeliest, and the others are
+# In `fit`, the normaliser is exact over a batch's own rows and the likeliest, and the others are
 # sampled.
 _LIKELIEST, _SAMPLED = 512, 512
 
@@ -121,7 +122,7 @@ class CountDecoder:
         """The rows that the normaliser sums over, and the log of the share that each stands for."""
         log_shares = self.log_row_share
         is_small = len(log_shares) <= 4 * (_LIKELIEST + _SAMPLED)
-        if is_small or not (torch.is_grad_enabled() and own.is_cpu):  # a GPU would have to wait
+        if is_small or not (may_sample_gradients() and own.is_cpu):  # a GPU would have to wait
             return torch.arange(len(log_shares), device=own.device), log_shares
         is_sure = torch.zeros_like(log_shares, dtype=torch.bool)
         is_sure[:_LIKELIEST], is_sure[own.flatten()] = True, True

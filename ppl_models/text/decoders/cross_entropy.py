@@ -7,9 +7,12 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
+from ppl_models.infer.mode import may_sample_gradients
+
 CHUNK_LOGITS = 2**25  # the most that are computed at a time: 667 positions of GPT-2's vocabulary
 KEPT_BYTES = {"cpu": 2**26, "accelerator": 2**30}  # of logits, for the backward pass
 _MEAN_STRIDE = 16
+_SURE_COLUMNS = 1536  # of a chunk's gradient in the logits, if the others are sampled
 
 
 class Added(NamedTuple):
@@ -41,6 +44,9 @@ def target_log_probs(
     if not torch.is_grad_enabled():  # a Function is not told that no gradient will be asked for
         leaves = [None if each is None else each.detach() for each in leaves]
     with torch.autocast(kind, enabled=False):
+        is_large = len(weight) > 8 * _SURE_COLUMNS and cap is None
+        if is_large and kind == "cpu" and may_sample_gradients():  # a GPU would have to wait
+            return _SampledColumns.apply(*leaves, ids, targets, dtype)
         return _TargetLogProbs.apply(*leaves, ids, targets, cap, dtype, evenly_weighted)
 
 
@@ -165,6 +171,63 @@ class _TargetLogProbs(torch.autograd.Function):
                 gradient = head.score(at, with_gradient=True)[1] if gradient is None else gradient
                 head.add_gradients(sums, at, (gradient, head.of_added(gradient)), scale[at])
         return *(None if each is None else scale * each for each in own), *sums, *[None] * 5
+
+
+class _SampledColumns(torch.autograd.Function):
+    """The exact log-probabilities, with a gradient that is exact only in expectation.
+
+    The backward pass is two thirds of the output layer's work, and nearly all tokens are unlikely
+    at every position of a chunk. So each column of the slope is kept with a chance in proportion
+    to its norm, and divided by that chance. The targets and all likely tokens are always kept.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        *leaves, ids, targets, dtype = arguments
+        cast: list[Any] = [None if each is None else each.to(dtype) for each in leaves]
+        head = _Head._make([*cast, ids, targets, None])
+        if dtype != leaves[2].dtype:
+            head.weight.sub_(head.weight[::_MEAN_STRIDE].mean(0))
+        log_probs, ctx.parts = [], []
+        for at in _chunks(len(targets), max(1, CHUNK_LOGITS // 2 // len(head.weight))):
+            chosen, slope = head.score(at, with_gradient=True)
+            norms = slope.new_zeros(slope.shape[1], dtype=_precise(slope))
+            for row in slope:  # far quicker than a norm along the first dimension
+                norms.addcmul_(row, row)
+            norms = norms.sqrt()
+            chances = (norms / norms.topk(_SURE_COLUMNS).values[-1].clamp(min=1e-30)).clamp(max=1)
+            kept = (torch.rand_like(chances) < chances).nonzero()[:, 0]
+            slope = slope.gather(1, kept.expand(len(slope), -1)).div_(chances[kept])
+            log_probs.append(chosen), ctx.parts.append((at, kept, slope))
+        ctx.save_for_backward(*head[:6])
+        return torch.cat(log_probs)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        (*leaves, ids), needs = ctx.saved_tensors, ctx.needs_input_grad
+        states, vectors, weight, table, _ = leaves
+        grads: list[Any] = [torch.zeros_like(e) if needs[n] else None for n, e in enumerate(leaves)]
+        # A true slope sums to 0, so it ignores what all rows share. A sampled one has to be told.
+        mean = weight[::_MEAN_STRIDE].mean(0)
+        for at, kept, slope in ctx.parts:
+            slope = (slope * -upstream[at, None]).to(weight.dtype)
+            if needs[0]:
+                grads[0][at] = slope @ (weight.index_select(0, kept) - mean)
+            if needs[2]:
+                grads[2].index_add_(0, kept, slope.T @ states[at])
+            if needs[4]:
+                grads[4].index_add_(0, kept, slope.sum(0))
+            if needs[1] or needs[3]:
+                place = kept.new_full([len(weight)], -1)
+                place[kept] = torch.arange(len(kept))
+                rows = (place[ids] >= 0).nonzero()[:, 0]
+                slope = slope.gather(1, place[ids[rows]].expand(len(slope), -1))
+            if needs[1]:
+                grads[1][at] = slope @ table.index_select(0, rows)
+            if needs[3]:
+                grads[3].index_add_(0, rows, slope.T @ vectors[at])
+        return *grads, None, None, None
 
 
 def _precise(tensor: Tensor) -> torch.dtype:
