@@ -3,7 +3,7 @@ VENV ?= .venv
 TESTS ?= not slow and not extra
 BIN := $(VENV)/bin
 
-.PHONY: install demo test test-slow test-all lint
+.PHONY: install demo test test-slow test-all lint docs
 
 install: $(VENV)/.installed
 
@@ -24,6 +24,9 @@ test-slow:
 
 test-all:
 	$(MAKE) test TESTS=
+
+docs: install
+	$(BIN)/mkdocs build --strict
 
 lint: install
 	$(BIN)/ruff check .

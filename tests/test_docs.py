@@ -3,6 +3,7 @@
 import re
 import shlex
 import shutil
+from importlib import import_module
 from pathlib import Path
 
 import pandas as pd
@@ -17,8 +18,8 @@ from ppl_models.run.registry import installed_names
 
 ROOT = Path(__file__).parent.parent
 PAGES = {
-    page.name: page.read_text(encoding="utf-8")
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    page.relative_to(ROOT).as_posix(): page.read_text(encoding="utf-8")
+    for page in [ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/**/*.md")]
 }
 SHORTER = {
     r"--(minutes|steps) [1-9]\d*": "--steps 2",
@@ -28,7 +29,8 @@ SHORTER = {
     r"range\(50\)|sample\(20_000\)": lambda found: re.sub(r"[\d_]{2,}", "20", found[0]),
     r"(ppl-models (generate|interpolate|rewrite) \S+)": r"\1 --max-length 8",
     r"--m(in|ax)-tokens \d+": "",
-    r"\[:(8|20|100)\]": "[:2]",
+    r"\[:(8|20|100|200)\]": "[:2]",
+    r"split\(0.95, 0.05\)": "split(0.6, 0.4)",
 }
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -57,6 +59,9 @@ def test_examples_run(page, tmp_path, monkeypatch, decoder, encoder, bert):
     frame = pd.DataFrame({"body": stories(70), "title": "A review", "stars": 4})
     frame["category"] = ["math.AP", "cs.CV"] * 35
     frame.to_csv("reviews.csv", index=False)
+    frame.rename(columns={"body": "abstract"}).to_csv("abstracts.csv", index=False)
+    if "tutorials" in page and 'ppl.load("runs/first")' in PAGES[page]:  # the first one's run
+        ppl.Run(model := ppl.HTHVAE(), guides.TopDown(model)).save("runs/first")
     frame = frame.rename(columns={"body": "text"})
     for name, rows in {"train": frame[:36], "valid": frame[36:40], "test": frame[40:]}.items():
         rows.to_json(f"{name}.jsonl", orient="records", lines=True)
@@ -68,48 +73,35 @@ def test_examples_run(page, tmp_path, monkeypatch, decoder, encoder, bert):
             assert main(example) == 0, example
 
 
+def test_the_generated_parts_are_up_to_date(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "experiments")
+    pages = import_module("pages")
+    for page in pages.pages():
+        assert pages.renewed(text := page.read_text("utf-8")) == text, page
+
+
 def test_the_reference_has_every_flag():
     parsers = [build_parser(model) for model in installed_names("model")]
     commands = [
         c for p in parsers for a in p._actions if a.dest == "command" for c in a.choices.values()
     ]
     flags = {flag for each in commands for flag in each._option_string_actions}
-    assert set(re.findall(r"`(--?[a-z-]+)", PAGES["reference.md"])) == flags - {"-h", "--help"}
+    assert set(re.findall(r"`(--?[a-z-]+)", PAGES["docs/reference/commands.md"])) == flags - {"-h"}
 
 
-def test_the_manual_has_every_public_name():
-    for package, pages in (
-        (ppl, ["reference"]),
-        (guides, ["guides", "gmvae"]),
-        (analysis, ["analysis"]),
-    ):
-        named = set(re.findall(r"\w+", "".join(PAGES[f"{page}.md"] for page in pages)))
-        assert set(package.__all__) <= named
+def test_the_reference_has_every_public_name():
+    named = re.findall(r"^::: .*\.(\w+)$", PAGES["docs/reference/python.md"], re.MULTILINE)
+    assert sorted(named) == sorted([*ppl.__all__, *guides.__all__, *analysis.__all__])
 
 
-@pytest.mark.parametrize(
-    ("name", "page"),
-    [("backward", "own-guide"), ("prodlda", "own-model"), ("svi_script", "training")],
-)
-def test_an_example_is_shown_as_it_is(name, page):
-    assert (ROOT / f"examples/{name}.py").read_text() in PAGES[f"{page}.md"]
+def test_every_tutorial_has_its_outputs():
+    assert [page for page, text in PAGES.items() if "```text\n```" in text] == []
 
 
-def test_links_lead_to_headings():
-    def anchors(page):
-        headings = re.findall(r"^#+ (.*)", PAGES[page].lower(), re.MULTILINE)
-        return {re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings}
-
-    for page, text in PAGES.items():
-        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#([^)]+)", text):
-            assert anchor in anchors(Path(target).name or page), (page, target)
-
-
-def test_links_lead_to_files():
-    links = [
-        (ROOT if page == "README.md" else ROOT / "docs") / target
-        for page, text in PAGES.items()
-        for target in re.findall(r"\]\((?!http)([^)#]+)", text)
-    ]
-    assert set(ROOT.glob("docs/*.md")) <= set(links)
-    assert [link for link in links if not link.exists()] == []
+@pytest.mark.parametrize("page", ["README.md", "CHANGELOG.md"])
+def test_links_lead_to_headings(page):
+    """MkDocs checks those of the other pages."""
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)", PAGES[page]):
+        headings = re.findall(r"^#+ (.*)", PAGES.get(target, "").lower(), re.MULTILINE)
+        anchors = {re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings}
+        assert (ROOT / target).exists() and anchor in {"", *anchors}, (target, anchor)

@@ -16,7 +16,7 @@ Results = dict[str, dict[str, Any]]
 _COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#555555")
 _AXES = ("self_bleu_4", "bleu_4")
 _CONTRASTS = {
-    "the target": (OURS, MIXED),
+    "against the mixture": (OURS, MIXED),
     "with a tighter bound": (REFINED, MIXED),
     "with both mixed": (OURS_MIXED, MIXED),
     "the second seed": (f"{OURS}, seed 1", f"{LM}, seed 1"),

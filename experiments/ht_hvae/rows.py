@@ -106,6 +106,7 @@ class Rows:
         settings = {**self.preset.budget, "seed": row.seed, "valid_size": self.preset.validated}
         settings |= {} if rate is None else {"learning_rate": rate}
         settings |= {} if row.kl is None else {"rate": row.kl}
+        settings |= {"topic_steps": 0} if row.options.get("preset") == "paper" else {}
         return settings | ({"topic_steps": self.preset.encoder_steps} if row.encoder else {})
 
     def _trained(self, name: str, settings: dict[str, Any]) -> ppl.Run:

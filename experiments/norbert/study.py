@@ -35,7 +35,7 @@ class Study:
         if results:
             each = "; ".join(f"{name}: {shows}" for name, shows in results.items())
             parser.add_argument("result", choices=results, metavar="RESULT", help=each)
-        parser.add_argument("data", type=Path, help="a folder: see docs/norbert-results.md")
+        parser.add_argument("data", type=Path, help="a folder: see docs/results/norbert.md")
         parser.add_argument("--preset", choices=["smoke", "cpu", "paper"], default="cpu")
         parser.add_argument("--out", type=Path, required=True)
         parser.add_argument("--encoder", default="google-bert/bert-base-uncased")

@@ -1,4 +1,4 @@
-"""Diagnostics of a run's latents, their plots, and the report. See docs/analysis.md."""
+"""Diagnostics of a run's latents, their plots, and the report. See docs/how-to/diagnostics.md."""
 
 from ppl_models.analysis.bracket import bracket
 from ppl_models.analysis.collapse import collapse

@@ -87,7 +87,7 @@ class Corpus(Sequence[Document]):
         """Read a file, a folder of text files or a prepared corpus, which stays on disk.
 
         Args:
-            path: docs/data.md lists the formats.
+            path: docs/how-to/data.md lists the formats.
             text_field: The column that holds the text, or a list of its sentences.
             title_field: The column that holds the title.
             no_header: A table's first row is data, and its columns are numbered from 1.

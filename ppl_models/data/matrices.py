@@ -1,4 +1,4 @@
-"""Matrices in .npy and HDF5 files, read a few rows at a time. docs/formats.md has our own."""
+"""Matrices in .npy and HDF5 files, read a few rows at a time. Ours are in the manual."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""A prepared corpus: documents with their tokens, in one HDF5 file. docs/formats.md has it."""
+"""A prepared corpus: documents with their tokens, in one HDF5 file."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence

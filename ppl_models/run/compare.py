@@ -44,7 +44,7 @@ def compare(
     Returns:
         A row for each guide, in nats a document. It has the `elbo`, and `kl_to_posterior`, which is
         log p(x) less the ELBO. `elbo_se` is the standard error of the difference in either from
-        the first row. docs/guides.md describes the other columns.
+        the first row. docs/how-to/guides.md describes the other columns.
 
     Example:
         >>> guides = {"trained": guide, "new": ppl.guides.Flow(model)}

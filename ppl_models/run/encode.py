@@ -1,4 +1,4 @@
-"""`Run.encode`: a corpus's posterior, written to HDF5 a block at a time. See docs/formats.md."""
+"""`Run.encode`: a corpus's posterior, written to HDF5 a block at a time."""
 
 import json
 import warnings

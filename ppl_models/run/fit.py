@@ -84,7 +84,7 @@ def fit(
 
     The guide is checked first, by `check_guide`. Ctrl-C saves and returns the run as it stands.
     Under `torchrun`, every process calls this alike. A setting that is None takes the model's
-    default, which docs/reference.md lists, or on resuming the value that the run had.
+    default, which docs/reference/commands.md lists, or on resuming the value that the run had.
 
     Args:
         model: Any `Model`.

@@ -1,7 +1,7 @@
 """What the engine asks of a model. `Model` is all that is required.
 
 Each other class here is one optional part. A model has it by defining its members, and needs no
-base class. The built-in models use these and nothing else. docs/own-model.md explains them.
+base class. The built-in models use these and nothing else. docs/how-to/own-model.md explains them.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence

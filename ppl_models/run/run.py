@@ -200,7 +200,7 @@ class Run:
 
         Args:
             texts: A corpus, or whatever else the model takes as data.
-            out: The file, whose layout docs/formats.md gives.
+            out: The file, whose layout docs/reference/formats.md gives.
             draws: How many to keep for each document.
             seed: As for `posterior`.
             overwrite: Whether to replace an existing file.

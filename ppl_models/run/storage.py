@@ -1,4 +1,4 @@
-"""A run as a folder of JSON and safetensors. docs/formats.md describes it."""
+"""A run as a folder of JSON and safetensors. docs/reference/formats.md describes it."""
 
 import inspect
 import json

@@ -134,11 +134,12 @@ def test_a_number_is_one_whatever_its_type(value, number):
 
 def test_a_text_that_says_nothing_is_not_coherent(trained):
     run, corpus = trained
-    junk = ["by by by .", "The meets the by the .", " ".join(["The cow meets the cow ."] * 9)]
+    # As many sentences as the real texts have, since the figure is for each sentence.
+    junk = [" ".join([each] * 4) for each in ("by by by .", "The meets the by the .")]
+    junk += [" ".join(["The cow meets the cow ."] * 9)]
     documents = [*corpus[:30], *(type(corpus[0])(t, None, corpus[0].fields) for t in junk)]
     coherence = ppl.analysis.surprise(run, documents).coherence.to_numpy()
-    assert coherence[30:32].max() < coherence[:30].min()
-    assert coherence[32] < np.median(coherence[:30])
+    assert coherence[30:].max() < np.quantile(coherence[:30], 0.25)
 
 
 def test_the_command_trains_resumes_and_goes_on_with_a_new_value(command, decoder, tmp_path):

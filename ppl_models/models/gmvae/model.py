@@ -37,7 +37,7 @@ class GMVAE(SelfRegistering):
     """p(x, z, w) = p(w) sum_y p(y) p(z | w, y) p(x | z), with the component y summed out.
 
     Its sites, in the plate `vectors`, are `w` [w_dim], `z` [z_dim] and the observed `x` [dim]. Its
-    guide is `GMVAEGuide`. A size that is None is the preset's, which docs/gmvae.md lists.
+    guide is `GMVAEGuide`. A size that is None is the preset's, which docs/models/gmvae.md lists.
 
     Args:
         dim: That of x.
