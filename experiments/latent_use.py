@@ -16,8 +16,19 @@ from steering import source_first, tf_idf
 
 import ppl_models as ppl
 from ppl_models.cli.printing import markdown
+from ppl_models.run.intervals import perplexity_ratio
 
 GROUP, STOPS = 32, 5
+COLUMNS = {
+    "minutes": "{minutes:.0f}",
+    "perplexity": "{perplexity:.1f}",
+    "divided by `lm`'s": "{ratio[0]:.2f} ({ratio[1]:.2f} to {ratio[2]:.2f})",
+    "KL": "{kl:.1f}",
+    "mutual information": "{information:.1f}",
+    "active units": "{active} of {units}",
+    "source-first": "{source_first:.0%}",
+    "interpolation": "{leanings[0]:+.2f}, {leanings[2]:+.2f}, {leanings[4]:+.2f}",
+}
 
 
 def trained_for(run: ppl.Run) -> dict[str, Any]:
@@ -52,33 +63,37 @@ def measure(run: ppl.Run, corpus: ppl.Corpus, args: argparse.Namespace) -> dict[
     if run.model.code_site is not None:
         found |= steering(run, corpus, args)
     if not isinstance(run.model, ppl.ARAE):
-        scores = run.evaluate(corpus[: args.limit], particles=args.particles)
+        is_annealed = isinstance(run.model, ppl.HTHVAE) and args.estimator is None
+        particles = None if is_annealed else args.particles
+        scores = run.evaluate(corpus[: args.limit], estimator=args.estimator, particles=particles)
         table = scores.per_document[["tokens", "log_likelihood"]].round(2)
         found |= {"perplexity": scores.perplexity, "documents": table.to_dict("list")}
-    if run.guide is not None:
+    if run.guide is not None:  # the information and the units are those of the fullest site
         study = ppl.analysis.collapse(run, corpus[:500], decoded=2)
-        level = study.levels[args.site or run.model.code_site]
+        level = max(study.levels.values(), key=lambda each: each.kl.value)
         found |= {"kl": study.rate.value, "information": level.information}
         found |= {"ceiling": level.ceiling, "active": level.active, "units": level.dimensions}
     return found
 
 
 def table(results: dict[str, dict[str, Any]]) -> str:
+    """The ratio is to the first run's perplexity, with a paired 95% interval."""
+    plain = next((each["documents"] for each in results.values() if "documents" in each), None)
+
     def row(name: str, found: dict[str, Any]) -> list[str]:
+        if (own := found.get("documents", plain)) is not plain and own["tokens"] == plain["tokens"]:
+            columns = (own["log_likelihood"], plain["log_likelihood"], own["tokens"])
+            found = found | {"ratio": perplexity_ratio(*map(np.array, columns), 0)}
+
         def cell(layout: str) -> str:
             try:
                 return layout.format(**found)
             except KeyError:
                 return ""
 
-        layouts = ["{minutes:.0f}", "{perplexity:.1f}", "{kl:.1f}", "{information:.1f}"]
-        layouts += ["{active} of {units}", "{source_first:.0%}"]
-        layouts += ["{leanings[0]:+.2f}, {leanings[2]:+.2f}, {leanings[4]:+.2f}"]
-        return [f"`{name}`", *map(cell, layouts)]
+        return [f"`{name}`", *map(cell, COLUMNS.values())]
 
-    header = ["run", "minutes", "perplexity", "KL", "mutual information", "active units"]
-    header += ["source first", "leaning at the start, middle and end"]
-    return markdown(header, (row(*each) for each in results.items()))
+    return markdown(["run", *COLUMNS], (row(*each) for each in results.items()))
 
 
 def main() -> None:
@@ -87,11 +102,11 @@ def main() -> None:
     parser.add_argument("runs", type=Path, nargs="*")
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--limit", type=int, default=200, help="documents for the perplexity")
-    parser.add_argument("--particles", type=int)
+    parser.add_argument("--estimator", help="if not each model's default")
+    parser.add_argument("--particles", type=int, help="of importance sampling")
     parser.add_argument("--groups", type=int, default=10, help=f"of {GROUP} texts")
     parser.add_argument("--pairs", type=int, default=20, help="to interpolate between")
     parser.add_argument("--max-length", type=int, default=40)
-    parser.add_argument("--site", help="whose units count, if not the one that steering moves")
     args = parser.parse_args()
     warnings.filterwarnings("ignore", ".*had not ended")
     corpus = ppl.Corpus.read(args.data)

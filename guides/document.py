@@ -46,11 +46,14 @@ class DocumentGuide(EncoderGuide):
         self.to(model.device)
 
     @torch.no_grad()
-    def start(self, batches: Iterable[Batch]) -> None:
+    def start_from_batches(self, batches: Iterable[Batch]) -> None:
         """Make each site the principal components of the encoder's features for these texts.
 
-        `fit` calls this for a new model, so that the latents mean something from the first step.
+        `fit` calls this for a new model, so that the latents mean something from the first step. A
+        guide that has been started or trained stays as it is.
         """
+        if any(head.get_parameter("mlp.4.bias").any() for head in self.heads.values()):
+            return
         for part in self.encoder.modules():
             if isinstance(part, SummaryConvolution):
                 part.start_as_bag()

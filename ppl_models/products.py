@@ -87,7 +87,8 @@ class _Products(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (func is linear or func is torch.addmm) and not (kwargs or torch.is_grad_enabled()):
             # Conv1D of transformers has the second form, with its weight transposed.
-            x, weight, bias = (*args, None)[:3] if func is linear else (args[1], args[2].T, args[0])
+            parts: Any = (*args, None) if func is linear else (args[1], args[2].T, args[0])
+            x, weight, bias = parts[:3]
             is_plain = x.dtype == torch.float32 and not torch.is_autocast_enabled(x.device.type)
             if is_plain and x.numel() and (copy := self._copy(weight)) is not None:
                 return copy(x, bias)

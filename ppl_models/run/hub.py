@@ -68,7 +68,7 @@ def upload(folder: Path, name: str, private: bool) -> str:
 def make_shareable(folder: Path) -> dict[str, Any]:
     """Take local paths and the data's fingerprints out of a run's files. Returns its index."""
     index = json.loads((folder / INDEX).read_text())
-    local = [source for source in index["networks"] if _is_path(source) or Path(source).exists()]
+    local = [source for source in index["networks"] if not _is_on_the_hub(source)]
     names = {source: f"network-{index['networks'].index(source)}" for source in local}
     settings = {k: value for k, value in index["settings"].items() if k not in _OF_THE_MACHINE}
     if "data" in settings:
@@ -78,6 +78,15 @@ def make_shareable(folder: Path) -> dict[str, Any]:
     for file in folder.glob("snapshot-*/network-*/*config.json"):
         file.write_text(json.dumps(_without_paths(json.loads(file.read_text()), names), indent=2))
     return index
+
+
+def _is_on_the_hub(source: str) -> bool:
+    """A folder that has since been moved can look like a name. One in the Hub's cache is a name."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if Path(source).exists() or not re.fullmatch(r"\w[\w.-]*(?:/[\w.-]+)?", source):
+        return False
+    return isinstance(try_to_load_from_cache(source, "config.json"), str)
 
 
 def _is_path(text: str) -> bool:
@@ -95,10 +104,14 @@ def _without_paths(value: Any, names: Mapping[str, str], key: str = "") -> Any:
     if not isinstance(value, str):
         return value
     if value in names and (
-        key in ("networks", "decoder", "encoder") or len(PurePath(value).parts) > 1
+        key in ("networks", "decoder", "encoder") or "path" in key or len(PurePath(value).parts) > 1
     ):
         return names[value]
-    is_file = _is_path(value) or (len(PurePath(value).parts) > 1 and Path(value).exists())
+    is_file = (
+        key == "condition"
+        or _is_path(value)
+        or (len(PurePath(value).parts) > 1 and Path(value).exists())
+    )
     return PureWindowsPath(value).name if is_file else value
 
 

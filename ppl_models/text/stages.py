@@ -12,7 +12,6 @@ from torch import nn
 from ppl_models.data.corpus import Corpus
 from ppl_models.data.document import Document
 from ppl_models.errors import InputError
-from ppl_models.infer.mode import trained_on
 from ppl_models.run.job import TrainingJob, TrainingPlan
 from ppl_models.seeding import seeded
 from ppl_models.text.lexicon import Lexicon, WordTable, make_lexicon
@@ -61,7 +60,7 @@ def last_stage(job: TrainingJob) -> str:
 def is_trial(job: TrainingJob, stage: str = "decoder") -> bool:
     """Whether the model is going to train, and its last stage has at most been tried out."""
     is_frozen = getattr(job.config, "freeze_model", False)
-    return not is_frozen and job.past.before.is_trial(stage, len(trained_on(job.model)))
+    return not is_frozen and job.past.before.is_trial(stage)
 
 
 def warn_of_unread_titles(job: TrainingJob) -> None:

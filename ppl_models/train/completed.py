@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
+from ppl_models.infer.mode import trained_on
 from ppl_models.infer.traces import Program
 
 _TRIAL_STEPS = 20  # a last stage of fewer steps than this was only a trial
@@ -28,20 +29,23 @@ class Completed:
         stages: The work of each stage, by its name.
         started_from: The size of the data from which weights were started, or 0.
         all_finished: A stage that has no entry counts as finished, as in a run of format 1.
+        documents_seen: How many texts it has trained on. A user's script leaves no other record.
     """
 
     stages: Mapping[str, Work] = field(default_factory=dict)
     started_from: int = 0
     all_finished: bool = False
+    documents_seen: int = 0
 
     @classmethod
     def of(cls, model: Program) -> "Completed":
-        return getattr(model, "completed", cls())
+        own = getattr(model, "completed", cls())
+        return replace(own, documents_seen=max(own.documents_seen, len(trained_on(model))))
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
         stages = {name: Work(*work) for name, work in stored["stages"].items()}
-        return cls(stages, stored["started_from"], stored.get("all_finished", False))
+        return cls(**{**stored, "stages": stages})
 
     def __getitem__(self, stage: str) -> Work:
         return self.stages.get(stage, FINISHED if self.all_finished else Work())
@@ -58,11 +62,11 @@ class Completed:
         enough |= minutes is not None and done.seconds >= 60 * minutes
         return 0 if enough else max(0, wanted - done.steps)
 
-    def is_trial(self, last_stage: str, documents_seen: int) -> bool:
+    def is_trial(self, last_stage: str) -> bool:
         """Whether the model is new, or has had no more training than it takes to try it out."""
         if self.stages or self.all_finished:
             return self[last_stage].steps < _TRIAL_STEPS
-        return documents_seen <= _TRIAL_DOCUMENTS
+        return self.documents_seen <= _TRIAL_DOCUMENTS
 
     def is_outgrown(self, documents: int) -> bool:
         """Whether weights were started from less than half as much data as this, or from none."""

@@ -88,6 +88,7 @@ class Loop:
             finally:
                 self.best.put_in_place()
         if self._failure is not None:
+            vars(self._failure)["left_processes_in_step"] = True
             raise self._failure
         return self.finished
 

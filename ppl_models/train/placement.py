@@ -26,7 +26,9 @@ def placed(networks: nn.Module, config: TrainConfig) -> Iterator[None]:
         device = pick_device(config.device)
     parts: list[Any] = [*networks.modules()]
     with ExitStack() as stack:
-        if (precision := pick_precision(config.precision, device)) != torch.float32:
+        # Rounding would change a model that is to stay as it is.
+        precision = pick_precision(config.precision, device)
+        if precision != torch.float32 and not getattr(config, "freeze_model", False):
             for part in parts:
                 if hasattr(part, "frozen_in"):
                     stack.enter_context(part.frozen_in(precision))
@@ -65,8 +67,14 @@ def _sharded(networks: nn.Module, lists: list[Any], device: torch.device) -> Ite
 
     try:
         yield
-    except (InputError, FloatingPointError):  # all processes meet these, and so can still gather
-        gather()
+    except BaseException as error:
+        is_shared = isinstance(error, InputError | FloatingPointError)
+        if is_shared or vars(error).get("left_processes_in_step"):
+            gather()
+        else:  # the others may be anywhere, so nothing can be gathered
+            error.add_note(
+                "The decoder's layers in memory are untrained. Load the last checkpoint."
+            )
         raise
     else:
         gather()

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -127,7 +127,7 @@ class SVIStage:
         ):
             self.model.train(not getattr(self.config, "freeze_model", False))
             try:
-                totals = _added(self._sums(batch))
+                totals = _added(self._sums(batch), self.kl_names.values())
                 self._require_finite(totals)
                 if not self._is_checked:
                     stored = (each for _, each in pyro.get_param_store().named_parameters())
@@ -164,7 +164,7 @@ class SVIStage:
             documents = sum(map(len, self.loader.valid))
             draws = 1 if self.guide is None else math.ceil(_VALIDATION_DRAWS / documents)
             sums = [each for parts in groups * draws for each in self._sums(parts)]
-        metrics = _averages(totals := _added(sums))
+        metrics = _averages(totals := _added(sums, self.kl_names.values()))
         metrics |= {size: metrics[size] // draws for size in ("documents", "tokens")}
         return metrics | {"score": self._score(metrics, totals["floored"] / totals["documents"])}
 
@@ -270,12 +270,19 @@ def _texts(documents: Any) -> Any:
     return () if isinstance(documents, Rows) else documents
 
 
-def _added(sums: Sequence[Mapping[str, Any]]) -> dict[str, float]:
+def _added(sums: Sequence[Mapping[str, Any]], kl_names: Iterable[str]) -> dict[str, float]:
     """Over these and those of the other processes. Here a step waits for its device."""
     totals: Counter[str] = Counter()
     for each in sums:
         totals.update({name: torch_item(value) for name, value in each.items()})
-    added = dict(zip(totals, processes.summed([*totals.values()]), strict=True))
+    added: dict[str, Any] = dict(totals)
+    if processes.count() > 1:
+        usual = [*kl_names, "reconstruction", "objective", "floored", "documents", "tokens"]
+        others = {name: total for name, total in totals.items() if name not in usual}
+        *values, any_others = processes.summed([*(totals[name] for name in usual), len(others)])
+        added = dict(zip(usual, values, strict=True))
+        for own in processes.gathered(others) if any_others else ():  # sites that only some have
+            added |= {name: added.get(name, 0.0) + total for name, total in own.items()}
     return added | {size: round(added[size]) for size in ("documents", "tokens")}
 
 

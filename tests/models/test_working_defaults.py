@@ -267,3 +267,31 @@ def test_a_frozen_encoder_reads_each_sentence_once(decoder, encoder):
     torch.testing.assert_close(words(batch_of(model, texts)), before, atol=0.03, rtol=0)
     shake(words)
     assert not torch.allclose(words(batch_of(model, texts)), before, atol=0.03)
+
+
+def test_a_later_fit_does_not_start_trained_networks_again(decoder):
+    paper = ppl.HTHVAE(decoder, preset="paper", **SMALL)
+    guide, settings = MeanField(paper, **SMALL_GUIDE), {"valid_size": 0, **QUIET}
+    ppl.fit(paper, guide, stories(8), steps=20, topic_steps=0, **settings)
+    again = ppl.fit(paper, guide, stories(40), steps=1, **settings)
+    assert [record["stage"] for record in again.history] == ["decoder"]
+    ppl.fit(paper, guide, stories(90), steps=1, topic_steps=1, **settings)
+    assert guide.encoder.sentences.layers[0].linear2.weight.norm() > 1
+    old, new = (DocumentGuide(ppl.HVAE(decoder, lstm_width=8), **SMALL_GUIDE) for _ in range(2))
+    shake(old)
+    ppl.fit(new.model, new, stories(8), steps=1, start_from=old, learning_rate=1e-9, **settings)
+    torch.testing.assert_close(new.state_dict(), old.state_dict())
+
+
+def test_optimus_resumes_in_its_first_stage(decoder, encoder, tmp_path):
+    def trained(**settings):
+        torch.manual_seed(0)
+        guide = DocumentGuide(model := ppl.Optimus(decoder, global_dim=2), encoder=encoder)
+        run = ppl.fit(model, guide, stories(130), steps=1, valid_size=0, **settings, **QUIET)
+        return [(record["stage"], record["loss"]) for record in run.history]
+
+    with pytest.raises(ZeroDivisionError):
+        trained(out=tmp_path, callbacks=[lambda record: 1 / (record["step"] - 3)])
+    (stages, losses), whole = zip(*trained(out=tmp_path, resume=True), strict=True), trained()
+    assert stages == (*["topics"] * 12, "decoder")
+    assert losses == pytest.approx([loss for _, loss in whole], rel=1e-2)

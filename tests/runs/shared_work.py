@@ -12,7 +12,7 @@ from unittest import mock
 import torch
 
 import ppl_models as ppl
-from helpers import SMALL, SMALL_GUIDE, blobs, first_gradient, snapshot, stories
+from helpers import SMALL, SMALL_GUIDE, blobs, first_gradient, same_weights, snapshot, stories
 from ppl_models import processes
 from ppl_models.cli.main import main
 from ppl_models.guides import GMVAEGuide, MeanField
@@ -131,6 +131,15 @@ def killed_at_the_end(decoder, folder):
         sharded(decoder, out=folder / "killed True", save_every=2, callbacks=[kill])
 
 
+def stopped_by_the_first(decoder):
+    """Whether the decoder's layers keep their training when one process's callback raises."""
+    layers = (model := ppl.LM(decoder)).decoder.lm.layer_lists()[0]
+    before, stop = snapshot(layers), [lambda record: 1 / processes.rank()]
+    with contextlib.suppress(ZeroDivisionError):
+        ppl.fit(model, None, TEXTS, steps=3, valid_size=0, callbacks=stop, **QUICK)
+    return not same_weights(before, snapshot(layers))
+
+
 def resumed(decoder, folder):
     found = {}
     for fsdp in (False, True):
@@ -141,6 +150,7 @@ def resumed(decoder, folder):
         found["two stages"] = sharded(
             decoder, topic_steps=2, steps=1, precision="bfloat16", lora_rank=2
         )
+        found["stopped by the first"] = stopped_by_the_first(decoder)
         try:
             ppl.fit(gmvae := ppl.GMVAE(8), GMVAEGuide(gmvae), blobs(9)[0], **QUICK)
         except ppl.InputError as error:

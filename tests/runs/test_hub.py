@@ -114,3 +114,16 @@ def test_a_corpus_takes_a_dataset():
         ppl.Corpus(dataset.rename_column("text", "body"))
     with pytest.raises(ppl.InputError, match="Choose a split"):
         ppl.Corpus.from_dataset(datasets.DatasetDict(train=dataset))
+
+
+def test_a_moved_folder_is_hidden_and_a_scripts_training_is_remembered(hub, decoder):
+    shutil.copytree(decoder, "clients/secret")
+    model = ppl.HVAE("clients/secret", lstm_width=8, common_tokens=20)
+    run = ppl.Run(model, ppl.guides.DocumentGuide(model, **SMALL_GUIDE), trained_on=stories(70))
+    shutil.rmtree("clients")
+    run.push_to_hub("someone/script")
+    files = [each for each in hub["someone/script"].commits[0].rglob("*") if each.is_file()]
+    assert [each for each in files if b"secret" in each.read_bytes()] == []
+    shared = ppl.load("someone/script")
+    ppl.fit(shared.model, shared.guide, stories(8), steps=1, valid_size=0, progress=False)
+    assert shared.model.decoder.shortlist.rows.equal(model.decoder.shortlist.rows)

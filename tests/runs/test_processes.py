@@ -41,6 +41,7 @@ def test_two_processes_do_what_one_does(decoder, bert, tmp_path):
     gradients["in parts"] = gradients["lm"]
     scores = shared_work.scores(decoder, bert, tmp_path / "one.h5")
     for found in both:
+        assert found["resumed"]["stopped by the first"]
         for name, (gradient, record) in gradients.items():
             torch.testing.assert_close(found["gradients"][name][0], gradient, rtol=1e-3, atol=1e-6)
             assert found["gradients"][name][1] == pytest.approx(record, rel=1e-5)

@@ -9,7 +9,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 import ppl_models as ppl
-from helpers import stories
+from helpers import same_weights, snapshot, stories
 from ppl_models import allocator, products
 from ppl_models.hardware import pick_precision
 from ppl_models.train.optimizer import FusedAdamW, ParamGroup
@@ -139,3 +139,10 @@ def test_fit_keeps_freed_memory_only_while_it_runs(make_pair, monkeypatch):
     ppl.fit(*make_pair(ppl.LM), stories(4), steps=1, callbacks=[most_mappings], **QUICK)
     most_mappings()
     assert during == [0, 65536]
+
+
+def test_a_frozen_model_is_not_rounded(make_pair):
+    model, guide = make_pair(lora_rank=2)
+    before, settings = snapshot(model), {"steps": 1, "topic_steps": 0, "precision": "bfloat16"}
+    ppl.fit(model, guide, stories(4), freeze_model=True, **settings, **QUICK)
+    assert same_weights(before, snapshot(model))

@@ -43,10 +43,10 @@ class CodeVAE(TextModel):
         return DocumentFeatures(levels).to(self.device)
 
     def start_guide(self, guide: Any, loader: Loader) -> None:
-        """A guide that has a method `start` is given a few batches."""
-        if hasattr(guide, "start"):
+        """A guide that has a method `start_from_batches` is given a few batches."""
+        if hasattr(guide, "start_from_batches"):
             with in_mode(guide, training=False):
-                guide.start(some_batches(loader, _START_TOKENS))
+                guide.start_from_batches(some_batches(loader, _START_TOKENS))
 
 
 class DocumentFeatures(nn.Module):

@@ -120,7 +120,7 @@ class HVAE(CodeVAE):
 def _guides_groups(job: TrainingJob) -> dict[nn.Parameter, ParamGroup]:
     """At one rate for all, the convolutions blur the words before their vectors have moved."""
     rate, pretrained = job.config.learning_rate, pretrained_groups(job)
-    groups = {}
+    groups: dict[nn.Parameter, ParamGroup] = {}
     for part in [] if job.guide is None else job.guide.modules():
         times = _WORDS_SPEED if isinstance(part, nn.Embedding) else _ENCODER_SPEED
         groups |= dict.fromkeys(part.parameters(recurse=False), ParamGroup(times * rate, 0.0))

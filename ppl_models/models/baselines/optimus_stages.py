@@ -13,6 +13,7 @@ from torch import Tensor
 from ppl_models.infer.mode import in_mode
 from ppl_models.models.baselines.batches import loader_of
 from ppl_models.run.job import TrainingJob, TrainingPlan
+from ppl_models.run.protocol import require_guide
 from ppl_models.text.decoders.counts import CountDecoder
 from ppl_models.text.decoders.output_table import OutputTable
 from ppl_models.text.stages import (
@@ -66,7 +67,9 @@ def plan_optimus(job: TrainingJob) -> TrainingPlan:
             context=False,
         )
 
-    groups: dict[Any, ParamGroup] = dict.fromkeys(job.guide.parameters(), _TOPIC_GROUP)
+    groups: dict[Any, ParamGroup] = dict.fromkeys(
+        require_guide(job.guide).parameters(), _TOPIC_GROUP
+    )
     groups |= dict.fromkeys(groups.keys() & pretrained_groups(job).keys(), ParamGroup(0.0))
     first = job.stage(
         "topics",

@@ -41,7 +41,7 @@ def log_density(
     layer: StochasticLayer, network: nn.Module, batches: Iterable[Any], call: Call | None, seed: int
 ) -> LogDensity:
     """The first dimension of what the layer is given runs over a batch's texts."""
-    rows, values, done = [], [], 0
+    rows, values, done, size = [], [], 0, 0
 
     def handle(given: Tapped) -> None:
         nonlocal size

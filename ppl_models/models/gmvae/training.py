@@ -46,7 +46,7 @@ def plan_gmvae(job: TrainingJob) -> TrainingPlan:
     left_out = chosen if job.valid is None else np.empty(0, dtype=int)
     job.examples = given.rows(given.spread(3)).documents
     # A trial may have started the weights from a few rows.
-    outgrown = basis.started_from and basis.is_outgrown(len(given)) and basis.is_trial("gmvae", 0)
+    outgrown = basis.started_from and basis.is_outgrown(len(given)) and basis.is_trial("gmvae")
     if outgrown or not basis.started_from:
         basis = Completed(started_from=len(given))
     if (outgrown or not model.started) and not (config.freeze_model or job.past.resuming):

@@ -17,7 +17,6 @@ from ppl_models.data.document import Document
 from ppl_models.data.lengths import report_skips
 from ppl_models.errors import InputError
 from ppl_models.infer.enumeration import depends_on_enumeration
-from ppl_models.infer.mode import trained_on
 from ppl_models.infer.terms import TEXT
 from ppl_models.infer.traces import enumerating, run_sites
 from ppl_models.models.ht_hvae.config import PAPER_ENCODER, HTHVAEConfig, HTHVAETrainConfig
@@ -48,7 +47,7 @@ from ppl_models.text.lexicon import Lexicon
 from ppl_models.text.likelihood import Tokens
 from ppl_models.text.model import TitledModel, pretrained_lm
 from ppl_models.text.pretrained import Source
-from ppl_models.text.stages import lexicon_of, plan_one_stage, start_word_tables
+from ppl_models.text.stages import is_trial, lexicon_of, plan_one_stage, start_word_tables
 from ppl_models.train.completed import Completed
 
 
@@ -180,7 +179,7 @@ class HTHVAEBase(TitledModel):
         made = build_encoder(config.encoder, self.decoder.vocabulary, *size, look_ahead, words)
         made = made.to(self.device)
         self._guides_encoders.add(made)
-        is_trained = trained_on(self) or Completed.of(self).started_from
+        is_trained = (done := Completed.of(self)).documents_seen or done.started_from
         if isinstance(made, BagEncoder) and topics is not None and is_trained:
             # A guide for a trained model starts from the words as that model knows them.
             made.words.start_from(Lexicon(topics.words.rows, topics.words.weight))
@@ -205,7 +204,8 @@ class HTHVAEBase(TitledModel):
             ...     losses = [svi.step(batch) for batch in model.batches(corpus, size=32)]
         """
         kept, before = self.filter_by_length(corpus), Completed.of(self)
-        counts = self.count_decoder(kept, bigrams, start=not before.started_from)
+        is_new = not before.started_from and bool(self.decoder.topics or before.is_trial("decoder"))
+        counts = self.count_decoder(kept, bigrams, start=is_new)
         self.completed = replace(before, started_from=before.started_from or len(kept))
         with self.scored_by(counts):
             yield
@@ -242,7 +242,7 @@ class HTHVAEBase(TitledModel):
         return kept
 
     def _learn_covariates(self, prior: CovariatePrior, documents: Iterable[Document]) -> None:
-        prior.learn(documents, anew=not trained_on(self))
+        prior.learn(documents, anew=not Completed.of(self).documents_seen)
         self.options["covariate_values"] = prior.known
 
     def follow_stored(self, options: Mapping[str, Any], networks: Mapping[str, Path]) -> None:
@@ -286,7 +286,9 @@ class HTHVAEBase(TitledModel):
             is_fixed and prior.known
         ):
             self._learn_covariates(prior, chain(job.split.training, job.split.held_out))
-        if self.decoder.topics is None and job.config.topic_steps == 0:  # as the paper trains it
+        # The first stage would undo what the paper's encoders have learned with the decoder.
+        steps = job.config.topic_steps
+        if self.decoder.topics is None and not (is_trial(job) if steps is None else steps):
             return plan_one_stage(job)
         return plan_two_stages(job)
 

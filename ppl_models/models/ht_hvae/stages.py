@@ -41,6 +41,7 @@ def plan_two_stages(job: TrainingJob) -> TrainingPlan:
     starts_anew = (
         basis.is_outgrown(len(training))
         and not config.freeze_model
+        and (is_trial(job) or model.decoder.topics is not None)
         and bool(steps or (is_trial(job) and config.steps != 0))
     )
     if starts_anew:
@@ -61,7 +62,7 @@ def plan_two_stages(job: TrainingJob) -> TrainingPlan:
     topics, parts = model.decoder.topics, [*networks.modules()]
     table = model.decoder.planning.to_output if topics is None else topics.words
     latent = {*networks.parameters()} - {*model.decoder.parameters()} | {table.weight}
-    words = embeddings_among(parts) if topics is None else []
+    words = embeddings_among(parts) if topics is None and is_trial(job) else []
 
     @contextmanager
     def without_decoder() -> Iterator[None]:

@@ -17,7 +17,7 @@ from ppl_models.data.corpus import Corpus
 from ppl_models.data.files import OutputFile
 from ppl_models.data.matrices import writing_states
 from ppl_models.data.vectors import Vectors
-from ppl_models.infer.mode import frozen_weights, trained_on
+from ppl_models.infer.mode import frozen_weights
 from ppl_models.infer.objectives import ELBO
 from ppl_models.models.gmvae.config import GMVAETrainConfig
 from ppl_models.models.gmvae.training import start_pair, vector_loader, whole_pair
@@ -117,7 +117,7 @@ def plan_imputer(job: TrainingJob) -> TrainingPlan:
     with seeded(0, model.device), torch.no_grad():
         below = model.weights_below(model.collate(MaskedGroup([training[0]], policy, 0)))
     stages = [first, second, stage("fine-tuning", below, on_begin=put_in)]
-    is_trial = past.before.is_trial("fine-tuning", len(trained_on(model)))
+    is_trial = past.before.is_trial("fine-tuning")
     return job.plan(stages, basis=basis, given_may_win=model.has_active_layer and not is_trial)
 
 

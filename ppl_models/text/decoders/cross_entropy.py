@@ -198,7 +198,8 @@ class _SampledColumns(torch.autograd.Function):
             chances = (norms / norms.topk(_SURE_COLUMNS).values[-1].clamp(min=1e-30)).clamp(max=1)
             kept = (torch.rand_like(chances) < chances).nonzero()[:, 0]
             slope = slope.gather(1, kept.expand(len(slope), -1)).div_(chances[kept])
-            log_probs.append(chosen), ctx.parts.append((at, kept, slope))
+            log_probs.append(chosen)
+            ctx.parts.append((at, kept, slope))
         ctx.save_for_backward(*head[:6])
         return torch.cat(log_probs)
 
