@@ -1,11 +1,13 @@
 """Clocks and gauges, and what needs no model."""
 
+import json
 import platform
 import resource
 import sys
 import time
 from argparse import Namespace
 from collections.abc import Callable
+from itertools import islice
 from typing import Any
 
 import torch
@@ -17,6 +19,9 @@ from ppl_models.hardware import pick_device, pick_precision
 
 
 def machine(args: Namespace) -> dict[str, Any]:
+    """It also copies the texts, so that no measurement has to hold all of DATA."""
+    texts = ppl.Corpus.read(args.data)[:20_000].texts
+    args.out.with_suffix(".texts").write_text("".join(json.dumps(each) + "\n" for each in texts))
     device = pick_device(args.device)
     on_gpu = device.type == "cuda"
     return {
@@ -34,7 +39,8 @@ def machine(args: Namespace) -> dict[str, Any]:
 
 
 def first_texts(args: Namespace, count: int) -> list[str]:
-    return ppl.Corpus.read(args.data)[:count].texts
+    with args.out.with_suffix(".texts").open() as lines:
+        return [*map(json.loads, islice(lines, count))]
 
 
 def now(args: Namespace) -> float:

@@ -91,8 +91,9 @@ def mahalanobis(train: Tensor, labels: Tensor, x: Tensor) -> Tensor:
 
 def density(study: Study, train: Tensor, x: Tensor, **settings: Any) -> Tensor:
     """The pooled states are recorded already, so the layer goes on a network that passes them."""
-    network, steps = nn.Sequential(nn.Identity()), STEPS[study.preset]
-    layer = ppl.add_layer(network, "0", train.split(512), output="read", steps=steps, **settings)
+    network = nn.Sequential(nn.Identity())
+    settings |= {"steps": STEPS[study.preset] // 10, "hidden": 16, "valid_size": 0}
+    layer = ppl.add_layer(network, "0", train.split(512), output="read", **settings)
     return torch.tensor(layer.log_density(x.split(512)).texts.to_numpy())
 
 

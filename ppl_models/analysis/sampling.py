@@ -17,7 +17,7 @@ from ppl_models.infer.mode import collated, device_of, evaluating
 from ppl_models.infer.terms import Draw
 from ppl_models.infer.traces import as_float64
 from ppl_models.run.job import sampled_latents
-from ppl_models.run.latents import seeded_by
+from ppl_models.run.latents import draws_for, seeded_by
 from ppl_models.run.protocol import ScoresItself, kept_by, kind_of, require_guide
 from ppl_models.run.run import Run
 from ppl_models.seeding import sample_places
@@ -63,19 +63,16 @@ def studying(run: Run, seed: int) -> Iterator[None]:
 
 
 def latent_draws(run: Run, documents: Any, count: int, seed: int) -> Iterator[list[Draw]]:
-    """For each document, one `Draw` of `count` particles, or else that many of none.
+    """For each document, one `Draw` of up to `count` particles, or else that many of none.
 
     Until the next is asked for, random numbers come from the document's own stream.
     """
     model, guide, device = run.model, require_guide(run.guide), device_of(run.model, run.guide)
-    sizes = (
-        [count]
-        if takes_particles(model, guide, collated(model, documents[:1], device))
-        else [None] * count
-    )
+    at_once = takes_particles(model, guide, collated(model, documents[:1], device))
     for document in documents:
         with seeded_by(document, seed, device):
-            batch = collated(model, [document], device)
+            own = draws_for(batch := collated(model, [document], device), count)
+            sizes: list[int | None] = [own] if at_once else [None] * own
             yield [Draw.of_latents(model, guide, batch, size) for size in sizes]
 
 

@@ -18,7 +18,7 @@ from ppl_models.data.vectors import Vectors
 from ppl_models.errors import InputError, counted
 from ppl_models.infer.mode import collated, device_of, evaluating
 from ppl_models.infer.traces import Moments, guide_moments, is_flat, run_sites, site_moments
-from ppl_models.run.latents import FOR_MOMENTS, seeded_by
+from ppl_models.run.latents import draws_for, seeded_by
 from ppl_models.run.protocol import (
     CountsTokens,
     Encodes,
@@ -168,9 +168,9 @@ def _moments(
             takes_particles = is_flat(run_sites(guide, batch))
         with seeded_by(documents[0], seed, device):
             found = (  # with particles, from the same draws as in `Run.posterior`
-                site_moments(run_sites(guide, batch, FOR_MOMENTS)[site])
+                site_moments(run_sites(guide, batch, draws_for(batch))[site])
                 if takes_particles
-                else guide_moments(guide, batch, FOR_MOMENTS)[site]
+                else guide_moments(guide, batch, draws_for(batch))[site]
             )
         yield places, found
 

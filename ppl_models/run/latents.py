@@ -39,8 +39,15 @@ from ppl_models.run.scores import TOLERATED, LooseWarning
 from ppl_models.seeding import derive_seed, seeded
 from ppl_models.train.logs import progress_bar
 
-FOR_MOMENTS = 128  # draws
+FOR_MOMENTS, _FEWEST_FOR_MOMENTS = 128, 16  # draws
+_MOST_SENTENCES = 8192  # over all of those draws
 _LEAST_CHAINS = 8
+
+
+def draws_for(batch: Any, most: int = FOR_MOMENTS) -> int:
+    """For estimating moments. A very long document gets fewer, since they are made at once."""
+    sentences = batch.sentence_mask.shape[1] if hasattr(batch, "sentence_mask") else 1
+    return min(most, max(_MOST_SENTENCES // sentences, _FEWEST_FOR_MOMENTS))
 
 
 def seeded_by(document: Any, seed: int, device: torch.device) -> AbstractContextManager[None]:
@@ -117,7 +124,7 @@ def _derived(trace: Trace) -> Sites:
 
 def _guided(guide: Guide, batch: Any, draws: int, vectorized: bool) -> list[Sites]:
     """One run with all of the draws as its particles, or else a run for each."""
-    count = max(draws, FOR_MOMENTS)
+    count = max(draws, draws_for(batch))
     return [run_sites(guide, batch, size) for size in ([count] if vectorized else [None] * count)]
 
 
@@ -132,7 +139,7 @@ def _annealed(
     chains = chains._replace(log_weights=sum(chains.observed.values(), chains.log_weights))
     log_weights = chains.log_weights
     sources = resampled(log_weights, draws)[torch.randperm(draws, device="cpu"), 0]
-    at = torch.cat([sources, resampled(log_weights, max(draws, FOR_MOMENTS) - draws)[:, 0]])
+    at = torch.cat([sources, resampled(log_weights, max(draws, draws_for(batch)) - draws)[:, 0]])
     latents = annealer.coordinates.latents(chains.x)
     places = [at] if vectorized else at.tolist()
     given = [{name: value[own] for name, value in latents.items()} for own in places]
@@ -158,7 +165,7 @@ def _of_one(
     ess: Any,
 ) -> dict[str, tuple[Latent, Site]]:
     """For a batch of one document. `ess` is that of resampled chains, or None for a guide."""
-    count, found = max(draws, FOR_MOMENTS), {}
+    count, found = max(draws, draws_for(batch)), {}
     for name, site in runs[0].items():
         values = site["value"] if vectorized else torch.stack([run[name]["value"] for run in runs])
         is_exact = vectorized and ess is None

@@ -5,17 +5,29 @@ from typing import Any
 from ppl_models.train.completed import FINISHED
 
 
-def from_format_1(index: dict[str, Any], weights: Any, has_history: bool) -> dict[str, Any]:
-    """Such a run split sentences with Punkt, skipped long documents, and finished its stages.
+def migrated(index: dict[str, Any], weights: Any, has_history: bool) -> dict[str, Any]:
+    """weights: the run's open safetensors file."""
+    if index["format"] == 1:
+        index = _from_format_1(index, has_history or len(weights.get_tensor("trained_on")) > 0)
+    if "documents_seen" in index["completed"]:  # version 0.2.0 or later wrote it
+        return index
+    model, settings = index["model"], index["settings"]
+    options, training = _earlier_defaults(model["kind"], model["options"], weights)
+    return index | {
+        "model": model | {"options": _filled(model["options"], options)},
+        "settings": _filled(settings, training) if "seed" in settings else settings,  # from `fit`
+    }
 
-    weights: its open safetensors file.
-    """
+
+def _filled(stored: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    return stored | {name: value for name, value in defaults.items() if stored.get(name) is None}
+
+
+def _from_format_1(index: dict[str, Any], is_trained: bool) -> dict[str, Any]:
+    """Such a run split sentences with Punkt, skipped long documents, and finished its stages."""
     model, settings, position = index["model"], dict(index["settings"]), index["position"]
-    is_trained = has_history or len(weights.get_tensor("trained_on")) > 0
-    options, training = _defaults_of_format_1(model["kind"], model["options"], weights)
-    model = model | {"options": model["options"] | options}
-    if "seed" in settings:  # it is from `fit`
-        settings |= training
+    if "decoder" in model["options"]:
+        model = model | {"options": {**model["options"], "splitter": "punkt"}}
     if "reading" in settings:
         settings["reading"] = settings["reading"] | {"skip_long": True, "whole_lines": True}
     started = {"stages": {}, "started_from": FINISHED.steps * is_trained}
@@ -33,11 +45,11 @@ def from_format_1(index: dict[str, Any], weights: Any, has_history: bool) -> dic
     return index | new | {"completed_before": started, "position": position, "standing": standing}
 
 
-def _defaults_of_format_1(
+def _earlier_defaults(
     kind: str, stored: dict[str, Any], weights: Any
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The model's options and the settings of training that it had without saying so."""
-    options: dict[str, Any] = {"splitter": "punkt"} if "decoder" in stored else {}
+    options: dict[str, Any] = {}
     training: dict[str, Any] = {}
     if kind in ("ht-hvae", "ht-vae", "optimus") and stored["preset"] == "paper":
         training["topic_steps"] = 0

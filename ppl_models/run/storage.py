@@ -22,7 +22,7 @@ from ppl_models.errors import InputError, first_line
 from ppl_models.hardware import pick_device
 from ppl_models.infer.mode import evaluating, trained_on
 from ppl_models.run.hub import located
-from ppl_models.run.migration import from_format_1
+from ppl_models.run.migration import migrated
 from ppl_models.run.protocol import (
     DescribesNetwork,
     FollowsStoredRun,
@@ -177,9 +177,8 @@ class StoredRun:
             self.history: list[dict[str, Any]] = json.loads(
                 (self.snapshot / "history.json").read_text()
             )
-            if self.index["format"] == 1:
-                with safe_open(self.snapshot / "weights.safetensors", "pt") as weights:
-                    self.index = from_format_1(self.index, weights, bool(self.history))
+            with safe_open(self.snapshot / "weights.safetensors", "pt") as weights:
+                self.index = migrated(self.index, weights, bool(self.history))
             self.kind: str = self.index["model"]["kind"]
             self.settings: dict[str, Any] = self.index["settings"]
             self.completed = Completed.from_json(self.index["completed"])

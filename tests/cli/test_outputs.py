@@ -189,17 +189,17 @@ def test_a_link_to_itself_is_no_folder_for_a_run(tmp_path, command, decoder):
 
 
 def test_a_limit_reads_only_the_start_of_a_file(command, make_pair, tmp_path):
-    ppl.Run(*make_pair(ppl.LM)).save(tmp_path / "run")
+    ppl.Run(*make_pair(ppl.LM)).save(run := tmp_path / "plain")
     lines = [json.dumps({"text": text}) for text in [*["A."] * 9, "", *stories(99)]]
     (data := tmp_path / "data.jsonl").write_text("\n".join(lines))
     words = ["--limit", 2, "--min-tokens", 4]
     command(
         "prepare", data, "--decoder", make_pair()[0].options["decoder"], "--out", tmp_path / "a"
     )
-    prepared = command("evaluate", tmp_path / "run", tmp_path / "a", *words)
+    prepared = command("evaluate", run, tmp_path / "a", *words)
     data.write_text("\n".join([*lines, "not JSON"]))
-    found = command("evaluate", tmp_path / "run", data, *words)
-    wanted = ppl.load(tmp_path / "run").evaluate(stories(99)[:2]).log_likelihood
+    found = command("evaluate", run, data, *words)
+    wanted = ppl.load(run).evaluate(stories(99)[:2]).log_likelihood
     for each in (found, prepared):
         assert (each["documents"], each["skipped"]) == (2, 10)
         assert each["log_likelihood"] == pytest.approx(wanted)

@@ -129,7 +129,7 @@ def test_an_objective_with_a_gradient_and_no_value_trains(guide):
 
 
 def test_cycles_and_beta_from_the_settings(make_pair):
-    settings = {"steps": 8, "kl_cycles": 2, "beta": 0.5, "progress": False}
+    settings = {"steps": 8, "topic_steps": 0, "kl_cycles": 2, "beta": 0.5, "progress": False}
     run = ppl.fit(*make_pair(preset="paper"), stories(9), **settings)
     assert [record["beta_local"] for record in training(run)] == [0, 0.25, 0.5, 0.5] * 2
 

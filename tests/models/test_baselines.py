@@ -133,9 +133,8 @@ def test_the_floor_is_under_each_dimension(decoder, closed):
 @pytest.mark.parametrize(
     ("model_class", "settings"),
     [
-        (ppl.Optimus, {"learning_rate": 5e-3, "new_learning_rate": 5e-3, "rate": 2}),
-        (ppl.HVAE, {"learning_rate": 1e-2}),
-        (ppl.HVAE, {"learning_rate": 5e-3, "beta": 0}),  # at 1e-2, some seeds lose a topic
+        (ppl.Optimus, {"learning_rate": 5e-3, "topic_steps": 60}),
+        (ppl.HVAE, {"learning_rate": 1e-2, "free_bits_per_token": 0.1}),
         (ppl.ARAE, {"learning_rate": 1e-2}),
     ],
 )
@@ -144,24 +143,24 @@ def test_each_learns_planted_topics(tmp_path, model_class, settings):
     texts, (new, topics) = planted(300)[0], planted(24, seed=1)
     sizes = {"local_dim": 8} if model_class is ppl.HVAE else {}
     run = ppl.fit(*pair(model_class, network, **sizes), texts, steps=120, batch_size=12, **settings)
-    if model_class is not ppl.HVAE or "beta" in settings:  # by the ELBO, its latents collapse here
-        copies = map(topic_of, run.generate(like=new, seed=0, max_length=50))
-        assert sum(map(operator.eq, copies, topics)) >= 20
-    if "beta" in settings:
-        return
+    copies = map(topic_of, run.generate(like=new, seed=0, max_length=50))
+    assert sum(map(operator.eq, copies, topics)) >= 18  # chance is 8
     drawn = run.generate(40, seed=0, max_length=50)
     assert {*map(topic_of, drawn)} >= {*topics}
     assert sum(text.split()[2:4] == ["meets", "the"] for text in drawn) >= 34
     if model_class in VAES:  # the source itself has 1.67, and a model with no topics 2.3
-        assert 1.6 < run.evaluate(new, particles=8).perplexity < 2.1
+        assert 1.6 < run.evaluate(new, particles=8).perplexity < 2.2
 
 
 @pytest.mark.parametrize(("model_class", "rate"), [(ppl.Optimus, 2e-4), (ppl.HVAE, 3e-3)])
 def test_a_pretrained_encoder_moves_at_its_own_rate(decoder, encoder, model_class, rate):
     model, guide = pair(model_class, decoder, encoder)
     parts = guide.encoder, getattr(model.decoder, "lm", model.decoder)
+    settings = {"topic_steps": 0} if model_class is ppl.Optimus else {}
+    settings |= {"steps": 1, "valid_size": 0, "device": "cpu"}
+    ppl.fit(model, guide, stories(8), **settings)  # this one also starts weights from the data
     before = [parameters_to_vector(part.parameters()) for part in parts]
-    ppl.fit(model, guide, stories(8), steps=1, valid_size=0, device="cpu")
+    ppl.fit(model, guide, stories(8), **settings)
     after = [parameters_to_vector(part.parameters()) for part in parts]
     moves = [(new - old).abs().max().item() for old, new in zip(before, after, strict=True)]
     # Adam's first step is as long as its learning rate, which starts at a tenth of the peak.

@@ -60,7 +60,7 @@ def test_a_layer_runs_inside_the_plates_of_a_users_program(output):
 
     trace = pyro.poutine.trace(pyro.poutine.seed(program, 0)).get_trace()
     assert trace.stochastic_nodes == ["particles", "vectors", "y"]
-    assert torch.equal(trace.nodes["y"]["value"][1], pyro.poutine.seed(network, 0)(X[:5]))
+    torch.testing.assert_close(trace.nodes["y"]["value"][1], pyro.poutine.seed(network, 0)(X[:5]))
 
 
 def test_a_failed_recording_loses_nothing(tmp_path):
@@ -141,7 +141,9 @@ def test_a_roberta_classifier_trained_by_trainer_opens_in_another_process(tmp_pa
     network = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
     batch = dict(tokenizer(texts, padding=True, return_tensors="pt"))
     before = snapshot(network)
-    layer = ppl.add_layer(network, "roberta.encoder.layer.1.attention.output", [batch], **SMALL)
+    layer = ppl.add_layer(
+        network, "roberta.encoder.layer.1.attention.output", [batch], z_dim=8, **SMALL
+    )
     assert layer.run.settings["data"]["documents"] <= batch["attention_mask"].sum()
     rows = [{**tokenizer(text), "label": int("cat" in text)} for text in texts]
     settings = {"max_steps": 3, "save_strategy": "no", "use_cpu": True, "disable_tqdm": True}

@@ -54,7 +54,8 @@ def test_training_lowers_held_out_perplexity(make_pair, model_class, precision):
 
 
 @pytest.mark.parametrize(
-    ("preset", "budget"), [("topics", {"topic_steps": 8, "steps": 2}), ("paper", {"steps": 8})]
+    ("preset", "budget"),
+    [("topics", {"topic_steps": 8, "steps": 2}), ("paper", {"steps": 8, "topic_steps": 0})],
 )
 def test_beta_warms_up_and_the_reported_loss_is_the_true_elbo(make_pair, tmp_path, preset, budget):
     seen, pair = [], make_pair(shaken=True, preset=preset)

@@ -30,7 +30,7 @@ def test_the_parts_gradients_add_up_to_the_batchs(make_pair, most):
         )
         with pytest.MonkeyPatch.context() as patch:  # with no noise, so that the two compare
             patch.setattr(torch.distributions.Normal, "rsample", lambda self, _=(): self.mean)
-            settings |= {"batch_size": 10, "skip_check": True, "kl_warmup": 0}
+            settings |= {"batch_size": 10, "skip_check": True, "kl_warmup": 0, "topic_steps": 0}
             return *first_gradient(model, guide, TEXTS, **settings), sizes
 
     gradient, record, _ = measure()
@@ -63,6 +63,7 @@ def test_checkpointing_keeps_less_and_gives_the_same_gradient(decoder, encoder, 
         else:
             model = ppl.HTHVAE(decoder, preset="paper", dropout=0.2, **SMALL)
             guide = MeanField(model, encoder=encoder, **SMALL_GUIDE)
+            settings |= {"topic_steps": 0}
         if kind == "frozen":
             guide, settings = MeanField(model, **SMALL_GUIDE), settings | {"freeze_model": True}
         found = first_gradient(model, guide, TEXTS, **settings)

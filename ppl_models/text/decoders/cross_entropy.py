@@ -135,6 +135,7 @@ class _TargetLogProbs(torch.autograd.Function):
         keeps = KEPT_BYTES["cpu" if on_cpu else "accelerator"] // (width * dtype.itemsize)
         # In training, a chunk comes on top of all the layers' activations, and so sets the peak.
         most = min(CHUNK_LOGITS // size, keeps if any(trains) else count)
+        most = min(most, CHUNK_LOGITS // 4 // size) if on_cpu and not any(needs) else most
         ctx.chunks = _chunks(count, max(1, most))
         ctx.assumed = head.zeros(trains) if on_cpu and count > keeps and evenly_weighted else None
         log_probs, d_states, d_vectors, kept = [], [], [], []
