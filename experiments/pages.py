@@ -71,7 +71,9 @@ def _flags(parser: Any) -> Iterator[tuple[str, str, str]]:
         for action in group._group_actions:
             if action.dest not in ("help", "json"):
                 words = [*action.option_strings, *[action.metavar] * bool(action.metavar)]
-                meaning = (action.help or "").replace("%%", "%").replace("[", r"\[")
+                meaning = (
+                    (action.help or "").replace("%%", "%").replace("[", r"\[").replace("|", r"\|")
+                )
                 yield group.title, f"`{' '.join(words)}`", meaning
 
 

@@ -90,10 +90,14 @@ def build_parser(model: str | None = None, is_positional: bool = True) -> Argume
 
 def _demo(command: ArgumentParser) -> None:
     """train on installed docstrings, then show their topics, new texts and a likelihood"""
-    command.add_argument("--minutes", type=float, default=2.0, help="of training (default: 2)")
+    command.add_argument(
+        "--minutes", type=float, default=2.0, help="how many minutes to train for (default: 2)"
+    )
     command.add_argument("--out", metavar="RUN", help="keep the run in this folder")
     command.add_argument(
-        "--report", metavar="FILE.html", help="(default: report.html in RUN, or in a new folder)"
+        "--report",
+        metavar="FILE.html",
+        help="the report's file (default: report.html in RUN, or in a new folder)",
     )
     _add(command, DecoderConfig, only=["decoder"])
     _add(command, TrainConfig, only=["seed", "device"])
@@ -102,10 +106,17 @@ def _demo(command: ArgumentParser) -> None:
 def _prepare(command: ArgumentParser) -> None:
     """read, split and tokenise a corpus"""
     command.add_argument("data", metavar="DATA", help=_DATA)
-    command.add_argument("--out", metavar="FILE", help="keep the result, which is then valid DATA")
+    command.add_argument(
+        "--out",
+        metavar="FILE",
+        help="save the prepared corpus, which any command then takes as DATA",
+    )
     command.add_argument("--overwrite", action="store_true", help="replace a prepared corpus")
     command.add_argument(
-        "--split", type=_shares, metavar="90,5,5", help="shares of train,valid,test or train,test"
+        "--split",
+        type=_shares,
+        metavar="90,5,5",
+        help="split it into train, valid and test, or into train and test",
     )
     _add(command, DecoderConfig, only=["decoder", "splitter"])
     _add_reading(command)
@@ -114,13 +125,21 @@ def _prepare(command: ArgumentParser) -> None:
 def _train(command: ArgumentParser) -> None:
     """train a model"""
     command.add_argument("--out", metavar="RUN", required=True, help="the run's folder")
-    command.add_argument("--valid", metavar="DATA", help="if not set, a small part is held out")
+    command.add_argument(
+        "--valid",
+        metavar="DATA",
+        help="validation data; if not set, a small part of DATA is held out",
+    )
     command.add_argument("--resume", action="store_true", help="go on from RUN's last checkpoint")
     command.add_argument("--overwrite", action="store_true", help="replace the run in RUN")
     command.add_argument(
-        "--from", metavar="RUN", help="start from this run's model, and what fits of its guide"
+        "--from",
+        metavar="RUN",
+        help="start from this run's model, and from the parts of its guide that fit",
     )
-    command.add_argument("--config", metavar="FILE.toml", help="any settings below; flags win")
+    command.add_argument(
+        "--config", metavar="FILE.toml", help="read settings from this file; a flag overrides it"
+    )
 
 
 def _add_model(command: ArgumentParser, model: str | None, is_positional: bool) -> None:
@@ -153,8 +172,12 @@ def _evaluate(command: ArgumentParser) -> None:
         only=["masking", "output"],
     )
     command.add_argument("--out", metavar="FILE.csv", help="write a row for each document")
-    command.add_argument("--overwrite", action="store_true", help="replace that file")
-    command.add_argument("--against", metavar="RUN", help="compare, with a paired interval")
+    command.add_argument(
+        "--overwrite", action="store_true", help="replace the file that --out names"
+    )
+    command.add_argument(
+        "--against", metavar="RUN", help="compare with this run, with a paired interval"
+    )
     _add_custom_code(command)
     command.add_argument("--against-model", metavar=_CLASS, help="the other run's custom model")
     command.add_argument("--against-guide", metavar=_CLASS, help="the other run's custom guide")
@@ -165,56 +188,82 @@ def _compare(command: ArgumentParser) -> None:
     command.add_argument("runs", metavar="RUN", nargs="+", help=_RUN)
     _add_scoring(command)
     command.add_argument("--model", metavar=_CLASS, help="the runs' custom model")
-    command.add_argument("--guide", metavar=_CLASS, action="append", help="for each custom guide")
+    command.add_argument(
+        "--guide", metavar=_CLASS, action="append", help="a custom guide's class; repeat for each"
+    )
     command.add_argument(
         "--laplace", action="store_true", help="add the Laplace guide, which needs no training"
     )
 
 
 def _generate(command: ArgumentParser) -> None:
-    """write new texts: from the prior, like given documents, or after an opening"""
+    """generate new texts: from the prior, like given documents, or after an opening"""
     command.add_argument("run", metavar="RUN", help=_RUN)
-    command.add_argument("-n", type=_count, help="how many (default: 3)")
+    command.add_argument("-n", type=_count, help="how many texts (default: 3)")
     command.add_argument("--opening", metavar="TEXT", help="each text begins with this")
-    command.add_argument("--out", metavar="FILE.jsonl", help="write the texts, which are then DATA")
-    command.add_argument("--overwrite", action="store_true", help="replace that file")
+    command.add_argument(
+        "--out",
+        metavar="FILE.jsonl",
+        help="save the texts in a file that any command takes as DATA",
+    )
+    command.add_argument(
+        "--overwrite", action="store_true", help="replace the file that --out names"
+    )
     like = command.add_argument_group("from posteriors")
     like.add_argument("--like", metavar="DATA", help="write one text for each of these documents")
-    like.add_argument("--keep", choices=["all", "global"], help="all latents (default), or z_t")
-    like.add_argument("--limit", type=_count, metavar="N", help="use the first N that are kept")
+    like.add_argument(
+        "--keep",
+        choices=["all", "global"],
+        help="take all of each document's latents (default), or with global only z_t",
+    )
+    like.add_argument("--limit", type=_count, metavar="N", help="use only the first N documents")
     topic = command.add_argument_group("from a topic, as `analyze` numbers it with the same --seed")
-    topic.add_argument("--topic", type=int, metavar="NUMBER", help="the topic")
-    topic.add_argument("--topics-of", metavar="DATA", help="the documents whose topic it is")
+    topic.add_argument(
+        "--topic", type=int, metavar="NUMBER", help="generate from the topic of this number"
+    )
+    topic.add_argument(
+        "--topics-of", metavar="DATA", help="the documents in which to find the topics"
+    )
     _add(topic, ReportConfig, only=["topics"])
     along = command.add_argument_group("moving z_t from one group of documents towards another")
-    along.add_argument("--groups", metavar="DATA", help="the documents")
+    along.add_argument("--groups", metavar="DATA", help="the documents that make up the groups")
     along.add_argument("--by", metavar="FIELD", help="the column that groups them")
     along.add_argument(
         "--from", metavar="VALUE", help="its value in the first group; if not set, all documents"
     )
     along.add_argument("--to", metavar="VALUE", help="its value in the group to move towards")
-    along.add_argument("--strength", type=float, help="times their distance (default: 1)")
+    along.add_argument(
+        "--strength",
+        type=float,
+        help="how far to move, in distances between the groups (default: 1)",
+    )
     _add_writing(command)
     _add_reading(command)
 
 
 def _interpolate(command: ArgumentParser) -> None:
-    """write texts along the line between two values of z_t"""
+    """generate texts along the line between two values of z_t"""
     command.add_argument("run", metavar="RUN", help=_RUN)
-    command.add_argument("-n", type=_count, default=5, help="texts, with both ends (default: 5)")
+    command.add_argument(
+        "-n", type=_count, default=5, help="how many texts, including both ends (default: 5)"
+    )
     command.add_argument("--from", metavar="TEXT", help="the first end; if not set, a prior draw")
     command.add_argument("--to", metavar="TEXT", help="the other end")
-    command.add_argument("--between", metavar="DATA", help="or a file of two documents")
+    command.add_argument("--between", metavar="DATA", help="take the two ends from this file")
     _add_writing(command)
     _add_reading(command)
 
 
 def _rewrite(command: ArgumentParser) -> None:
-    """write one sentence of a text anew"""
+    """generate one sentence of a text anew"""
     command.add_argument("run", metavar="RUN", help=_RUN)
     command.add_argument("text", metavar="TEXT", help="the text itself")
     command.add_argument(
-        "--sentence", type=int, required=True, metavar="I", help="0 is the first, and -1 the last"
+        "--sentence",
+        type=int,
+        required=True,
+        metavar="I",
+        help="the sentence to rewrite; 0 is the first, and -1 the last",
     )
     command.add_argument("-n", type=_count, default=3, help="how many versions (default: 3)")
     _add_writing(command)
@@ -222,7 +271,7 @@ def _rewrite(command: ArgumentParser) -> None:
 
 def _encode(command: ArgumentParser) -> None:
     """write the posterior of each document and sentence to HDF5"""
-    _add_studying(command, "FILE.h5", "the first N that are kept")
+    _add_studying(command, "FILE.h5", "only the first N documents")
     _add(command, SamplingConfig)
     _add(command.add_argument_group("reading a matrix"), MatrixConfig)
 
@@ -232,7 +281,11 @@ def _analyze(command: ArgumentParser) -> None:
     _add_studying(
         command, "FILE.html", "a random sample of N (default: all documents, or 20,000 vectors)"
     )
-    command.add_argument("--lm", metavar="RUN", help="the plain decoder, trained for as long")
+    command.add_argument(
+        "--lm",
+        metavar="RUN",
+        help="a run of the plain decoder that was trained for as long, to compare with",
+    )
     _add(command, ReportConfig, only=ReportConfig.model_fields.keys() - {"progress"})
     _add(command.add_argument_group("reading a matrix"), MatrixConfig)
 
@@ -241,7 +294,9 @@ def _add_studying(command: ArgumentParser, file: str, limit: str) -> None:
     command.add_argument("run", metavar="RUN", help=_RUN)
     command.add_argument("data", metavar="DATA", help=_DATA)
     command.add_argument("--out", metavar=file, required=True, help="the file to write")
-    command.add_argument("--overwrite", action="store_true", help="replace that file")
+    command.add_argument(
+        "--overwrite", action="store_true", help="replace the file that --out names"
+    )
     command.add_argument("--limit", type=_count, metavar="N", help=f"use {limit}")
     _add_custom_code(command)
     _add(command, TrainConfig, only=["device"])
@@ -255,7 +310,9 @@ def _impute(command: ArgumentParser) -> None:
     _add(command, ImputeConfig, only=ImputeConfig.model_fields.keys() - {"progress"})
     command.add_argument("--limit", type=_count, metavar="N", help="use the first N texts")
     command.add_argument("--out", metavar="FILE", help="write the texts, with DATA's other columns")
-    command.add_argument("--overwrite", action="store_true", help="replace that file")
+    command.add_argument(
+        "--overwrite", action="store_true", help="replace the file that --out names"
+    )
     _add(command, TrainConfig, only=["device"])
     _add(
         command.add_argument_group("reading DATA"),
@@ -267,7 +324,9 @@ def _impute(command: ArgumentParser) -> None:
 def _bleu(command: ArgumentParser) -> None:
     """score generated texts by BLEU against real ones, and by self-BLEU"""
     command.add_argument("candidates", metavar="CANDIDATES", help=_DATA)
-    command.add_argument("references", metavar="REFERENCES", help="the same")
+    command.add_argument(
+        "references", metavar="REFERENCES", help="the real texts, in any of those formats"
+    )
     command.add_argument(
         "--candidate-field", metavar="FIELD", help="the candidates' column, if not --text-field"
     )
@@ -278,7 +337,7 @@ def _add_scoring(command: ArgumentParser) -> None:
     command.add_argument("data", metavar="DATA", help=_DATA)
     _add(command, EvalConfig, only=SCORING_FLAGS)
     command.add_argument(
-        "--limit", type=_count, metavar="N", help="score the first N that are kept"
+        "--limit", type=_count, metavar="N", help="score only the first N documents"
     )
     _add(command, TrainConfig, only=["device"])
     _add_reading(command)
@@ -286,8 +345,8 @@ def _add_scoring(command: ArgumentParser) -> None:
 
 
 def _add_writing(command: ArgumentParser) -> None:
-    writing = command.add_argument_group("writing")
-    writing.add_argument("--title", help="for a run that was trained with --title-field")
+    writing = command.add_argument_group("generating")
+    writing.add_argument("--title", help="the title, for a run that was trained with --title-field")
     writing.add_argument(
         "--field",
         type=_field,

@@ -22,14 +22,14 @@ Table = Annotated[dict[str, Any] | None, BeforeValidator(_as_table)]
 class ModelArguments(Settings):
     model_options: Table = Field(
         None,
-        description="others for its constructor, in TOML, such as 'topics = 20, prior = \"flat\"'",
+        description="further arguments for the model's constructor, in TOML, such as 'topics = 20'",
     )
 
 
 class GuideChoice(Settings):
     guide: str | None = Field(None, description="an installed guide's name, or FILE.py:Class")
     guide_options: Table = Field(
-        None, description="the guide's own, in TOML, such as 'rank = 4' or 'size = 2, mode = \"a\"'"
+        None, description="arguments for the guide, in TOML, such as 'rank = 4, encoder = \"bag\"'"
     )
 
 

@@ -23,12 +23,16 @@ class ReadConfig(Settings):
     whole_lines: bool = Field(
         False, description="each line of a .txt file is one text, even if it looks like a table"
     )
-    encoding: str | None = Field(None, description="of text files, if not Unicode: cp1252, say")
+    encoding: str | None = Field(
+        None, description="the encoding of a text file that is not Unicode, such as cp1252"
+    )
     separator: str | None = Field(
-        None, description="between a table's cells, if its header does not show it"
+        None, description="the separator of a table's cells, if its header does not show it"
     )
     no_quotes: bool = Field(False, description="quote marks in a table are ordinary text")
-    sheet: str | None = Field(None, description="of a workbook, if several have the text's column")
+    sheet: str | None = Field(
+        None, description="a workbook's sheet, if several have the text's column"
+    )
     part: Literal["train", "valid", "test", "all"] | None = Field(
         None, description="which part of a corpus that was prepared with --split"
     )

@@ -18,10 +18,15 @@ class EstimatorConfig(Settings):
     )
     estimator: Estimator | None = Field(
         None,
-        description="of log p(x): ais for annealed importance sampling, is for plain importance "
+        description="the estimator: ais for annealed importance sampling, is for plain importance "
         "sampling, or smc; if not set, ais for ht-hvae and ht-vae, and is for other models",
     )
     temperatures: int | None = Field(
-        None, ge=1, description="for ais; if not set, as many as each document needs, up to 200"
+        None,
+        ge=1,
+        description="annealing's temperatures; if not set, as many as each document needs, "
+        "up to 200",
     )
-    refine: int = Field(0, ge=0, description="first fit the guide to each document for these steps")
+    refine: int = Field(
+        0, ge=0, description="first fit the guide to each document for this many steps"
+    )

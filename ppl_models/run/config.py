@@ -13,7 +13,7 @@ LayerOutput = Literal["sample", "noisy", "mean", "read"]
 
 
 class _Seeded(Settings):
-    seed: int = Field(0, description="of every random draw")
+    seed: int = Field(0, description="the seed of every random draw")
 
 
 class _Shown(_Seeded):
@@ -27,16 +27,26 @@ class EvalConfig(_Shown, EstimatorConfig):
 class MaskEvalConfig(_Shown):
     """For a model that is scored on filling masks."""
 
-    masking: Policy = Field("low", description="low, medium, high, disrupted, b1 or b2")
-    output: LayerOutput | None = Field(None, description="the layer's: sample, noisy, mean or read")
+    masking: Policy = Field(
+        "low", description="how to mask the texts: low, medium, high, disrupted, b1 or b2"
+    )
+    output: LayerOutput | None = Field(
+        None, description="what the layer gives: sample, noisy, mean or read"
+    )
 
 
 class ImputeConfig(_Shown):
-    output: LayerOutput | None = Field(None, description="the layer's: sample, noisy, mean or read")
-    samples: int | None = Field(
-        None, ge=1, description="draw this many for each text; if not set, take the likeliest words"
+    output: LayerOutput | None = Field(
+        None, description="what the layer gives: sample, noisy, mean or read"
     )
-    temperature: float = Field(1.0, ge=0, description="of the samples; at 0, only the layer varies")
+    samples: int | None = Field(
+        None,
+        ge=1,
+        description="draw this many fillings of each text; if not set, take the likeliest words",
+    )
+    temperature: float = Field(
+        1.0, ge=0, description="the samples' temperature; at 0, only the layer varies them"
+    )
     top: int = Field(0, ge=0, description="also give this many alternatives for each mask")
     masking: Literal["low", "medium", "high", "b1", "b2"] | None = Field(
         None, description="first hide words by this policy: low, medium, high, b1 or b2"
@@ -53,7 +63,9 @@ class ImputeConfig(_Shown):
 
 
 class GenerationConfig(Settings):
-    temperature: float = Field(1.0, ge=0, description="0 always takes the likeliest token")
+    temperature: float = Field(
+        1.0, ge=0, description="divides the logits; 0 always takes the likeliest token"
+    )
     top_k: int = Field(50, ge=0, description="draw from this many likeliest tokens; 0 for all")
     top_p: float = Field(
         1.0, gt=0, le=1, description="draw from the likeliest tokens that hold this probability"
@@ -73,7 +85,7 @@ class GenerationConfig(Settings):
         "of sampling is set",
     )
     precision: Literal["auto", "float32", "bfloat16"] = Field(
-        "auto", description="of the decoder's products; auto is bfloat16 on a CPU that has it"
+        "auto", description="auto, float32 or bfloat16; auto is bfloat16 on a CPU that has it"
     )
     max_length: int = Field(512, ge=1, description="stop a text at this many tokens and markers")
     batch_size: int = Field(32, ge=1, description="texts generated at once")
@@ -85,7 +97,7 @@ class GenerationConfig(Settings):
 
 
 class SamplingConfig(_Seeded):
-    draws: int = Field(16, ge=1, description="from each document's posterior")
+    draws: int = Field(16, ge=1, description="how many draws to keep of each document's posterior")
 
 
 class PosteriorConfig(_Shown, SamplingConfig):
@@ -97,11 +109,11 @@ class ReportConfig(_Shown):
         None, description="the field to contrast; if not set, the first whose values repeat"
     )
     topics: int | None = Field(
-        None, ge=1, description="how many; if not set, held-out likelihood chooses"
+        None, ge=1, description="how many topics; if not set, held-out likelihood chooses"
     )
     decoded: int = Field(
         32, ge=2, description="documents that the decoder reads, to see whether it uses the latents"
     )
     guide_documents: int = Field(
-        0, ge=0, description="judge the guide on this many, each read 100 times by the decoder"
+        0, ge=0, description="judge the guide on this many documents, which is slow"
     )

@@ -60,8 +60,8 @@ def upload(folder: Path, name: str, private: bool) -> str:
         raise
     except Exception as error:
         raise InputError(
-            f"Cannot push to {name}: {first_line(error)}. It takes a token that may write, from "
-            "`hf auth login`."
+            f"Cannot push to {name}: {first_line(error)}. To push, log in with `hf auth login` and "
+            "a token that has write access."
         ) from error
 
 

@@ -24,16 +24,16 @@ class TokenizerConfig(Settings):
     decoder: Name = Field(DEFAULT_DECODER, description="a causal model's hub name or folder")
     splitter: Splitter | None = Field(
         None,
-        description="of sentences: sentencex, punkt, or lines for one a line; if not set, "
+        description="where sentences end: sentencex, punkt, or lines; if not set, "
         "sentencex, or that of a prepared corpus",
     )
 
 
 class DecoderConfig(TokenizerConfig):
     preset: Literal["topics", "paper"] = Field(
-        "topics", description="or paper: the paper's networks"
+        "topics", description="topics adds a topic head, and paper has only the paper's networks"
     )
-    dropout: float = Field(0.0, ge=0, lt=1, description="in the decoder, while it trains")
+    dropout: float = Field(0.0, ge=0, lt=1, description="the decoder's dropout rate in training")
     freeze_embeddings: bool = Field(
         False, description="do not train the decoder's token embeddings and output layer"
     )
@@ -45,23 +45,33 @@ class DecoderConfig(TokenizerConfig):
 class EncoderConfig(Settings):
     encoder: Name = Field(
         "bag",
-        description="the guide's: evidence, bag, scratch (the HT-HVAE paper's), flat, cnn, a hub "
-        "name or a folder; top-down has evidence by default",
+        description="the guide's encoder: evidence (which top-down takes by default), bag, "
+        "scratch, flat, cnn, a hub name or a folder",
     )
-    encoder_width: int = Field(256, ge=4, multiple_of=4, description="of the guide's features")
-    encoder_layers: int = Field(2, ge=1, description="at each of its levels")
+    encoder_width: int = Field(
+        256, ge=4, multiple_of=4, description="the width of the guide's features"
+    )
+    encoder_layers: int = Field(
+        2, ge=1, description="the layers at each level of the guide's encoder"
+    )
 
 
 class TextSVIConfig(KLTarget, SVIConfig):
     batch_size: int = with_default(Optimizer, "batch_size", 4)
     kl_warmup: float = with_default(SVIConfig, "kl_warmup", 0.5)
     encoder_learning_rate: float = Field(
-        2e-5, ge=0, description="the peak, for a guide's pretrained encoder; 0 freezes it"
+        2e-5,
+        ge=0,
+        description="the peak learning rate of a guide's pretrained encoder; 0 freezes it",
     )
 
 
 class FineTuningConfig(TextSVIConfig):
     """For a model over a pretrained decoder."""
 
-    learning_rate: float = Field(2e-4, gt=0, description="the peak, for the pretrained decoder")
-    new_learning_rate: float = Field(1e-3, gt=0, description="the peak, for all other weights")
+    learning_rate: float = Field(
+        2e-4, gt=0, description="the pretrained decoder's peak learning rate"
+    )
+    new_learning_rate: float = Field(
+        1e-3, gt=0, description="the peak learning rate of the weights that are not pretrained"
+    )

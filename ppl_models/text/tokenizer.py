@@ -114,7 +114,7 @@ class Tokenizer:
         if altered:
             warnings.warn(
                 f"The decoder's tokenizer cannot spell {counted(altered, 'document')} exactly. "
-                "What is trained on and scored is its spelling.",
+                "The model trains on and scores the tokenizer's spelling instead.",
                 stacklevel=3,
             )
 

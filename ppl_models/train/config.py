@@ -21,9 +21,11 @@ _KL_WEIGHTS = (
 class Budget(Settings):
     steps: int | None = Field(None, ge=0, description="train for this many steps")
     epochs: float | None = Field(
-        None, gt=0, description="or this many epochs; 1 if no budget is set"
+        None, gt=0, description="train for this many epochs; 1 if no budget is set"
     )
-    minutes: float | None = Field(None, gt=0, description="or this long, validation included")
+    minutes: float | None = Field(
+        None, gt=0, description="train for this many minutes, including validation"
+    )
 
     @model_validator(mode="after")
     def _one_budget(self) -> Self:
@@ -38,7 +40,7 @@ class Budget(Settings):
 
 class Monitoring(Settings):
     valid_every: int | None = Field(
-        None, ge=1, description="steps between validations; if not set, by the budget and the epoch"
+        None, ge=1, description="steps between validations; if not set, it follows from the budget"
     )
     valid_size: int = Field(64, ge=0, description="the most documents to validate on")
     save_every: int | None = Field(
@@ -51,15 +53,18 @@ class Monitoring(Settings):
 
 class Machine(Settings):
     precision: Literal["auto", "float32", "bfloat16", "float16"] = Field(
-        "auto", description="of the large networks, in training: auto, float32, bfloat16 or float16"
+        "auto",
+        description="the precision of the large networks: auto, float32, bfloat16 or float16",
     )
-    seed: int = Field(0, description="of every random draw")
-    device: str = Field("auto", description="such as cpu, cuda, cuda:1 or mps")
+    seed: int = Field(0, description="the seed of every random draw")
+    device: str = Field("auto", description="the device, such as cpu, cuda, cuda:1 or mps")
 
 
 class Optimizer(Settings):
-    batch_size: int = Field(32, ge=1, description="documents a step, in all processes together")
-    learning_rate: float = Field(1e-2, gt=0, description="the peak")
+    batch_size: int = Field(
+        32, ge=1, description="documents in each step, over all processes together"
+    )
+    learning_rate: float = Field(1e-2, gt=0, description="the peak learning rate")
 
 
 class TrainConfig(Machine, Monitoring, Optimizer, Budget):
@@ -80,34 +85,44 @@ class GradientCheckpointing(Settings):
 
 class KLTarget(Settings):
     rate: float | None = Field(
-        None, gt=0, description="hold the KL at this many nats a document; if not set, the ELBO's"
+        None,
+        gt=0,
+        description="hold the KL at this many nats per document; if not set, the ELBO decides",
     )
 
 
 class FreeBits(Settings):
     free_bits_global: float = Field(
-        0.0, ge=0, description="nats a document below which the global latent's KL is not pushed"
+        0.0,
+        ge=0,
+        description="do not push the global latent's KL below this many nats per document",
     )
-    free_bits_local: float = Field(0.0, ge=0, description="the same for the local latents together")
+    free_bits_local: float = Field(
+        0.0,
+        ge=0,
+        description="do not push the local latents' total KL below this many nats per document",
+    )
 
 
 class SVIConfig(MicroBatching, TrainConfig):
     """What a model that trains with a guide has beside that: its objective, and the KL's weight."""
 
     objective: Literal["elbo", "iwae"] = Field(
-        "elbo", description="or iwae: the importance-weighted bound"
+        "elbo", description="elbo, or iwae for the importance-weighted bound"
     )
     particles: int | None = Field(
         None, ge=1, description="draws for each document; if not set, 1, or 4 for iwae"
     )
-    beta: float = Field(1.0, ge=0, description="the weight on the KL, once it has risen")
+    beta: float = Field(1.0, ge=0, description="the weight on the KL after its warm-up")
     kl_warmup: float = Field(
         0.0,
         ge=0,
         le=1,
-        description="the share of the first stage, or of a cycle, in which it rises",
+        description="the share of the first stage, or of a cycle, in which the KL's weight rises",
     )
-    kl_cycles: int = Field(1, ge=1, description="above 1, it rises this often in every stage")
+    kl_cycles: int = Field(
+        1, ge=1, description="if above 1, the KL's weight rises from 0 this often in every stage"
+    )
     freeze_model: bool = Field(False, description="train the guide alone")
     skip_check: bool = Field(False, description="do not run check_guide first")
 
@@ -144,6 +159,8 @@ class DefaultTrainConfig(KLTarget, SVIConfig):
     """For a model that declares no settings of its own."""
 
     new_learning_rate: float | None = Field(
-        None, gt=0, description="if set, the peak for all but the networks of transformers"
+        None,
+        gt=0,
+        description="if set, the peak learning rate of all but the networks of transformers",
     )
     valid_size: int = with_default(Monitoring, "valid_size", 256)

@@ -62,7 +62,7 @@ def as_launched(config: TrainConfig) -> TrainConfig:
     ).items():
         if (value := os.getenv(variable)) is not None and value.lower() not in honoured:
             raise InputError(
-                f"Accelerate's {name} is set to {value}, which fit cannot do. {advice}"
+                f"Accelerate's {name} is set to {value}, which is not supported. {advice}"
             )
     precision = _PRECISIONS.get(os.getenv("ACCELERATE_MIXED_PRECISION", "").lower())
     if precision and config.precision not in ("auto", precision):

@@ -95,7 +95,7 @@ class ARAE(TextModel):
                 "This model has no latents for a guide to sample, so its guide is None."
             )
         if job.objective is not None:
-            raise InputError("ARAE is no Pyro program, so it takes no objective.")
+            raise InputError("ARAE is not a Pyro program, so it takes no objective.")
         if processes.count() > 1:
             raise InputError("ARAE trains in one process alone.")
         warn_of_unread_titles(job)
@@ -111,8 +111,8 @@ class ARAE(TextModel):
 
     def scores(self, data: Any, config: Any) -> NoReturn:
         raise InputError(
-            "ARAE has no perplexity: its generator draws codes but gives them no density, and its "
-            "encoder is no guide to weigh them by. Generate texts, and score those with bleu."
+            "ARAE has no perplexity, because its generator gives the codes no density. Generate "
+            "texts, and score those with bleu."
         )
 
     def plan_source(

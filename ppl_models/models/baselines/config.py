@@ -22,7 +22,7 @@ from ppl_models.train.config import (
     TrainConfig,
 )
 
-_ONE_PRESET = "a baseline has this one alone"
+_ONE_PRESET = "a baseline has only the preset paper"
 
 
 class LMTrainConfig(GradientCheckpointing, FineTuningConfig):
@@ -40,13 +40,16 @@ class OptimusEncoderConfig(EncoderConfig):
 
 class BatchByTokens(Settings):
     batch_size: int | None = Field(
-        None, ge=1, description="documents a step; if not set, by their mean length"
+        None, ge=1, description="documents in each step; if not set, it follows from their length"
     )
 
 
 class AutoencoderPhase(Settings):
     kl_delay: float = Field(
-        0.5, ge=0, lt=1, description="the share of training, or of a cycle, before beta rises"
+        0.5,
+        ge=0,
+        lt=1,
+        description="the share of a stage, or of a cycle, in which the KL has no weight",
     )
     kl_warmup: float = with_default(SVIConfig, "kl_warmup", 0.25)
 
@@ -65,12 +68,14 @@ class OptimusTrainConfig(BatchByTokens, AutoencoderPhase, FineTuningConfig):  # 
     """It has no gradient checkpointing, since such layers drop the cache that holds z."""
 
     topic_steps: int | None = Field(
-        None, ge=0, description="of the stage without the decoder; if not set, by the corpus's size"
+        None,
+        ge=0,
+        description="steps of the first stage; if not set, it follows from the corpus's size",
     )
     kl_cycles: int = with_default(SVIConfig, "kl_cycles", 4)
     free_bits_global: float = with_default(FreeBits, "free_bits_global", 0.0)
     free_bits_each: float = Field(
-        1.0, ge=0, description="nats below which the KL of each dimension is not pushed"
+        1.0, ge=0, description="do not push any dimension's KL below this many nats"
     )
 
     @property
@@ -83,14 +88,16 @@ class OptimusTrainConfig(BatchByTokens, AutoencoderPhase, FineTuningConfig):  # 
 
 
 class LSTMConfig(TokenizerConfig):
-    decoder: Name = Field(DEFAULT_DECODER, description="for its tokenizer alone")
+    decoder: Name = Field(DEFAULT_DECODER, description="the causal model whose tokenizer to use")
     preset: Literal["paper"] = Field("paper", description=_ONE_PRESET)
-    dropout: float = Field(0.0, ge=0, lt=1, description="in the decoder, while it trains")
-    lstm_width: int = Field(256, ge=1, description="of the LSTMs and embeddings")
+    dropout: float = Field(0.0, ge=0, lt=1, description="the decoder's dropout rate in training")
+    lstm_width: int = Field(256, ge=1, description="the width of the LSTMs and embeddings")
     common_tokens: int = Field(
-        12_000, ge=0, description="the most that have vectors of their own; 0 for all"
+        12_000, ge=0, description="the most tokens that get vectors of their own; 0 for all"
     )
-    shortcut: bool = Field(True, description="also add the plan to the word LSTM's output")
+    shortcut: bool = Field(
+        True, description="true or false: also add the plan to the word LSTM's output"
+    )
 
     @field_validator("common_tokens")
     @classmethod
@@ -116,7 +123,9 @@ class HVAETrainConfig(  # type: ignore[misc]
     learning_rate: float = with_default(Optimizer, "learning_rate", 3e-3)
     kl_delay: float = with_default(AutoencoderPhase, "kl_delay", 0.25)
     free_bits_per_token: float = Field(
-        2.0, ge=0, description="a text's KL is not pushed below this for each token, up to 32 nats"
+        2.0,
+        ge=0,
+        description="do not push a text's KL below this many nats per token, up to 32 in all",
     )
 
 

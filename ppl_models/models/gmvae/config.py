@@ -11,21 +11,25 @@ from ppl_models.train.config import Monitoring, Optimizer, SVIConfig
 
 class GMVAEConfig(Settings):
     preset: Literal["pca", "paper"] = Field(
-        "pca", description="or paper: deep networks on raw vectors, with no start from PCA"
+        "pca", description="pca starts the GMVAE from PCA, and paper has the paper's deep networks"
     )
     z_dim: int | None = Field(
         None,
         ge=1,
-        description="of the GMVAE's z; if not set, half of x's up to 150, or 99% of them for a "
+        description="dimensions of the GMVAE's z; if not set, half of x's up to 150, or 99% for a "
         "layer that no residual bypasses",
     )
-    w_dim: int = Field(16, ge=1, description="of its w")
-    components: int = Field(20, ge=1, description="of its mixture")
-    hidden: int = Field(256, ge=1, description="the width of its networks")
-    depth: int = Field(3, ge=1, description="their linear layers")
-    gmvae_dropout: float = Field(0.0, ge=0, lt=1, description="in them, while they train")
+    w_dim: int = Field(16, ge=1, description="dimensions of the GMVAE's w")
+    components: int = Field(20, ge=1, description="components of the GMVAE's mixture")
+    hidden: int = Field(256, ge=1, description="the width of the GMVAE's networks")
+    depth: int = Field(3, ge=1, description="linear layers in each of the GMVAE's networks")
+    gmvae_dropout: float = Field(
+        0.0, ge=0, lt=1, description="the dropout rate of the GMVAE's networks"
+    )
     noise_variance: float | None = Field(
-        None, gt=0, description="of p(x | z), as a variance; if not set, it is learned"
+        None,
+        gt=0,
+        description="the variance of the GMVAE's output noise; if not set, it is learned",
     )
 
     @model_validator(mode="before")
@@ -44,7 +48,7 @@ class GMVAEConfig(Settings):
 
 class ConditionalConfig(GMVAEConfig):
     conditioning: Literal["a", "b"] = Field(
-        "b", description="b conditions z on the condition, and a conditions w"
+        "b", description="which latent gets the condition: b for z, or a for w"
     )
 
 
@@ -56,8 +60,8 @@ class ShapedConfig(ConditionalConfig):
 class LayerConfig(Settings):
     output: LayerOutput = Field(
         "sample",
-        description="the decoder's mean at a draw of z; noisy adds its noise; mean draws nothing; "
-        "read changes nothing",
+        description="what the layer gives: sample is a reconstruction from a draw of z, noisy adds "
+        "noise to that, mean draws nothing, and read leaves the vectors as they are",
     )
 
 
@@ -69,5 +73,7 @@ class GMVAETrainConfig(SVIConfig):
     learning_rate: float = with_default(Optimizer, "learning_rate", 3e-4)
     valid_size: int = with_default(Monitoring, "valid_size", 2048)
     objective: GMVAEObjective = Field(  # type: ignore[assignment]
-        "elbo", description="or iwae: the importance-weighted bound; or components: eq. 4"
+        "elbo",
+        description="elbo, iwae for the importance-weighted bound, or components for the "
+        "paper's eq. 4",
     )

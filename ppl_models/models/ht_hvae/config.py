@@ -35,5 +35,7 @@ class HTHVAEConfig(DecoderConfig):
 
 class HTHVAETrainConfig(GradientCheckpointing, FreeBits, FineTuningConfig):
     topic_steps: int | None = Field(
-        None, ge=0, description="of the stage without the decoder; if not set, by the corpus's size"
+        None,
+        ge=0,
+        description="steps of the first stage; if not set, it follows from the corpus's size",
     )

@@ -26,12 +26,13 @@ class ImputerConfig(GMVAEConfig, LayerConfig):
 class NoRBERTConfig(ImputerConfig):
     encoder: Name = Field(DEFAULT_BERT, description="a BERT's hub name or folder")
     layer: Annotated[int, Field(ge=1)] | Literal["top", "none"] = Field(
-        1, description="the one that holds the GMVAE: a number from 1, top, or none"
+        1, description="the layer that holds the GMVAE: a number from 1, top, or none"
     )
     replaces: Literal["feed-forward", "residual"] = Field(
-        "feed-forward", description="that block's input alone, or with residual its residual too"
+        "feed-forward",
+        description="feed-forward replaces only that block's input, and residual also its residual",
     )
-    dropout: float = Field(0.1, ge=0, lt=1, description="in the network, while it trains")
+    dropout: float = Field(0.1, ge=0, lt=1, description="the network's dropout rate in training")
 
     @field_validator("layer", mode="wrap")
     @classmethod
@@ -44,15 +45,19 @@ class NoRBERTConfig(ImputerConfig):
 
 class Seq2SeqConfig(ImputerConfig):
     layer: Literal["code", "states", "contexts", "none"] = Field(
-        "code", description="code, or with attention states or contexts (then the default), or none"
+        "code",
+        description="where the GMVAE goes: code, states, contexts (the default with "
+        "attention) or none",
     )
     attention: bool = Field(False, description="use Luong's global attention")
     aligned: bool = Field(
-        True, description="start the attention on the same position, and pass its word straight on"
+        True, description="true or false: start the attention on the word that is being written"
     )
-    lstm_width: int = Field(256, ge=2, multiple_of=2, description="of the LSTMs and embeddings")
-    lstm_layers: int = Field(2, ge=1, description="in the encoder, and in the decoder")
-    dropout: float = Field(0.1, ge=0, lt=1, description="in the network, while it trains")
+    lstm_width: int = Field(
+        256, ge=2, multiple_of=2, description="the width of the LSTMs and embeddings"
+    )
+    lstm_layers: int = Field(2, ge=1, description="layers in the encoder, and in the decoder")
+    dropout: float = Field(0.1, ge=0, lt=1, description="the network's dropout rate in training")
 
     @model_validator(mode="before")
     @classmethod
@@ -81,20 +86,30 @@ class ImputerTrainConfig(MicroBatching, GradientCheckpointing, TrainConfig):
     learning_rate: float = with_default(Optimizer, "learning_rate", 5e-5)
     valid_size: int = with_default(Monitoring, "valid_size", 256)
     masking: Policy | Literal["bert"] = Field(
-        "bert", description="in training: bert, low, medium, high, disrupted, b1 or b2"
+        "bert", description="how training masks texts: bert, low, medium, high, disrupted, b1 or b2"
     )
     first_steps: int | None = Field(
-        None, ge=0, description="of the network, before the GMVAE; if not set, as many as after it"
+        None,
+        ge=0,
+        description="the network's steps before the GMVAE goes in; if not set, as many as after",
     )
-    objective: GMVAEObjective = Field("elbo", description="the GMVAE's: elbo, iwae or components")
+    objective: GMVAEObjective = Field(
+        "elbo", description="the GMVAE's objective: elbo, iwae or components"
+    )
     gmvae_steps: int | None = Field(
-        None, ge=0, description="of the GMVAE; if not set, ten for each of --steps, up to 1,000"
+        None,
+        ge=0,
+        description="the GMVAE's steps; if not set, ten for each of --steps, up to 1,000",
     )
-    gmvae_documents: int = Field(5000, ge=1, description="the most whose states it is fitted to")
-    gmvae_learning_rate: float = Field(3e-4, gt=0, description="its peak")
+    gmvae_documents: int = Field(
+        5000, ge=1, description="fit the GMVAE to the states of at most this many texts"
+    )
+    gmvae_learning_rate: float = Field(3e-4, gt=0, description="the GMVAE's peak learning rate")
 
 
 class Seq2SeqTrainConfig(ImputerTrainConfig):
     batch_size: int = with_default(Optimizer, "batch_size", 64)
     learning_rate: float = with_default(Optimizer, "learning_rate", 2e-3)
-    masking: Policy = Field("b1", description="in training: low, medium, high, disrupted, b1 or b2")
+    masking: Policy = Field(
+        "b1", description="how training masks texts: low, medium, high, disrupted, b1 or b2"
+    )
