@@ -13,6 +13,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ppl_models import processes
+from ppl_models.errors import InputError
 from ppl_models.infer.mode import device_of
 from ppl_models.seeding import derive_seed, seeded
 from ppl_models.train.best import BestWeights, Standing, score_of
@@ -87,9 +88,10 @@ class Loop:
                 raise
             finally:
                 self.best.put_in_place()
-        if self._failure is not None:
-            vars(self._failure)["left_processes_in_step"] = True
-            raise self._failure
+        if any(processes.gathered(self._failure is not None)):  # so that all leave together
+            failure = self._failure or InputError("A callback failed in another process.")
+            vars(failure)["left_processes_in_step"] = True
+            raise failure
         return self.finished
 
     @property

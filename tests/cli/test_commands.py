@@ -186,12 +186,12 @@ def test_steering_commands_give_what_python_does(command, train, flags):
         assert message in command(words[0], "run", *words[1:], fails=True)
 
 
-def test_the_paper_preset_has_the_papers_parts_and_one_stage(train):
+def test_the_paper_preset_has_the_papers_parts_and_two_stages(train):
     train("ht-hvae", "--preset", "paper", "--plan-dim", 16)
     run = ppl.load("run")
     assert (run.model.global_dim, run.model.planner.gru.hidden_size) == (32, 16)
     assert (run.model.decoder.topics, run.guide.options["encoder"]) == (None, "scratch")
-    assert {record["stage"] for record in run.history} == {"decoder"}
+    assert {record["stage"] for record in run.history} == {"topics", "decoder"}
 
 
 def test_flags_win_over_the_config_file(train):
@@ -236,7 +236,6 @@ def test_a_guide_from_a_file(command, train):
         ("train lm test.csv --out x --local-dim 4", "local_dim is not a setting"),
         ("train lm test.csv --out x --rate 5", "has no rate"),
         ("train ht-hvae test.csv --out x --rate 0", "rate cannot be"),
-        ("train ht-hvae test.csv --out x --preset paper --topic-steps 5", "no topic head"),
         ("train lm test.csv --out x --device tpu", 'no device "tpu"'),
         ("train lm test.csv --out x --min-tokens 900", "10 under 900 tokens"),
         ("train lm test.csv --out x --config test.csv", "is not TOML"),

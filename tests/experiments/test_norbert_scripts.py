@@ -1,4 +1,5 @@
 import gzip
+import json
 import runpy
 import sys
 from pathlib import Path
@@ -23,10 +24,13 @@ EXPECTED = {
     "figure_3": ("lowest after epoch", True),
     "figure_4": (" of 10 |", True),
     "figure_5": ("| dropout 0.5 | ", True),
+    "frozen": ("| Top | masked tokens | ", False),
+    "out_of_scope": ("| the layer's log-density | ", False),
     "overfitting": ("| dropout 0.2 | ", True),
     "diversity": ("| Top, noisy | 0 | ", True),
 }
-NOT_THE_PAPERS = ("overfitting", "diversity")
+NOT_THE_PAPERS = ("overfitting", "diversity", "frozen", "out_of_scope")
+QUICK = ("table_6", "frozen", "out_of_scope")
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +41,12 @@ def data(tmp_path_factory):
     for name, lines in (files | {"snli/test": texts[145:]}).items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / f"{name}.txt").write_text("\n".join(lines))
+    requests = {part: [[t, t.split()[0]] for t in texts[:60]] for part in ("train", "val", "test")}
+    requests |= {f"oos_{part}": [["the the", "oos"]] * 20 for part in ("val", "test")}
+    (folder / "clinc150").mkdir()
+    (folder / "clinc150/data_full.json.gz").write_bytes(
+        gzip.compress(json.dumps(requests).encode())
+    )
     for part in ("train", "t10k"):
         for kind, header, size, most in (("images-idx3", 16, 784, 256), ("labels-idx1", 8, 1, 10)):
             raw = bytes(header) + random.integers(most, size=200 * size, dtype=np.uint8).tobytes()
@@ -50,7 +60,7 @@ def importable(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.extra] * (n in NOT_THE_PAPERS)) for n in EXPECTED]
+    "name", [pytest.param(n, marks=[pytest.mark.extra] * (n not in QUICK)) for n in EXPECTED]
 )
 def test_the_smoke_preset_runs_and_keeps_its_results(
     name, data, bert, decoder, monkeypatch, capsys

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -22,6 +23,7 @@ def data(tmp_path):
     return tmp_path / "data.txt"
 
 
+@pytest.mark.extra
 def test_tuning_runs_each_trial_once(tmp_path, data, decoder, command, monkeypatch):
     def in_this_process(words):
         return json.dumps(command(*words[3:], "--decoder", decoder))
@@ -47,6 +49,7 @@ def test_the_steering_measures():
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.extra
 def test_steering_makes_its_table_and_plot(
     tmp_path, data, decoder, encoder, command, monkeypatch, capsys
 ):
@@ -67,6 +70,7 @@ def test_steering_makes_its_table_and_plot(
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.extra
 def test_ablation_tells_an_idle_part_from_a_busy_one(tmp_path, data, decoder, monkeypatch, capsys):
     model = ppl.HTHVAE(decoder)
     with torch.no_grad():  # the gate starts as a constant, and this map is made to matter
@@ -80,6 +84,7 @@ def test_ablation_tells_an_idle_part_from_a_busy_one(tmp_path, data, decoder, mo
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.extra
 def test_samples_of_each_kind_stay_text(tmp_path, decoder, monkeypatch, capsys):
     for name in ("plain", "titled"):
         model = ppl.HTHVAE(decoder, conditional=name == "titled")
@@ -97,6 +102,7 @@ def test_samples_of_each_kind_stay_text(tmp_path, decoder, monkeypatch, capsys):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.extra
 def test_guides_are_fitted_compared_and_plotted(
     tmp_path, data, decoder, command, monkeypatch, capsys
 ):
@@ -117,6 +123,7 @@ def test_guides_are_fitted_compared_and_plotted(
     assert Path("out/estimators.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.extra
 def test_coherence_is_scored_by_every_judge(
     make_pair, tmp_path, data, encoder, monkeypatch, capsys
 ):
@@ -160,3 +167,23 @@ def test_the_likelihood_topics_and_sampling_are_measured(decoder, tmp_path, monk
         "run data.jsonl --covariate-run run --train data.jsonl --limit 2 --max-length 5 --each 1"
     )
     assert "| real | " in script("sampling", words)
+
+
+@pytest.mark.extra
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_latents_precision_and_a_frozen_encoder(make_pair, encoder, tmp_path, monkeypatch, capsys):
+    frame = pd.DataFrame({"text": stories(40), "category": ["a", "b"] * 20})
+    frame.to_csv(data := tmp_path / "texts.csv", index=False)
+    ppl.Run(*make_pair(ppl.LM)).save(plain := tmp_path / "lm")
+    (run := ppl.Run(*make_pair(shaken=True))).save(ours := tmp_path / "ours")
+    networks = ["--decoder", run.model.options["decoder"], "--encoder", encoder]
+    sizes = ["--limit", 2, "--groups", 1, "--pairs", 1, "--max-length", 4, "--estimator", "is"]
+    monkeypatch.syspath_prepend(folder := Path(__file__).parents[2] / "experiments")
+    for script, words, row in (
+        ("latent_use", [data, plain, ours, "--out", tmp_path / "a.json", *sizes], "| `ours` | "),
+        ("precision", [ours, data, "--tokens", 3], "| total variation | "),
+        ("frozen_encoder", [data, data, *networks, "--steps", 2, "--refine", 1], "| evidence | "),
+    ):
+        monkeypatch.setattr(sys, "argv", ["", *map(str, words)])
+        runpy.run_path(str(folder / f"{script}.py"), run_name="__main__")
+        assert row in capsys.readouterr().out

@@ -135,7 +135,7 @@ def stopped_by_the_first(decoder):
     """Whether the decoder's layers keep their training when one process's callback raises."""
     layers = (model := ppl.LM(decoder)).decoder.lm.layer_lists()[0]
     before, stop = snapshot(layers), [lambda record: 1 / processes.rank()]
-    with contextlib.suppress(ZeroDivisionError):
+    with contextlib.suppress(ZeroDivisionError, ppl.InputError):
         ppl.fit(model, None, TEXTS, steps=3, valid_size=0, callbacks=stop, **QUICK)
     return not same_weights(before, snapshot(layers))
 

@@ -155,7 +155,7 @@ def test_the_given_weights_are_kept_if_training_does_not_beat_them(
         assert any("keeps the weights that it was given" in str(w.message) for w in recwarn)
         assert same_weights(weights(ppl.load(tmp_path, device="cpu")), before)
     assert same_weights(weights(run), before)
-    assert run.model.completed == completed
+    assert run.model.completed.stages == completed.stages
 
 
 def test_the_given_guide_is_kept_if_the_first_stage_spoils_it(make_pair):

@@ -8,7 +8,6 @@ from typing import Any
 
 from torch import nn
 
-from ppl_models.models.ht_hvae.config import HTHVAETrainConfig
 from ppl_models.run.job import TrainingJob, TrainingPlan
 from ppl_models.text.encoders.evidence import EvidenceEncoder, TokenWeights
 from ppl_models.text.encoders.start import LOUDNESS, embeddings_among
@@ -29,6 +28,9 @@ _TOPIC_BATCH_SIZE = 32
 _TOPIC_GROUP = ParamGroup(6e-3, weight_decay=0.2)  # or the tables would learn documents by heart
 _TOPIC_EPOCHS = 10
 _MOST_TOPIC_STEPS = 5000
+_MOST_WITHOUT_A_HEAD = (
+    1000  # the paper's networks gain little from more, and the decoder needs time
+)
 _TOPIC_STEPS_A_STEP = 12  # so that a trial of a few steps stays quick
 _SETTLED = 0.5  # of the decoder's learning rate, for the weights that the first stage trained
 
@@ -36,7 +38,7 @@ _SETTLED = 0.5  # of the decoder's learning rate, for the weights that the first
 def plan_two_stages(job: TrainingJob) -> TrainingPlan:
     warn_of_unread_titles(job)
     model, config, training, basis = job.model, job.config, job.split.training, job.past.before
-    networks, steps = joined(model, job.guide), _topic_steps(len(training), config, basis)
+    networks, steps = joined(model, job.guide), _topic_steps(job, basis)
     # Tables that a trial started from a few documents would lack most words.
     starts_anew = (
         basis.is_outgrown(len(training))
@@ -46,7 +48,7 @@ def plan_two_stages(job: TrainingJob) -> TrainingPlan:
     )
     if starts_anew:
         basis = replace(basis.without("topics"), started_from=len(training))
-        steps = steps and _topic_steps(len(training), config, basis)
+        steps = steps and _topic_steps(job, basis)
     if config.topic_steps:
         basis = basis.plus({"topics": Work(chosen=True)})
 
@@ -118,10 +120,12 @@ def _adapting(job: TrainingJob) -> dict[nn.Parameter, ParamGroup]:
     return groups | dict.fromkeys(few, ParamGroup(10 * rate))
 
 
-def _topic_steps(documents: int, config: HTHVAETrainConfig, before: Completed) -> int:
+def _topic_steps(job: TrainingJob, before: Completed) -> int:
+    config, documents = job.config, len(job.split.training)
+    most = _MOST_TOPIC_STEPS if job.model.decoder.topics else _MOST_WITHOUT_A_HEAD
     if config.topic_steps is not None:
         return config.topic_steps
-    steps = min(_TOPIC_EPOCHS * -(-documents // _TOPIC_BATCH_SIZE), _MOST_TOPIC_STEPS)
+    steps = min(_TOPIC_EPOCHS * -(-documents // _TOPIC_BATCH_SIZE), most)
     if config.steps is not None:
         steps = min(steps, _TOPIC_STEPS_A_STEP * config.steps)
     # With the model frozen the stage is for the guide, of which the model has no record.

@@ -107,7 +107,7 @@ class CountDecoder:
         """
         used = torch.arange(plans.shape[1], device=plans.device) <= sentence[:, -1:]
         chosen, log_weights = self._columns(rows[..., 0])
-        topics = self.words.tilts(take(plans, places(used, counts.sentences)), chosen).float()
+        topics = self.words.tilts(take(plans, places(used, counts.sentences)), chosen)
         log_shares = (topics + log_weights).log_softmax(-1)  # [real sentences, chosen]
         column = rows.new_full(self.log_row_share.shape, -1)
         column[chosen] = torch.arange(len(chosen), device=rows.device)

@@ -29,7 +29,7 @@ class OutputTable:
         self, lm: CausalLM, to_output: Callable[[Tensor], Tensor], counts: np.ndarray
     ) -> None:
         self.lm, self.to_output = lm, to_output
-        embedding = self.lm.scale * self.lm.head.weight.detach().float()
+        embedding = self.lm.scale * self.lm.head.weight.detach()
         shares = torch.from_numpy(counts).to(embedding)
         common = shares.argsort(descending=True, stable=True)[:_MOST_ROWS]
         self.rows = torch.zeros_like(shares, dtype=torch.long)
