@@ -1,7 +1,7 @@
 """How varied the imputations are, against how plausible another language model finds them.
 
-Variety is the chance that two samples fill a hole with different words. Plausibility is the judge's
-log p of the filled sentence less that of the original, for each hole.
+Variety is the chance that two samples fill a mask with different words. Plausibility is the judge's
+log p of the filled sentence less that of the original, for each mask.
 """
 
 import re
@@ -29,7 +29,7 @@ CURVES = {
 
 
 def differing(template: str, texts: list[str]) -> float:
-    """In how many holes two of these texts differ, on average."""
+    """At how many masks two of these texts differ, on average."""
     pattern = "(.+?)".join(map(re.escape, template.split("[MASK]")))
     words = [re.fullmatch(pattern, text).groups() for text in texts]
     return np.mean([np.not_equal(*pair).sum() for pair in combinations(words, 2)])
@@ -50,15 +50,15 @@ def measure(study: Study) -> dict[tuple[str, float], pd.DataFrame]:
         texts = study.sentences("snli")[2].texts[: 2 * count]
         templates = [each.template for each in run("BERT").impute(texts, masking="b1")]
         table = pd.DataFrame({"text": texts, "template": templates})
-        table["holes"] = table.template.str.count(re.escape("[MASK]"))
-        table = table[table.holes > 0][:count]
+        table["masks"] = table.template.str.count(re.escape("[MASK]"))
+        table = table[table.masks > 0][:count]
         return table.assign(log_p=log_p(table.text.tolist()))
 
     def point(name: str, output: str | None, temperature: float) -> pd.DataFrame:
         options = {"samples": samples, "temperature": temperature, "output": output}
         texts = [each.text for each in run(name).impute(given.template.tolist(), **options)]
         groups = [texts[at : at + samples] for at in range(0, len(texts), samples)]
-        return given[["holes"]].assign(
+        return given[["masks"]].assign(
             variety=[differing(*each) for each in zip(given.template, groups, strict=True)],
             plausibility=log_p(texts).reshape(-1, samples).mean(1) - given.log_p,
         )
@@ -82,8 +82,8 @@ def summarise(points: dict[tuple[str, float], pd.DataFrame]) -> pd.DataFrame:
     arrays = {key: table.to_numpy(dtype=float) for key, table in points.items()}
 
     def place(key: tuple[str, float], at: np.ndarray) -> np.ndarray:
-        holes, *sums = arrays[key][at].sum(0)
-        return np.array(sums) / holes
+        masks, *sums = arrays[key][at].sum(0)
+        return np.array(sums) / masks
 
     def lead(key: tuple[str, float], at: np.ndarray) -> float:
         plain = sorted(tuple(place(other, at)) for other in arrays if other[0] == "BERT")
@@ -108,8 +108,8 @@ def plot(table: pd.DataFrame) -> Figure:
             panel.annotate(f"{row.temperature:g}", at, textcoords="offset points", **offset)
     panel.axhline(0, color="grey", linewidth=0.8)
     panel.margins(0.07)
-    panel.set_xlabel("variety: the chance that two samples differ in a hole")
-    panel.set_ylabel("plausibility: nats a hole above the original")
+    panel.set_xlabel("variety: the chance that two samples differ at a mask")
+    panel.set_ylabel("plausibility: nats per mask above the original")
     panel.legend(title="numbers are temperatures")
     return figure
 

@@ -122,4 +122,4 @@ if __name__ == "__main__":
     accuracy = (logits.argmax(1) == labels)[in_scope].float().mean()
     print(f"The classifier is right on {accuracy:.1%} of the requests that are in scope.\n")
     rows = ([name, f"{auroc(name):.2f}", lead(name)] for name in scores)
-    print(markdown(["", "AUROC, %", "less the better peer's"], rows))
+    print(markdown(["", "AUROC, %", "minus the better peer's"], rows))

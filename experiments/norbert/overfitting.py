@@ -54,7 +54,7 @@ def measure(study: Study, name: str) -> tuple[Any, ...]:
     )
     train, test = ppl.Corpus(sorted(train, key=lambda each: each.digest)), test[: preset.tested]
 
-    def score(model: Any) -> Any:  # this masking has more holes than low, and of the same kind
+    def score(model: Any) -> Any:  # this masking has more masks than low, and of the same kind
         return ppl.Run(model).evaluate(test, masking="b1")
 
     def last_scores() -> Any:
@@ -85,7 +85,7 @@ def plot(results: dict[str, Result]) -> Figure:
     panel = figure.subplots()
     for (name, result), style in zip(results.items(), STYLES, strict=False):
         panel.plot(result.losses, label=name, markersize=4, **style)
-    panel.set(xlabel="step of fine-tuning", ylabel="validation loss, nats a hole")
+    panel.set(xlabel="step of fine-tuning", ylabel="validation loss, nats per mask")
     panel.legend()
     return figure
 

@@ -115,7 +115,7 @@ def print_scores(scored: Mapping[str, Any], measures: Sequence[str]) -> None:
     """The first is the baseline."""
     first = next(iter(scored.values()))
     print(
-        f"{first.masking}: {first.documents:,} sentences with {first.masked:,} holes. "
+        f"{first.masking}: {first.documents:,} sentences with {first.masked:,} masks. "
         f"Copying scores {first.copy_accuracy:.2%}.\n"
     )
     print(
@@ -134,7 +134,7 @@ def print_scores(scored: Mapping[str, Any], measures: Sequence[str]) -> None:
 
 
 def print_examples(scored: Mapping[str, Any], least_words: int = 1) -> None:
-    """The first six sentences with holes, whatever the models made of them."""
+    """The first six sentences with masks, whatever the models made of them."""
     first = next(iter(scored.values())).texts
     is_long = first.reference.str.split().str.len() >= least_words
     for at in first.index[is_long & (first.reference != first.given)][:6]:

@@ -33,7 +33,7 @@ from ppl_models.train.logs import progress_bar
 _DRAWS = 64
 _ACTIVE = 0.01  # the variance of a posterior mean over the data (Burda et al., 2016)
 _NEGLIGIBLE, _SMALL = 0.1, 0.5  # nats a document
-_MOST_COMPARED = 4000  # vectors, for the mutual information
+_MOST_COMPARED, _AT_ONCE = 4000, 256  # vectors, for the mutual information
 
 
 @dataclass(frozen=True)
@@ -293,9 +293,13 @@ def _level(name: str, each: list[_Summary], costs: pd.Series) -> Level:
 def _information(mean: Tensor, scale: Tensor) -> float:
     """E log q(z | x) / q(z), where q(z) is the mean of these N Normals. It is at most log N."""
     z, precision = mean + scale * torch.randn_like(mean), scale**-2
-    squares = z**2 @ precision.T - 2 * z @ (mean * precision).T + (mean**2 * precision).sum(1)
-    log_q = -squares / 2 - scale.log().sum(1)  # [z, x], less a constant
-    return float((log_q.diagonal() - log_q.logsumexp(1)).mean() + math.log(len(z)))
+    offset = (mean**2 * precision).sum(1) / 2 + scale.log().sum(1)
+    log_ratios = []
+    for at in torch.arange(len(z), device=z.device).split(_AT_ONCE):
+        # [z, x], up to a constant
+        log_q = z[at] @ (mean * precision).T - z[at] ** 2 @ precision.T / 2 - offset
+        log_ratios.append(log_q[:, at].diagonal() - log_q.logsumexp(1))
+    return float(torch.cat(log_ratios).mean() + math.log(len(z)))
 
 
 def _reconstructions(

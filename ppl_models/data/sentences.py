@@ -21,18 +21,19 @@ _ABBREVIATIONS = """
 # takes an accent or a "<" for an opening mark, after which it misses the next ends of sentences.
 _NOT_PROSE = re.compile(
     r"""
+    (?=[$\\`'<>/:;(\divx]) (?:                                          # a quick test, for speed
     \$\$[^$]{1,500}\$\$ | (?<!\\)\$(?!\s|\d[^$]{0,500}[.!?]\s+[A-Z])[^$]{1,500}(?<!\s)\$(?!\d)
                                                                         # mathematics, not prices
     | \\\([^\n]{1,500}?\\\) | \\\[[^\n]{1,500}?\\\]
     | (?P<mark> \\["'`] | `` | '' | [<>] | /(?=[a-z]\.)                 # as in "km/s."
       | (?<=\s)[:;]-?[()] | (?<=\d)'\d\d?"(?!")                         # as in :( and 5'10"
       | \((?:\d\d?|[ivx]{1,4}|[a-z])\)
-      | (?:(?<=[:;,]\ )|(?<=\band\ ))(?:\d\d?|[ivx]{1,4})\) )
+      | (?:(?<=[:;,]\ )|(?<=\band\ ))(?:\d\d?|[ivx]{1,4})\) ) )
     """,
     re.VERBOSE,
 )
 _ENDS_IN_A_STOP = re.compile(r"\.\s*(?:\$\$?|\\[)\]])$")
-_SPACED_MARK = re.compile(r"(?<= )[?!](?= +\w)")  # in text that has been tokenised
+_SPACED_MARK = re.compile(r"[?!](?<= .)(?= +\w)")  # in text that has been tokenised
 _BLANK_LINE = re.compile(r"\n\s*\n")
 # What a scientific text cites by, which sentencex does not know.
 _CITING = re.compile(r"(?i)\b(?:approx|ch|eqs?|figs?|lett|phys|pp|refs?|resp|sect?|vol)\.$")

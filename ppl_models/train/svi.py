@@ -16,6 +16,7 @@ from pyro.infer.util import torch_item
 from torch import Tensor, nn
 
 from ppl_models import processes
+from ppl_models.data.corpus import Corpus
 from ppl_models.data.vectors import Rows
 from ppl_models.hardware import pick_precision
 from ppl_models.infer.mode import (
@@ -214,11 +215,16 @@ class SVIStage:
         most = getattr(self.config, "micro_batch_size", None) or size
         count = min(size, shares * math.ceil(size / (shares * most)))
         if count == 1 and shares == 1:
-            return [MicroBatch(group, self.loader.collate(group), None)]
+            return [self._micro_batch(group, None)]
         # Every process takes as many passes, since each pass may exchange weights or gradients.
         numbers = range(shares * math.ceil(count / shares))[processes.own_share()]
         parts = {n: group[n::count] if n < count else group[:1] for n in numbers}
-        return [MicroBatch(e, self.loader.collate(e), n, n < count) for n, e in parts.items()]
+        return [self._micro_batch(each, n, n < count) for n, each in parts.items()]
+
+    def _micro_batch(self, documents: Any, number: int | None, counts: bool = True) -> MicroBatch:
+        if isinstance(documents, Corpus):  # a prepared one would read its file at every pass
+            documents = Corpus(list(documents))
+        return MicroBatch(documents, self.loader.collate(documents), number, counts)
 
     def _sums(self, parts: list[MicroBatch]) -> list[dict[str, Any]]:
         """Each micro-batch's terms. If gradients are on, its gradient is added to the weights'."""

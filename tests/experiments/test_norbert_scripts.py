@@ -87,7 +87,7 @@ def test_variety_and_the_lead_over_bert():
     assert script["differing"]("A [MASK] (or [MASK]).", texts) == pytest.approx((1 + 2 + 2) / 3)
 
     def point(variety, plausibility):
-        return pd.DataFrame({"holes": [2, 2], "variety": variety, "plausibility": plausibility})
+        return pd.DataFrame({"masks": [2, 2], "variety": variety, "plausibility": plausibility})
 
     points = {("BERT", 0): point(0, 2), ("BERT", 1): point(2, -2), ("Top", 0): point(1, -1)}
     top = script["summarise"](points).iloc[-1]
