@@ -13,12 +13,13 @@ from sides import LENGTH, SPEED
 import ppl_models as ppl
 
 
-def ours(args: Namespace) -> dict[str, float]:
+def ours(args: Namespace, **options: str) -> dict[str, float]:
     run = ppl.Run(ppl.HTHVAE(args.decoder).to(args.device).eval())
 
     def write(length: int) -> list[str]:
         with warnings.catch_warnings(action="ignore"):  # of the texts that reach the limit
-            return run.generate(args.texts, max_length=length, batch_size=args.texts, top_k=50)
+            sizes = {"max_length": length, "batch_size": args.texts}
+            return run.generate(args.texts, top_k=50, **sizes, **options)
 
     return _measure(args, write, run.model.decoder.lm.tokenizer)
 

@@ -63,6 +63,7 @@ BENCHMARKS = {
     "generating": {
         "theirs": Side("transformers' `generate`", "generating.theirs"),
         "generate": GENERATE,
+        "float32": Side("the same in float32", "generating.ours", {"precision": "float32"}, True),
         "generate before": before(GENERATE),
     },
     "norbert": {
@@ -107,8 +108,9 @@ RATIOS = [
     Ratio("Products with fixed weights", "products", "onednn", "oneDNN's", GFLOPS),
     Ratio("Importance sampling", "evaluate", "importance", "Pyro's `Importance`"),
     Ratio("Importance sampling", "evaluate", "evaluate before", BEFORE),
-    Ratio("Generating", "generate", "theirs", "transformers' `generate`"),
-    Ratio("Generating", "generate", "generate before", BEFORE),
+    Ratio("Generating in float32", "float32", "theirs", "transformers' `generate`"),
+    Ratio("Generating in float32", "float32", "generate before", BEFORE),
+    Ratio("Generating by default", "generate", "float32", "ours in float32"),
     Ratio("Training 1-Deep", "deep", "bert", "`Trainer`"),
     Ratio("Training 1-Deep", "deep", "tuned bert", "a tuned `Trainer`"),
     Ratio("`prepare`", "prepare", "prepare before", BEFORE, SECONDS),

@@ -57,7 +57,7 @@ def test_a_side_runs_in_another_process():
 def test_a_ratio_is_the_median_of_its_repeats(capsys):
     sides = import_module("sides")
     ours, peer = ([{sides.SPEED: v} for v in each] for each in ([10, 28, 90], [10, 20, 30]))
-    import_module("run").report({"generate": ours, "theirs": peer})
+    import_module("run").report({"float32": ours, "theirs": peer})
     assert (
         "| 28 (10 to 90) | transformers' `generate` | 1.40 (1.00 to 3.00) |"
         in capsys.readouterr().out
