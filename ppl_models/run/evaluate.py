@@ -216,16 +216,16 @@ def _warn_if_loose(table: pd.DataFrame, config: EvalConfig, noun: str, smc_may_h
     ess, k = table.ess.median(), table.pareto_k.dropna().median()
     untried = {
         "more temperatures": is_annealed,
-        "ais": not is_annealed,
-        "smc": smc_may_help and config.estimator == "is",
-        "refine": not (config.refine or is_annealed),
+        "the estimator ais": not is_annealed,
+        "the estimator smc": smc_may_help and config.estimator == "is",
+        "the option refine": not (config.refine or is_annealed),
     }
     warnings.warn(
         f"The estimate of log p(x) is loose for {loose:,} of {counted(len(table), noun)}"
         f": the median effective sample size is {ess:.1f} of {config.particles}"
         + ("" if math.isnan(k) else f", and the median Pareto k {k:.1f}")
         + ". It is still a lower bound. To tighten it, try "
-        + " or ".join(["more particles", *filter(untried.get, untried)])
+        + ", or ".join(["more particles", *filter(untried.get, untried)])
         + ".",
         LooseWarning,
         stacklevel=4,
