@@ -164,7 +164,8 @@ def _subject(texts: Texts, words: list[list[str]], counts: Counter[str], seed: i
 
 def _wording(texts: Texts, words: list[list[str]], counts: Counter[str], size: int) -> _Sign:
     """How rare its distinct words are in the other documents, and in the training data."""
-    distinct = [[*dict.fromkeys(each)] for each in words]
+    # Stop words are a larger share of a short text's distinct words, and would hide its rare ones.
+    distinct = [[*dict.fromkeys([*filter(is_content, each)] or each)] for each in words]
     surprises = [np.log(size / (np.array([counts[w] for w in each]) - 0.9)) for each in distinct]
     means = np.array([each.mean() if len(each) else np.log(10 * size) for each in surprises])
     noise = np.concatenate(surprises).var() / np.maximum([*map(len, distinct)], 1)

@@ -162,6 +162,19 @@ def test_each_outlier_has_its_reason_and_its_evidence(run):
     assert found.sentences.loc[152].nlargest(1, "score").text.item() == foreign
 
 
+def test_stop_words_do_not_hide_strange_ones(run, monkeypatch):
+    monkeypatch.setattr(run.model.decoder, "topics", None)  # so that only this corpus counts
+    texts = [
+        *TEXTS,
+        "Qwfp arst neio .",
+        "The zxcv meets the hjkl by the luyt .",
+        "Mnbv meets poiu .",
+    ]
+    scores = analysis.outliers(run, [*texts, "The wsxc meets by the edcv ."]).scores.wording
+    assert scores[153] == pytest.approx(scores[152])
+    assert scores[150:].min() > scores[:150].max()
+
+
 def test_a_subject_of_its_own_stands_out(run):
     mixed = "The boat meets the cow by the hay . The rope meets the barn by the wave ."
     scores = analysis.outliers(run, [*TEXTS, mixed]).scores.subject
