@@ -28,7 +28,7 @@ class EncoderGuide(SelfRegistering):
         look_ahead: A subclass sets it if a sentence's features are to know the whole document.
         needs: An attribute that a model must have to take this guide.
 
-    Example:
+    Examples:
         >>> ppl.guides.EncoderGuide(model, encoder_width=8).head(3)(torch.zeros(8))[0].shape
         torch.Size([3])
     """

@@ -24,7 +24,7 @@ class DocumentGuide(EncoderGuide):
     Args:
         model, encoder, encoder_width, encoder_layers: As for `EncoderGuide`.
 
-    Example:
+    Examples:
         >>> list(ppl.guides.DocumentGuide(ppl.HVAE("distilbert/distilgpt2")).heads)
         ['z_2', 'z_1']
     """

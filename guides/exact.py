@@ -18,7 +18,7 @@ class Exact(nn.Module):
     Args:
         model: A `LinearGaussian`.
 
-    Example:
+    Examples:
         >>> toy = ppl.LinearGaussian()
         >>> round(ppl.Run(toy, ppl.guides.Exact(toy)).evaluate(toy.sample(3)).ess)
         32

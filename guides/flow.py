@@ -36,7 +36,7 @@ class Flow(EncoderGuide):
         flows: The number of transforms.
         model, encoder, encoder_width, encoder_layers: As for `EncoderGuide`.
 
-    Example:
+    Examples:
         >>> ppl.guides.Flow(model, flows=3).options["flows"]
         3
     """

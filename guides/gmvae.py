@@ -18,7 +18,7 @@ class GMVAEGuide(SelfRegistering):
     Args:
         model: A `GMVAE`.
 
-    Example:
+    Examples:
         >>> mixture = ppl.GMVAE(8)
         >>> ppl.check_guide(mixture, ppl.guides.GMVAEGuide(mixture), mixture.collate(vectors[:4]))
         The guide passes. KL: w in closed form, z by Monte Carlo. SMC does not take it.

@@ -45,7 +45,7 @@ class Laplace(nn.Module):
     Args:
         model: Any model whose latents are continuous or enumerated, and are in no inner plate.
 
-    Example:
+    Examples:
         >>> toy = ppl.LinearGaussian(dense=True)
         >>> scores = ppl.Run(toy, ppl.guides.Laplace(toy)).evaluate(toy.sample(2))
         >>> abs(scores.elbo - scores.exact) < 0.01

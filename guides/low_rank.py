@@ -27,7 +27,7 @@ class LowRank(EncoderGuide):
         rank: The number of directions.
         model, encoder, encoder_width, encoder_layers: As for `EncoderGuide`.
 
-    Example:
+    Examples:
         >>> ppl.guides.LowRank(model, rank=2).options["rank"]
         2
     """

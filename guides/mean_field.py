@@ -18,7 +18,7 @@ class MeanField(EncoderGuide):
     Args:
         model, encoder, encoder_width, encoder_layers: As for `EncoderGuide`.
 
-    Example:
+    Examples:
         >>> ppl.check_guide(model, ppl.guides.MeanField(model), batch).closed_form
         {'z_t': True, 'z': True}
     """

@@ -24,7 +24,7 @@ class Structured(EncoderGuide):
     Args:
         model, encoder, encoder_width, encoder_layers: As for `EncoderGuide`.
 
-    Example:
+    Examples:
         >>> ppl.check_guide(model, ppl.guides.Structured(model), batch).smc
         True
     """

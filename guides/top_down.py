@@ -22,7 +22,7 @@ class TopDown(EncoderGuide):
         model, encoder_width, encoder_layers: As for `EncoderGuide`.
         encoder: As for `EncoderGuide`, but its default is "evidence" in place of "bag".
 
-    Example:
+    Examples:
         >>> ppl.check_guide(model, ppl.guides.TopDown(model), batch).closed_form
         {'z_t': True, 'z': True}
     """

@@ -6,7 +6,7 @@ class InputError(ValueError):
 
     Its message names the cause and the way out. The command prints it and exits with 2.
 
-    Example:
+    Examples:
         >>> try:
         ...     ppl.Corpus.read("missing.csv")
         ... except ppl.InputError as error:

@@ -12,7 +12,7 @@ from ppl_models.errors import InputError
 class Settings(BaseModel):
     """A group of settings, as pydantic fields. The command makes a flag of each.
 
-    Example:
+    Examples:
         >>> class TopicConfig(ppl.Settings):
         ...     topics: int = 20
         >>> settings = ppl.ModelSettings(model=TopicConfig)  # gives the flag --topics

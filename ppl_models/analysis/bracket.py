@@ -84,7 +84,7 @@ def bracket(
     Returns:
         The `lower` and `upper` bounds, the `width` between them, and a `verdict` in words.
 
-    Example:
+    Examples:
         >>> toy = ppl.LinearGaussian()
         >>> found = ppl.analysis.bracket(ppl.Run(toy, ppl.guides.MeanField(toy)), toy.sample(2))
         >>> found.width.value < 0.5

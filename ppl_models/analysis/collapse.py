@@ -180,7 +180,7 @@ def collapse(
     Returns:
         The figures, with a `verdict` in words.
 
-    Example:
+    Examples:
         >>> list(ppl.analysis.collapse(run, corpus[:4]).levels)
         ['z_t', 'z']
     """

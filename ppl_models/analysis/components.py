@@ -89,7 +89,7 @@ def components(
     Returns:
         Tables of `components` and `tokens`, with a `verdict` in words.
 
-    Example:
+    Examples:
         >>> len(ppl.analysis.components(gmvae_run, vectors).components)
         2
     """

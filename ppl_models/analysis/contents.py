@@ -111,7 +111,7 @@ def nearest(posterior: Posterior, row: int | None = None, n: int = 5) -> Neighbo
     Returns:
         A `table` of the document itself and then its neighbours.
 
-    Example:
+    Examples:
         >>> len(ppl.analysis.nearest(run.posterior(corpus[:5]), n=2).table)
         3
     """
@@ -135,7 +135,7 @@ def probe(posterior: Posterior, field: str, *, seed: int = 0) -> Probe:
     Returns:
         The cross-validated `accuracy`, and that of guessing the `commonest` value.
 
-    Example:
+    Examples:
         >>> ppl.analysis.probe(run.posterior(labelled), "kind").classes
         2
     """

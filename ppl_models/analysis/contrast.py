@@ -99,7 +99,7 @@ def contrast(
         A `table` with each topic's `words`, its `difference` in share, and that one's 95% interval
         from `low` to `high`. The intervals cover the sampling of documents and their posteriors.
 
-    Example:
+    Examples:
         >>> found = ppl.analysis.contrast(run, labelled, by="kind", a="a", b="b", k=2)
         >>> bool((found.table.low < found.table.high).all())
         True

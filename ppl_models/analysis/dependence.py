@@ -67,7 +67,7 @@ def dependence(posterior: Posterior) -> Dependence:
     Returns:
         What each predictor adds, with a `verdict` in words.
 
-    Example:
+    Examples:
         >>> ppl.analysis.dependence(run.posterior(labelled)).title
         'What depends on what?'
     """

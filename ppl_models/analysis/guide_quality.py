@@ -109,7 +109,7 @@ def guide_quality(
     Returns:
         The `kl_to_posterior` or `gap`, its two parts, and a `verdict` in words.
 
-    Example:
+    Examples:
         >>> len(ppl.analysis.guide_quality(run, corpus[:2], particles=2, refine=1).per_document)
         2
     """

@@ -98,7 +98,7 @@ def outliers(run: Run, corpus: Any, *, seed: int = 0) -> Outliers:
     Returns:
         A `table` with a row for each document, in their order. A higher `score` is odder.
 
-    Example:
+    Examples:
         >>> table = ppl.analysis.outliers(run, [*corpus.texts, "Qwfp zxcv arst neio."]).table
         >>> table.reason.iloc[-1], table.evidence.iloc[-1]
         ('wording', 'qwfp, zxcv, arst, neio')

@@ -44,7 +44,7 @@ def plot_training(
     Returns:
         The axes.
 
-    Example:
+    Examples:
         >>> ax = ppl.analysis.plot_training(run, "kl")
     """
     history = pd.DataFrame(run.history, columns=None if run.history else ["stage"])
@@ -90,7 +90,7 @@ def plot_kl_by_dimension(result: Collapse, *, ax: Axes | None = None) -> Axes:
     Returns:
         The axes.
 
-    Example:
+    Examples:
         >>> ax = ppl.analysis.plot_kl_by_dimension(ppl.analysis.collapse(run, corpus[:4]))
     """
     ax, styles = _axes(ax), cycle(zip(_COLOURS, _MARKERS, cycle(_LINES)))
@@ -125,7 +125,7 @@ def plot_kl_by_position(result: Collapse, *, ax: Axes | None = None) -> Axes:
     Returns:
         The axes.
 
-    Example:
+    Examples:
         >>> ax = ppl.analysis.plot_kl_by_position(ppl.analysis.collapse(run, corpus[:4]))
     """
     ax, table = _axes(ax), result.by_position.dropna()
@@ -146,7 +146,7 @@ def plot_weights(result: GuideQuality, *, ax: Axes | None = None) -> Axes:
     Returns:
         The axes.
 
-    Example:
+    Examples:
         >>> ax = ppl.analysis.plot_weights(ppl.analysis.guide_quality(run, corpus[:2], refine=1))
     """
     ax, table = _axes(ax), result.per_document
@@ -172,7 +172,7 @@ def plot_map(posterior: Posterior, by: str | None = None, *, ax: Axes | None = N
     Returns:
         The axes.
 
-    Example:
+    Examples:
         >>> ax = ppl.analysis.plot_map(run.posterior(labelled), "kind")
     """
     values = None if by is None else field_values(posterior, by)
@@ -216,7 +216,7 @@ def plot_contrast(result: Contrast, *, most: int = 8, ax: Axes | None = None) ->
     Returns:
         The axes.
 
-    Example:
+    Examples:
         >>> ax = ppl.analysis.plot_contrast(ppl.analysis.contrast(run, labelled, "kind", "a", k=2))
     """
     table = result.table.loc[result.table.difference.abs().nlargest(most).index]
@@ -251,7 +251,7 @@ def plot_shares(
     Returns:
         The axes.
 
-    Example:
+    Examples:
         >>> import pandas as pd
         >>> dated = ppl.Corpus.from_pandas(pd.DataFrame({"text": corpus.texts, "day": range(20)}))
         >>> ax = ppl.analysis.plot_shares(ppl.analysis.topics(run, dated, k=2), "day", bins=2)
@@ -290,7 +290,7 @@ def plot_path(posterior: Posterior, row: int | None = None, *, ax: Axes | None =
     Returns:
         The axes.
 
-    Example:
+    Examples:
         >>> ax = ppl.analysis.plot_path(run.posterior(corpus[:5]))
     """
     if not (sites := posterior.by_sentence):
@@ -335,7 +335,7 @@ def plot_posterior(
     Returns:
         The axes.
 
-    Example:
+    Examples:
         >>> true = run.posterior(corpus[:1], method="ais", draws=8)
         >>> ax = ppl.analysis.plot_posterior(true, run.posterior(corpus[:1]))
     """
@@ -380,7 +380,7 @@ def plot_components(result: Components, *, ax: Axes | None = None) -> Axes:
     Returns:
         The axes.
 
-    Example:
+    Examples:
         >>> ax = ppl.analysis.plot_components(ppl.analysis.components(gmvae_run, vectors))
     """
     ax, table = _axes(ax), result.components.sort_index()
@@ -402,7 +402,7 @@ def plot_noise(result: Components, *, ax: Axes | None = None) -> Axes:
     Returns:
         The axes.
 
-    Example:
+    Examples:
         >>> found = ppl.analysis.components(gmvae_run, vectors[:4], tokens=["a", "b", "a", "b"])
         >>> ax = ppl.analysis.plot_noise(found)
     """

@@ -70,7 +70,7 @@ def report(
         The verdicts, by their questions. Its attribute `tables` has the topics, contrasts, shares
         and outliers as DataFrames.
 
-    Example:
+    Examples:
         >>> "Is it collapsed?" in ppl.analysis.report(run, corpus[:4], "report.html")
         True
     """

@@ -89,7 +89,7 @@ def surprise(run: Run, texts: Any, *, seed: int = 0) -> Surprise:
     Returns:
         A table of `sentences`, and each document's `coherence`.
 
-    Example:
+    Examples:
         >>> len(ppl.analysis.surprise(run, corpus[:3]).coherence)
         3
     """

@@ -155,7 +155,7 @@ def topics(run: Run, corpus: Any, k: int | None = None, *, seed: int = 0) -> Top
         A `table` of the topics, and each document's `probabilities`. Its `generate(topic, n)` gives
         texts from a topic, and `shares(along)` their shares along a date or a number.
 
-    Example:
+    Examples:
         >>> found = ppl.analysis.topics(run, corpus, k=2)
         >>> list(found.table), found.probabilities.shape
         (['share', 'words', 'examples'], (20, 2))

@@ -37,7 +37,7 @@ class Corpus(Sequence[Document]):
             fields and rows. Or a `datasets.Dataset` with a column "text".
         titles: One for each text.
 
-    Example:
+    Examples:
         >>> ppl.Corpus(["A first text.", "", "A second one."])
         <Corpus of 2 documents, 1 skipped>
     """
@@ -101,7 +101,7 @@ class Corpus(Sequence[Document]):
         Returns:
             The documents, with the other columns as their `fields`.
 
-        Example:
+        Examples:
             >>> ppl.Corpus.read("reviews.csv", text_field="body")[0].fields["stars"]
             '4'
         """
@@ -126,7 +126,7 @@ class Corpus(Sequence[Document]):
             The documents, with the other columns as their `fields`. A row with no text is left
             out, and listed in `skipped`.
 
-        Example:
+        Examples:
             >>> import pandas as pd
             >>> frame = pd.DataFrame({"body": ["A first text.", "A second one."], "stars": [4, 2]})
             >>> ppl.Corpus.from_pandas(frame, text_field="body")[1].fields
@@ -168,7 +168,7 @@ class Corpus(Sequence[Document]):
         Returns:
             The documents, with the other columns as their `fields`.
 
-        Example:
+        Examples:
             >>> import datasets
             >>> dataset = datasets.Dataset.from_dict({"body": ["A first text."], "stars": [4]})
             >>> ppl.Corpus.from_dataset(dataset, text_field="body")[0].fields
@@ -212,7 +212,7 @@ class Corpus(Sequence[Document]):
         Returns:
             A corpus for each share.
 
-        Example:
+        Examples:
             >>> train, test = corpus.split(0.9, 0.1)
         """
         digests = self.digests[first_pieces(self.rows)]

@@ -68,7 +68,7 @@ class Vectors:
         x: A [vectors, dim] array or tensor.
         condition: A matrix with a row for each vector, for a conditional GMVAE.
 
-    Example:
+    Examples:
         >>> ppl.Vectors(torch.zeros(100, 8))[:10]
         <10 vectors of 8 dimensions>
     """
@@ -98,7 +98,7 @@ class Vectors:
         Returns:
             The vectors.
 
-        Example:
+        Examples:
             >>> import numpy as np
             >>> np.save("matrix.npy", np.zeros((100, 8)))
             >>> ppl.Vectors.read("matrix.npy").dim

@@ -26,7 +26,7 @@ class MarkovChain(TorchDistribution):
         context: [..., documents, sentences or 1, width].
         mask: [documents, sentences], False at padding.
 
-    Example:
+    Examples:
         >>> def step(z_previous, context):
         ...     return pyro.distributions.Normal(z_previous + context, 1.0).to_event(1)
         >>> mask = torch.ones(3, 5, dtype=torch.bool)

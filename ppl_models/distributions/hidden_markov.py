@@ -22,7 +22,7 @@ class HiddenMarkovChain(TorchDistribution):
         mask: [documents, sentences], False at padding. The leading dimensions of the other
             arguments broadcast against its documents.
 
-    Example:
+    Examples:
         >>> emission = pyro.distributions.Normal(torch.randn(4, 2), 1.0).to_event(1)
         >>> mask = torch.ones(3, 5, dtype=torch.bool)
         >>> chain = ppl.HiddenMarkovChain(torch.zeros(4), torch.eye(4), emission, mask)

@@ -19,7 +19,7 @@ class Padded(TorchDistribution):
         base: Has batch shape [..., documents, sentences] and event shape [dim].
         mask: [documents, sentences], False at padding.
 
-    Example:
+    Examples:
         >>> each = pyro.distributions.Normal(torch.zeros(3, 5, 2), 1.0).to_event(1)
         >>> ppl.Padded(each, torch.ones(3, 5, dtype=torch.bool)).event_shape
         torch.Size([5, 2])

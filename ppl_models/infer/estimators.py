@@ -73,7 +73,7 @@ def estimate(
         Tensors with a value for each document: `log_likelihood`, `se`, `elbo`, `ess`, `pareto_k`
         and `loose`, and dicts of them by site in `kl` and `observed`. It names its `estimator`.
 
-    Example:
+    Examples:
         >>> found = ppl.estimate(model, guide, batch, particles=4, estimator="is")
         >>> bool((found.log_likelihood >= found.elbo).all())
         True

@@ -105,7 +105,7 @@ class ELBO(Bound):
         retain_graph: As in `torch.autograd.backward`.
         pyro_options: Any others of `pyro.infer.ELBO`.
 
-    Example:
+    Examples:
         >>> elbo = ppl.ELBO(rate=10)
         >>> svi = pyro.infer.SVI(model, guide, pyro.optim.Adam({"lr": 1e-4}), elbo)
         >>> loss = svi.step(batch)
@@ -209,7 +209,7 @@ class IWAE(Bound):
         max_plate_nesting: As in Pyro. It is found by one extra run if it is not given.
         pyro_options: Any others of `pyro.infer.ELBO`.
 
-    Example:
+    Examples:
         >>> bound = ppl.IWAE(num_particles=4)
         >>> loss = bound.loss(model, guide, batch)
         >>> len(bound.objective) == len(batch)

@@ -24,7 +24,7 @@ class LinearSchedule:
         steps: The steps over which it rises.
         peak: The value that it rises to.
 
-    Example:
+    Examples:
         >>> ppl.LinearSchedule(steps=100)(50)
         0.5
     """
@@ -49,7 +49,7 @@ class CyclicalSchedule:
         rise: The share of a cycle in which it rises. It then holds until the cycle ends.
         peak: The value that it rises to.
 
-    Example:
+    Examples:
         >>> ppl.CyclicalSchedule(period=100, rise=0.5)(125)
         0.5
     """

@@ -106,7 +106,7 @@ class LinearGaussian(nn.Module):
         noise: The standard deviation of x_i.
         seed: From which dense matrices are drawn.
 
-    Example:
+    Examples:
         >>> toy = ppl.LinearGaussian()
         >>> scores = ppl.Run(toy, ppl.guides.Exact(toy)).evaluate(toy.sample(5))
         >>> abs(scores.log_likelihood - scores.exact) < 1e-3

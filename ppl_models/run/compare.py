@@ -46,7 +46,7 @@ def compare(
         log p(x) less the ELBO. `elbo_se` is the standard error of the difference in either from
         the first row. docs/how-to/guides.md describes the other columns.
 
-    Example:
+    Examples:
         >>> guides = {"trained": guide, "new": ppl.guides.Flow(model)}
         >>> list(ppl.compare(model, guides, corpus[:2], particles=2).index)
         ['trained', 'new']

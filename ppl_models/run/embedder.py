@@ -18,7 +18,7 @@ class Embedder(TransformerMixin, BaseEstimator):
         run: A `Run`, or the folder of a saved one.
         seed: As for `Run.embed`.
 
-    Example:
+    Examples:
         >>> from sklearn.linear_model import LogisticRegression
         >>> from sklearn.pipeline import make_pipeline
         >>> classifier = make_pipeline(ppl.Embedder(run), LogisticRegression())

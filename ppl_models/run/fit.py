@@ -123,7 +123,7 @@ def fit(
     Returns:
         The run. The pair is in evaluation mode, with its best validated weights.
 
-    Example:
+    Examples:
         >>> ppl.fit(model, guide, corpus, steps=2).history[-1]["step"]
         2
     """

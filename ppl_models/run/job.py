@@ -66,7 +66,7 @@ class TrainingJob:
         past: What the model's stages had done before, and whether this run is being resumed.
         objective: The user's own Pyro ELBO, or None.
 
-    Example:
+    Examples:
         >>> class GuideFirst(ppl.LinearGaussian):
         ...     def training_plan(self, job):
         ...         first = job.stage("warm-up", steps=2, warming=["z"])

@@ -43,7 +43,7 @@ class Model(Protocol):
     - `kl_shares`: each site's share of a target for the KL, in place of equal shares.
     - `has_custom_parts`: True if `options` would not build this very model again.
 
-    Example:
+    Examples:
         >>> class Mean(torch.nn.Module):
         ...     def __init__(self):
         ...         super().__init__()
@@ -82,7 +82,7 @@ class ModelSettings:
             "", the model takes no guide.
         changeable: The options that `train --from` may change, by the method `with_options`.
 
-    Example:
+    Examples:
         >>> settings = ppl.ModelSettings(default_guide="mean-field")
     """
 

@@ -69,7 +69,7 @@ class Run:
         settings: Those of the training.
         history: A record for each step and validation.
 
-    Example:
+    Examples:
         >>> ppl.Run(model, guide)
         <Run of ht-hvae with MeanField>
     """
@@ -131,7 +131,7 @@ class Run:
             model counts tokens, `perplexity`. It also has `per_document`, `to_dict()` and
             `against(other)`.
 
-        Example:
+        Examples:
             >>> run.evaluate(corpus[:2], particles=2).documents
             2
         """
@@ -161,7 +161,7 @@ class Run:
             The `mean`, `scale` and `draws` of each site, as `posterior["z_t"]` or `posterior.z_t`,
             with `to_pandas` and `to_arviz`. By "ais" it also has its weights' `diagnostics`.
 
-        Example:
+        Examples:
             >>> len(run.posterior(corpus[:3])["z_t"].mean)
             3
         """
@@ -180,7 +180,7 @@ class Run:
         Returns:
             [texts, global_dim], in float32.
 
-        Example:
+        Examples:
             >>> run.embed(["The cat paints.", "", "A dog."]).shape
             (3, 3)
         """
@@ -206,7 +206,7 @@ class Run:
             overwrite: Whether to replace an existing file.
             progress: Whether to show a progress bar.
 
-        Example:
+        Examples:
             >>> run.encode(corpus[:3], "posterior.h5")
         """
         file = OutputFile(out, overwrite, [*getattr(texts, "files", ()), *self.files])
@@ -222,7 +222,7 @@ class Run:
         Returns:
             [documents, components]
 
-        Example:
+        Examples:
             >>> gmvae_run.clusters(vectors[:5]).shape
             torch.Size([5, 2])
         """
@@ -278,7 +278,7 @@ class Run:
         Returns:
             The texts.
 
-        Example:
+        Examples:
             >>> len(run.generate(2, seed=0, max_length=5))
             2
         """
@@ -317,7 +317,7 @@ class Run:
         Returns:
             The texts.
 
-        Example:
+        Examples:
             >>> len(run.decode(run.posterior(corpus[:2]).z_t.mean, max_length=5))
             2
         """
@@ -357,7 +357,7 @@ class Run:
         Returns:
             The texts, from `start` to `end`.
 
-        Example:
+        Examples:
             >>> len(run.interpolate(corpus[0], corpus[1], n=3, max_length=5))
             3
         """
@@ -397,7 +397,7 @@ class Run:
         Returns:
             Copies of the text, each with its own version of the sentence.
 
-        Example:
+        Examples:
             >>> run.rewrite("The cat paints. A dog follows.", 1, max_length=5)[0][:15]
             'The cat paints.'
         """
@@ -414,7 +414,7 @@ class Run:
         Returns:
             The mean z_t of `end` less that of `start`, [global_dim].
 
-        Example:
+        Examples:
             >>> texts = run.generate(shift=run.direction(corpus[:2], corpus[2:4]), max_length=5)
         """
         return self._generator("direction", None, {})(start, end)
@@ -448,7 +448,7 @@ class Run:
         Returns:
             A result for each text or sample, with `row`, `template`, `text` and `alternatives`.
 
-        Example:
+        Examples:
             >>> filler = ppl.Run(ppl.Seq2Seq(corpus, layer="none"))
             >>> filler.impute(["The [MASK] paints."])[0].template
             'The [MASK] paints.'
@@ -466,7 +466,7 @@ class Run:
             A table of `tokens`, with each one's `row`, `position`, `token` and `log_density`, and
             the mean for each row in `texts`. An unusual text has a low one.
 
-        Example:
+        Examples:
             >>> reader = ppl.Seq2Seq(corpus, attention=True, output="read", lstm_width=8)
             >>> list(ppl.fit(reader, None, corpus, steps=1).log_density(["A dog"]).tokens.token)
             ['a', 'dog']
@@ -492,7 +492,7 @@ class Run:
         Returns:
             [n, dim]
 
-        Example:
+        Examples:
             >>> gmvae_run.sample(5).shape
             torch.Size([5, 8])
         """
@@ -511,7 +511,7 @@ class Run:
         Returns:
             [vectors, dim]
 
-        Example:
+        Examples:
             >>> gmvae_run.reconstruct(vectors[:5], output="mean").shape
             torch.Size([5, 8])
         """
@@ -525,7 +525,7 @@ class Run:
             path: A new or empty folder.
             overwrite: Whether to replace a run that is there.
 
-        Example:
+        Examples:
             >>> run.save("runs/saved")
         """
         self._require_whole()
@@ -548,7 +548,7 @@ class Run:
         Returns:
             The address of the commit.
 
-        Example:
+        Examples:
             >>> run.push_to_hub("user/name", scores=run.evaluate(corpus[:2]))  # doctest: +SKIP
         """
         self._require_whole()
@@ -599,7 +599,7 @@ def load(
     Returns:
         The run, with its settings and history.
 
-    Example:
+    Examples:
         >>> run.save("runs/example")
         >>> ppl.load("runs/example")
         <Run of ht-hvae with MeanField>

@@ -18,7 +18,7 @@ _IN_ROWS = ("perplexity", "perplexity_se", "bits_per_byte", "tokens", "bytes")
 class LooseWarning(UserWarning):
     """An estimate of log p(x) is probably too low, since a few particles have most weight.
 
-    Example:
+    Examples:
         >>> import warnings
         >>> with warnings.catch_warnings(action="ignore", category=ppl.LooseWarning):
         ...     scores = run.evaluate(corpus[:2], particles=2)

@@ -38,7 +38,7 @@ def bleu(candidates: Texts, references: Texts) -> dict[str, float | None]:
         `bleu_2` to `bleu_4` and `self_bleu_2` to `self_bleu_4`: means over the candidates, from 0
         to 1. With one candidate, self-BLEU is None.
 
-    Example:
+    Examples:
         >>> ppl.bleu(["a dog finds a map"], ["a dog finds a map"])["bleu_4"]
         1.0
     """

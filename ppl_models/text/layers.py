@@ -23,7 +23,7 @@ class GaussianHead(nn.Module):
         shortcut: Add a linear map to `loc`. Through the MLP alone, a latent takes far longer to
             carry information.
 
-    Example:
+    Examples:
         >>> loc, scale = ppl.GaussianHead(features=10, dim=3)(torch.zeros(5, 10))
         >>> scale.shape
         torch.Size([5, 3])
@@ -51,7 +51,7 @@ class GaussianHead(nn.Module):
             bias: [dim]
             scale: Above 0.
 
-        Example:
+        Examples:
             >>> ppl.GaussianHead(3, 3).start_as(torch.eye(3), torch.zeros(3), scale=0.1)
         """
         layers: Any = self.mlp[::2]

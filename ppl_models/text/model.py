@@ -105,7 +105,7 @@ class TextModel(SelfRegistering):
         Returns:
             Batches on the model's device.
 
-        Example:
+        Examples:
             >>> len(next(model.batches(corpus, size=2)))
             2
         """
@@ -131,7 +131,7 @@ class TextModel(SelfRegistering):
         Returns:
             A corpus, which lists the others in `skipped`.
 
-        Example:
+        Examples:
             >>> len(model.keep(["A dog.", "A dog follows the old sailor."], min_tokens=5))
             1
         """
@@ -147,7 +147,7 @@ class TextModel(SelfRegistering):
         Returns:
             A batch with `tokens`, `sentence_mask`, `sentences`, `titles` and `fields`.
 
-        Example:
+        Examples:
             >>> model.collate(["The cat paints. A dog follows."]).sentences
             [['The cat paints.', 'A dog follows.']]
         """

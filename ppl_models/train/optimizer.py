@@ -28,7 +28,7 @@ class ParamGroup(NamedTuple):
         learning_rate: The peak. With 0 the parameter is frozen.
         weight_decay: AdamW's.
 
-    Example:
+    Examples:
         >>> slow = dict.fromkeys(guide.parameters(), ppl.ParamGroup(1e-4, weight_decay=0.0))
     """
 

@@ -37,7 +37,7 @@ class GuideError(InputError):
     Args:
         faults: Each has a `kind`, and a `message` with the fix. They are kept as `faults`.
 
-    Example:
+    Examples:
         >>> try:
         ...     ppl.check_guide(model, lambda batch: None, batch)
         ... except ppl.GuideError as error:

@@ -85,7 +85,7 @@ def check_guide(
     Raises:
         GuideError: It names each other fault, with its fix.
 
-    Example:
+    Examples:
         >>> ppl.check_guide(model, guide, batch)
         The guide passes. KL: z_t in closed form, z in closed form. SMC takes it.
     """

@@ -42,7 +42,7 @@ class ARAE(TextModel):
         splitter, dropout: As for `HTHVAE`.
         preset: There is only "paper".
 
-    Example:
+    Examples:
         >>> len(ppl.Run(ppl.ARAE("distilbert/distilgpt2")).generate(2, max_length=5))
         2
     """

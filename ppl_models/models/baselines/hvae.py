@@ -48,7 +48,7 @@ class HVAE(CodeVAE):
         splitter, dropout: As for `HTHVAE`.
         preset: There is only "paper".
 
-    Example:
+    Examples:
         >>> ppl.HVAE("distilbert/distilgpt2", local_dim=8).latent_dims
         {'z_2': 32, 'z_1': 8}
     """

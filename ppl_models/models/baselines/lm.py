@@ -21,7 +21,7 @@ class LM(TitledModel):
         decoder, conditional, splitter, dropout, freeze_embeddings, lora_rank: As for `HTHVAE`.
         preset: It changes nothing here, so that one command line serves both models.
 
-    Example:
+    Examples:
         >>> ppl.Run(ppl.LM("distilbert/distilgpt2")).evaluate(corpus[:2]).kl
         {}
     """

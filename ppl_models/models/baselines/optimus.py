@@ -35,7 +35,7 @@ class Optimus(CodeVAE):
         global_dim: The dimensions of z.
         preset: There is only "paper".
 
-    Example:
+    Examples:
         >>> ppl.Optimus("distilbert/distilgpt2").latent_dims
         {'z': 32}
     """

@@ -50,7 +50,7 @@ class Layer:
         straight_through: Pass the gradient on as if the layer were not there. Otherwise none
             passes.
 
-    Example:
+    Examples:
         >>> network = torch.nn.Sequential(torch.nn.Linear(3, 8), torch.nn.Linear(8, 2))
         >>> ppl.Layer(gmvae_run, "0").attach(network)
         <Layer at "0">
@@ -142,7 +142,7 @@ class Layer:
             A table of `tokens`, with each vector's `row`, `position` and `log_density`, and the
             mean for each row in `texts`.
 
-        Example:
+        Examples:
             >>> network = torch.nn.Sequential(torch.nn.Linear(3, 8))
             >>> reader = ppl.Layer(gmvae_run, "0", output="read").attach(network)
             >>> len(reader.log_density([torch.zeros(2, 5, 3)]).texts)
@@ -217,7 +217,7 @@ def add_layer(
     Returns:
         The layer, attached.
 
-    Example:
+    Examples:
         >>> network = torch.nn.Sequential(torch.nn.Linear(8, 4), torch.nn.Linear(4, 2))
         >>> ppl.add_layer(network, "0", vectors.split(32), steps=2, components=2)
         <Layer at "0">

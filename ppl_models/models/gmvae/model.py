@@ -50,7 +50,7 @@ class GMVAE(SelfRegistering):
         gmvae_dropout: In them, while they train.
         noise_variance: Of p(x | z). Under "pca" it is learned unless it is given.
 
-    Example:
+    Examples:
         >>> mixture = ppl.GMVAE(8, components=2)
         >>> ppl.fit(mixture, ppl.guides.GMVAEGuide(mixture), vectors, steps=2)
         <Run of gmvae with GMVAEGuide>
@@ -142,7 +142,7 @@ class GMVAE(SelfRegistering):
         Args:
             vectors: `Vectors`, or a matrix.
 
-        Example:
+        Examples:
             >>> ppl.GMVAE(8).start_from(vectors)
         """
         vectors = self.keep(vectors)

@@ -23,7 +23,7 @@ class ComponentELBO(Bound):
     Args:
         num_particles, vectorize_particles, max_plate_nesting: As for `ELBO`.
 
-    Example:
+    Examples:
         >>> pair = gmvae_run.model, gmvae_run.guide
         >>> loss = ppl.ComponentELBO().loss(*pair, gmvae_run.model.collate(vectors[:5]))
     """

@@ -52,7 +52,7 @@ def record_states(
     Returns:
         The vectors, which stay on disk.
 
-    Example:
+    Examples:
         >>> network = torch.nn.Sequential(torch.nn.Linear(8, 4), torch.nn.ReLU())
         >>> ppl.record_states(network, "0", vectors.split(32), "states.h5").dim
         4

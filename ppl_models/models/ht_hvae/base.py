@@ -169,7 +169,7 @@ class HTHVAEBase(TitledModel):
             A module from a batch to the features of its sentences, [documents, sentences, width],
             and of its documents, [documents, width].
 
-        Example:
+        Examples:
             >>> model.make_encoder(encoder_width=8)(batch).document.shape[1]
             8
         """
@@ -198,7 +198,7 @@ class HTHVAEBase(TitledModel):
             bigrams: Count bigrams and repeats too. The latents then learn only what a decoder does
                 not know already. That suits the plain ELBO, and without it they steer better.
 
-        Example:
+        Examples:
             >>> svi = pyro.infer.SVI(model, guide, pyro.optim.Adam({"lr": 5e-3}), ppl.ELBO(rate=9))
             >>> with model.count_likelihood(corpus):
             ...     losses = [svi.step(batch) for batch in model.batches(corpus, size=32)]

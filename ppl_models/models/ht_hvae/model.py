@@ -17,7 +17,7 @@ class HTHVAE(HTHVAEBase):
     A subclass may rewrite `forward` from the same parts. Training, scoring, generation and the
     diagnostics all follow it.
 
-    Example:
+    Examples:
         >>> small = ppl.HTHVAE("distilbert/distilgpt2", global_dim=16)
         >>> trace = pyro.poutine.trace(small).get_trace(small.collate(corpus[:2]))
         >>> trace.nodes["z_t"]["value"].shape
@@ -42,7 +42,7 @@ class HTHVAE(HTHVAEBase):
 class HTVAE(HTHVAE):
     """p(z_t) prod_i p(z_i | z_t) p(x_i | x_<i, g_i): HT-HVAE with no link from z_{i-1} (eq. 13).
 
-    Example:
+    Examples:
         >>> ppl.HTVAE("distilbert/distilgpt2").kind
         'ht-vae'
     """

@@ -34,7 +34,7 @@ class MixturePrior(nn.Module):
         global_dim: The dimensions of z_t.
         clusters: The number of Gaussians.
 
-    Example:
+    Examples:
         >>> mixed = ppl.HTHVAE("distilbert/distilgpt2", global_prior=ppl.MixturePrior(64, 8))
     """
 

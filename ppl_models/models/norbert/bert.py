@@ -34,7 +34,7 @@ class NoRBERT(Imputer):
         preset, z_dim, w_dim, components, hidden, depth, gmvae_dropout, noise_variance: As for
             `GMVAE`.
 
-    Example:
+    Examples:
         >>> ppl.fit(ppl.NoRBERT(layer="top", components=2), None, corpus, steps=1)
         <Run of norbert with no guide>
     """

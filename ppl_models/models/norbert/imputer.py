@@ -80,7 +80,7 @@ class Imputer(SelfRegistering):
             options: `output`, `replaces` and the arguments of `GMVAE`. The others stay as they are,
                 unless a `preset` sets them.
 
-        Example:
+        Examples:
             >>> ppl.Seq2Seq(corpus, layer="none").with_layer("code", components=2).options["layer"]
             'code'
         """

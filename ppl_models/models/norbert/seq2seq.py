@@ -40,7 +40,7 @@ class Seq2Seq(Imputer):
         preset, z_dim, w_dim, components, hidden, depth, gmvae_dropout, noise_variance: As for
             `GMVAE`.
 
-    Example:
+    Examples:
         >>> ppl.Seq2Seq(corpus, attention=True).options["layer"]
         'contexts'
     """
