@@ -29,6 +29,7 @@ plugins:
           paths: [.]
           options:
             docstring_options: { warnings: false }
+            docstring_section_style: list  # a table would call arguments that share a line required
             heading_level: 3
             merge_init_into_class: true
             separate_signature: true
