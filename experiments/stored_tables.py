@@ -61,7 +61,7 @@ def papers_rows() -> str:
 
     def cells(name: str) -> list[str]:
         own, plain = found[name]["likelihood"], found["lm"]["likelihood"]
-        kl = np.mean(own["kl_global"]) + np.mean(own["kl_local"])
+        kl = sum(np.mean(own.get(key, 0)) for key in ("kl_global", "kl_local"))
         bleu = [each for each in found[name].get("writing", ()) if each["temperature"] == 1]
         return [
             rows[name],
