@@ -110,6 +110,8 @@ def main() -> None:
     args = parser.parse_args()
     warnings.filterwarnings("ignore", ".*had not ended")
     corpus = ppl.Corpus.read(args.data)
+    # A file's neighbours are often alike, as SNLI's are, and would share a group or a pair.
+    corpus = corpus.take(np.random.default_rng(0).permutation(len(corpus)))
 
     def kept() -> dict[str, Any]:
         return json.loads(args.out.read_text()) if args.out.exists() else {}
