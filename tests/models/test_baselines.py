@@ -130,6 +130,31 @@ def test_the_floor_is_under_each_dimension(decoder, closed):
     assert not closed or elbo.terms.kl["z"].item() == pytest.approx((0.1**2 + 3**2) / 2)
 
 
+def test_under_the_floor_the_posteriors_fill_the_prior():
+    """Or draws from the prior land where the decoder has never been."""
+    x = Normal(0.0, 1.0).icdf(torch.linspace(0.001, 0.999, 500))[:, None]
+    weights = gain, log_scale, slope = [
+        torch.tensor(v, requires_grad=True) for v in (0.5, -1.0, 1.0)
+    ]
+
+    def model():
+        with pyro.plate("documents", len(x)):
+            z = pyro.sample("z", Normal(torch.zeros(1), 1.0).to_event(1))
+            pyro.sample("x", Normal(slope * z, 1.0).to_event(1), obs=x)
+
+    def guide():
+        with pyro.plate("documents", len(x)):
+            pyro.sample("z", Normal(gain * x, log_scale.exp()).to_event(1))
+
+    elbo, optimizer = FlooredELBO(1.0, max_plate_nesting=1), torch.optim.Adam(weights, 0.01)
+    for _ in range(400):
+        optimizer.zero_grad()
+        elbo.differentiable_loss(model, guide).backward()
+        optimizer.step()
+    assert log_scale.item() == pytest.approx(-1.0, abs=0.1)
+    assert ((gain * x).var() + log_scale.exp() ** 2).item() == pytest.approx(1.0, abs=0.15)
+
+
 @pytest.mark.parametrize(
     ("model_class", "settings"),
     [

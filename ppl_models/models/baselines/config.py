@@ -75,7 +75,7 @@ class OptimusTrainConfig(BatchByTokens, AutoencoderPhase, FineTuningConfig):  # 
     kl_cycles: int = with_default(SVIConfig, "kl_cycles", 4)
     free_bits_global: float = with_default(FreeBits, "free_bits_global", 0.0)
     free_bits_each: float = Field(
-        1.0, ge=0, description="do not push any dimension's KL below this many nats"
+        1.0, ge=0, description="push a dimension's KL down only while it holds more nats than this"
     )
 
     @property

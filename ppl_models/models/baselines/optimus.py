@@ -4,7 +4,7 @@ from typing import Any, ClassVar, Literal
 
 import pyro
 from torch import Tensor
-from torch.distributions import kl_divergence
+from torch.distributions import Normal, kl_divergence
 
 from ppl_models.data.config import Splitter
 from ppl_models.distributions.forms import as_normal
@@ -82,7 +82,11 @@ class Optimus(CodeVAE):
 
 
 class FlooredELBO(ELBO):
-    """Optimus's objective: a site's KL counts as sum_d max(KL_d, floor), over its dimensions.
+    """Optimus's objective: a dimension's KL is pushed down only while it holds more than the floor.
+
+    What it holds is log(prior's scale / guide's scale), which is its mean KL if the posteriors
+    together fill the prior. A floor under each text's own KL would push on the large means alone.
+    The posteriors would then crowd the prior's middle, and most draws from it would give nonsense.
 
     A KL that is not between Normals does not split by dimension. There the floors add up to one
     for the site.
@@ -102,8 +106,11 @@ class FlooredELBO(ELBO):
             if list(first.latents) == list(first.guide) and all(
                 each is not None for each in pairs[0]
             ):
-                by_dimension = (kl_divergence(*pair).clamp(min=self.floor) for pair in pairs)
-                kl[name] = self._by_particle(each.sum(-1) for each in by_dimension).mean(0)
+                kl[name] = self._by_particle(self._floored(*pair) for pair in pairs).mean(0)
             else:
                 kl[name] = kl[name].clamp(min=self.floor * site["fn"].event_shape.numel())
         return super()._objective(model, Terms(terms.reconstruction, kl), draws)
+
+    def _floored(self, guide: Normal, prior: Normal) -> Tensor:
+        kl, held = kl_divergence(guide, prior), (prior.scale / guide.scale).log()
+        return kl.where(held > self.floor, kl.detach().clamp(min=self.floor)).sum(-1)
