@@ -86,7 +86,7 @@ class FlooredELBO(ELBO):
 
     What it holds is log(prior's scale / guide's scale), which is its mean KL if the posteriors
     together fill the prior. A floor under each text's own KL would push on the large means alone.
-    The posteriors would then crowd the prior's middle, and most draws from it would give nonsense.
+    The posteriors would then never fill the prior, and the decoder would never see most of it.
 
     A KL that is not between Normals does not split by dimension. There the floors add up to one
     for the site.
