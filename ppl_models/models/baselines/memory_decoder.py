@@ -25,8 +25,9 @@ class MemoryDecoder(TokenDecoder):
     def __init__(self, lm: CausalLM, dim: int) -> None:
         super().__init__(Tokenizer(lm.tokenizer, lm.context), lm.vocabulary, has_markers=False)
         lm.require_free_inputs()
-        self.lm = lm
+        self.lm = lm.eval()
         own = self._start_of_text()
+        lm.train()
         self.shapes = [each.shape for each in own]
         self.to_input = nn.Linear(dim, lm.input_width, bias=False)
         self.to_memory = nn.Linear(dim, sum(each.numel() for each in own))
@@ -52,23 +53,25 @@ class MemoryDecoder(TokenDecoder):
         return self.lm.logits(states[:, -1]).log_softmax(-1), cache
 
     def last_value(self, z: Tensor) -> Tensor:
-        """What z adds to the memory's value in the last layer."""
-        return nn.functional.linear(z, self.to_memory.weight[-self.shapes[-1].numel() :])
+        """The memory's value in the last layer."""
+        last = slice(-self.shapes[-1].numel(), None)
+        return nn.functional.linear(z, self.to_memory.weight[last], self.to_memory.bias[last])
 
     @torch.no_grad()
-    def last_value_jacobian(self, tokens: Tensor) -> Tensor:
-        """[value width, state width]: how the last state follows it, on average over these tokens.
+    def linearise(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """Start-of-text's last value, and the last state's Jacobian there, averaged over `tokens`.
 
         A decoder gives much of its attention to the first position, and so to the memory. That
         makes the last value a nearly linear way from z to the logits.
         """
-        size, bias, means = self.shapes[-1].numel(), self.to_memory.bias, []
+        size, means = self.shapes[-1].numel(), []
+        bias = torch.cat([each.flatten() for each in self._start_of_text()]).to(self.to_memory.bias)
         steps = nn.functional.pad(torch.eye(size, device=bias.device), (len(bias) - size, 0, 1, 0))
         inputs, positions = self.lm.embedding(tokens), torch.arange(len(tokens), device=bias.device)
         for some in steps.split(_AT_ONCE):  # the first is no step
             given = inputs.expand(len(some), -1, -1), self._cache_of(bias + some)
             means.append(self.lm.step(*given, position_ids=positions[None])[0].mean(1))
-        return torch.cat(means)[1:] - means[0][0]
+        return bias[-size:], torch.cat(means)[1:] - means[0][0]  # [size], [size, state width]
 
     def _read(self, tokens: Tensor, z: Tensor, cache: Any) -> tuple[Tensor, Any]:
         cache = self._memory(z) if cache is None else cache
@@ -91,9 +94,8 @@ class MemoryDecoder(TokenDecoder):
     @torch.no_grad()
     def _start_of_text(self) -> list[Tensor]:
         """Its key and its value in each layer, [heads, 1, width]."""
-        start = self.lm.embedding(torch.tensor([[self.tokenizer.start]]))
-        layers = self.lm.eval().step(start, None)[1].layers
-        self.lm.train()
+        start = torch.tensor([[self.tokenizer.start]], device=self.lm.head.weight.device)
+        layers = self.lm.step(self.lm.embedding(start), None)[1].layers
         if any(type(layer) is not DynamicLayer for layer in layers):
             raise InputError(
                 f"{self.lm.source} cannot be Optimus's decoder: each layer must attend to all "

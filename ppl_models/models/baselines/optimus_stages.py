@@ -39,7 +39,10 @@ def plan_optimus(job: TrainingJob) -> TrainingPlan:
     model, config, training = job.model, job.config, job.split.training
     decoder, loader = model.decoder, loader_of(job, _BATCH_TOKENS)
     basis = started(job, lambda _: model.start_guide(job.guide, loader))
-    fast = {decoder.to_memory.weight: ParamGroup(_MEMORY_SPEED * config.new_learning_rate)}
+    # The bias learns as fast as the weight. Otherwise the guide holds one direction of z constant
+    # to serve as a bias, and the draws from the prior that reverse it give nonsense.
+    memory = [*decoder.to_memory.parameters()]
+    fast = dict.fromkeys(memory, ParamGroup(_MEMORY_SPEED * config.new_learning_rate))
     if config.topic_steps == 0 or config.freeze_model:
         return plan_one_stage(job, loader=loader, groups=fast)
     topic_loader = loader_of(job, _TOPIC_BATCH_TOKENS, fixed=False)
@@ -52,12 +55,12 @@ def plan_optimus(job: TrainingJob) -> TrainingPlan:
     def counts() -> CountDecoder:
         tokens = [decoder.tokenizer.start, *model.marked(training[0])[:-1][: _PROBED - 1]]
         with in_mode(decoder, training=False):
-            jacobian = decoder.last_value_jacobian(torch.tensor(tokens, device=model.device))
+            start, jacobian = decoder.linearise(torch.tensor(tokens, device=model.device))
         gain = jacobian.square().sum(0).median().sqrt().item()
         first.optimizer.set_peak(decoder.to_memory.weight, _STATE_SPEED / max(gain, 1e-3))
 
         def to_output(z: Tensor) -> Tensor:
-            return decoder.last_value(z) @ jacobian
+            return (decoder.last_value(z) - start) @ jacobian
 
         return CountDecoder(
             lambda found: OutputTable(decoder.lm, to_output, found),
@@ -75,7 +78,7 @@ def plan_optimus(job: TrainingJob) -> TrainingPlan:
         "topics",
         steps=steps,
         loader=topic_loader,
-        param_groups=groups | {decoder.to_memory.weight: ParamGroup(_STATE_SPEED, 0.0)},
+        param_groups=groups | dict.fromkeys(memory, ParamGroup(_STATE_SPEED, 0.0)),
         within=lambda: model.scored_by(counts()),
     )
     second = job.stage(last_stage(job), loader=loader, param_groups=param_groups(job) | fast)
