@@ -99,7 +99,9 @@ def networks(decoder, encoder, bert):
     return {"decoder": decoder, "encoder": encoder, "bert": bert}
 
 
-@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize(
+    "use", [pytest.param(use, marks=[pytest.mark.extra] * (use is paper)) for use in USES]
+)
 @pytest.mark.parametrize(
     ("kind", "is_default"), [("mps", False), pytest.param("cuda", True, marks=pytest.mark.extra)]
 )

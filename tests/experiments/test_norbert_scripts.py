@@ -30,7 +30,7 @@ EXPECTED = {
     "diversity": ("| Top, noisy | 0 | ", True),
 }
 NOT_THE_PAPERS = ("overfitting", "diversity", "frozen", "out_of_scope")
-QUICK = ("table_6", "frozen", "out_of_scope")
+QUICK = ("table_6", "frozen")
 
 
 @pytest.fixture(scope="module")
