@@ -295,3 +295,11 @@ def test_optimus_resumes_in_its_first_stage(decoder, encoder, tmp_path):
     (stages, losses), whole = zip(*trained(out=tmp_path, resume=True), strict=True), trained()
     assert stages == (*["topics"] * 12, "decoder")
     assert losses == pytest.approx([loss for _, loss in whole], rel=1e-2)
+
+
+def test_optimus_has_a_bias_to_learn_in_its_first_stage(decoder, encoder):
+    """Without one, a direction of z serves as it, and draws from the prior give nonsense."""
+    guide = DocumentGuide(model := ppl.Optimus(decoder, global_dim=2), encoder=encoder)
+    before = model.decoder.last_value(torch.zeros(2)).detach().clone()
+    ppl.fit(model, guide, stories(30), topic_steps=3, steps=0, valid_size=0, **QUIET)
+    assert (model.decoder.last_value(torch.zeros(2)) - before).abs().max() > 1e-3
