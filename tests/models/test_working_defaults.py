@@ -298,8 +298,20 @@ def test_optimus_resumes_in_its_first_stage(decoder, encoder, tmp_path):
 
 
 def test_optimus_has_a_bias_to_learn_in_its_first_stage(decoder, encoder):
-    """Without one, a direction of z serves as it, and draws from the prior give nonsense."""
+    """Without one, the guide holds a direction of z constant to serve as it."""
     guide = DocumentGuide(model := ppl.Optimus(decoder, global_dim=2), encoder=encoder)
     before = model.decoder.last_value(torch.zeros(2)).detach().clone()
     ppl.fit(model, guide, stories(30), topic_steps=3, steps=0, valid_size=0, **QUIET)
     assert (model.decoder.last_value(torch.zeros(2)) - before).abs().max() > 1e-3
+
+
+@pytest.mark.parametrize("topic_steps", [0, 3])
+def test_optimus_moves_its_keys_no_faster_than_other_new_weights(decoder, encoder, topic_steps):
+    """Large keys make every token act as the start of a text, for some draws from the prior."""
+    guide = DocumentGuide(model := ppl.Optimus(decoder, global_dim=2), encoder=encoder)
+    keys = model.decoder.to_memory.weight[: model.decoder.shapes[0].numel()].detach()
+    weights = [keys, model.decoder.to_input.weight.detach()]
+    before = [each.clone() for each in weights]
+    ppl.fit(model, guide, stories(30), topic_steps=topic_steps, steps=1, valid_size=0, **QUIET)
+    moved = [(now - then).abs().max().item() for now, then in zip(weights, before, strict=True)]
+    assert 0 < moved[0] < 1.1 * moved[1]

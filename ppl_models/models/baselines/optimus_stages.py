@@ -32,19 +32,14 @@ _TOPIC_EPOCHS, _MOST_TOPIC_STEPS, _TOPIC_STEPS_A_STEP = 5, 3000, 12
 _TOPIC_GROUP = ParamGroup(3e-3)
 _PROBED = 12  # tokens
 _STATE_SPEED = 6e-3  # a learning rate, if the map led to the last state directly
-_MEMORY_SPEED = 10  # a layer gives the memory only a part of its attention, so values grow large
 
 
 def plan_optimus(job: TrainingJob) -> TrainingPlan:
     model, config, training = job.model, job.config, job.split.training
     decoder, loader = model.decoder, loader_of(job, _BATCH_TOKENS)
     basis = started(job, lambda _: model.start_guide(job.guide, loader))
-    # The bias learns as fast as the weight. Otherwise the guide holds one direction of z constant
-    # to serve as a bias, and the draws from the prior that reverse it give nonsense.
-    memory = [*decoder.to_memory.parameters()]
-    fast = dict.fromkeys(memory, ParamGroup(_MEMORY_SPEED * config.new_learning_rate))
     if config.topic_steps == 0 or config.freeze_model:
-        return plan_one_stage(job, loader=loader, groups=fast)
+        return plan_one_stage(job, loader=loader)
     topic_loader = loader_of(job, _TOPIC_BATCH_TOKENS, fixed=False)
     if (steps := config.topic_steps) is None:
         steps = min(_TOPIC_EPOCHS * len(topic_loader.epoch(0)), _MOST_TOPIC_STEPS)
@@ -74,13 +69,17 @@ def plan_optimus(job: TrainingJob) -> TrainingPlan:
         require_guide(job.guide).parameters(), _TOPIC_GROUP
     )
     groups |= dict.fromkeys(groups.keys() & pretrained_groups(job).keys(), ParamGroup(0.0))
+    # The bias learns as fast as the weight, or a direction of z would be held constant to be one.
+    groups |= dict.fromkeys(decoder.to_memory.parameters(), ParamGroup(_STATE_SPEED, 0.0))
     first = job.stage(
         "topics",
         steps=steps,
         loader=topic_loader,
-        param_groups=groups | dict.fromkeys(memory, ParamGroup(_STATE_SPEED, 0.0)),
+        param_groups=groups,
         within=lambda: model.scored_by(counts()),
     )
-    second = job.stage(last_stage(job), loader=loader, param_groups=param_groups(job) | fast)
+    # Now the keys learn too, and must not do so fast. A z that makes an early layer's key large
+    # draws all attention to the memory, and every token then acts as the start of a text.
+    second = job.stage(last_stage(job), loader=loader, param_groups=param_groups(job))
     basis = basis.plus({"topics": Work(chosen=bool(config.topic_steps))})
     return job.plan([first, second], basis=basis, given_may_win=not is_trial(job))
