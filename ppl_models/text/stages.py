@@ -45,7 +45,8 @@ def plan_one_stage(
 def started(job: TrainingJob, start: Callable[[Corpus], None], stage: str = "decoder") -> Completed:
     """Call `start` with the training texts if the model is new, and give the record of that."""
     training, basis = job.split.training, job.past.before
-    if not (is_trial(job, stage) and basis.is_outgrown(len(training)) and job.config.steps != 0):
+    will_train = job.config.steps != 0 or getattr(job.config, "topic_steps", None)
+    if not (will_train and is_trial(job, stage) and basis.is_outgrown(len(training))):
         return basis
     if not job.past.resuming:
         with seeded(job.config.seed, job.model.device):

@@ -297,6 +297,12 @@ def test_optimus_resumes_in_its_first_stage(decoder, encoder, tmp_path):
     assert losses == pytest.approx([loss for _, loss in whole], rel=1e-2)
 
 
+def test_optimus_starts_its_guide_from_the_data_for_the_first_stage_alone(decoder, encoder):
+    guide = DocumentGuide(model := ppl.Optimus(decoder, global_dim=2), encoder=encoder)
+    run = ppl.fit(model, guide, texts := stories(60), topic_steps=1, steps=0, valid_size=0, **QUIET)
+    assert run.posterior(texts).z.mean.std(0).tolist() == pytest.approx([1, 1], abs=0.3)
+
+
 def test_optimus_has_a_bias_to_learn_in_its_first_stage(decoder, encoder):
     """Without one, the guide holds a direction of z constant to serve as it."""
     guide = DocumentGuide(model := ppl.Optimus(decoder, global_dim=2), encoder=encoder)
