@@ -91,7 +91,8 @@ def linear_gaussian(networks, folder):
     return run
 
 
-USES = [chain, paper, baselines, vectors, imputers, linear_gaussian]
+USES = [pytest.param(use, marks=pytest.mark.extra) for use in (chain, paper)]
+USES += [baselines, vectors, imputers, linear_gaussian]
 
 
 @pytest.fixture
@@ -99,9 +100,7 @@ def networks(decoder, encoder, bert):
     return {"decoder": decoder, "encoder": encoder, "bert": bert}
 
 
-@pytest.mark.parametrize(
-    "use", [pytest.param(use, marks=[pytest.mark.extra] * (use is paper)) for use in USES]
-)
+@pytest.mark.parametrize("use", USES)
 @pytest.mark.parametrize(
     ("kind", "is_default"), [("mps", False), pytest.param("cuda", True, marks=pytest.mark.extra)]
 )
@@ -189,6 +188,7 @@ def test_nccl_is_used_only_where_torch_has_it(has_nccl, backend):
     dist.init_process_group.assert_called_once_with(backend)
 
 
+@pytest.mark.extra
 def test_a_result_prints_where_the_terminal_lacks_its_letters(make_pair, tmp_path):
     ppl.Run(*make_pair(ppl.LM)).save(tmp_path)
     words = ["-m", "ppl_models", "generate", tmp_path, "--opening", "猫 é", "--max-length", "1"]

@@ -30,7 +30,6 @@ EXPECTED = {
     "diversity": ("| Top, noisy | 0 | ", True),
 }
 NOT_THE_PAPERS = ("overfitting", "diversity", "frozen", "out_of_scope")
-QUICK = ("table_6", "frozen")
 
 
 @pytest.fixture(scope="module")
@@ -59,9 +58,8 @@ def importable(monkeypatch):
     monkeypatch.syspath_prepend(SCRIPTS)
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.extra] * (n not in QUICK)) for n in EXPECTED]
-)
+@pytest.mark.extra
+@pytest.mark.parametrize("name", EXPECTED)
 def test_the_smoke_preset_runs_and_keeps_its_results(
     name, data, bert, decoder, monkeypatch, capsys
 ):

@@ -145,6 +145,7 @@ def test_coherence_is_scored_by_every_judge(
     assert "| oracle | 100% ± 0% | 100% ± 0% |" in capsys.readouterr().out
 
 
+@pytest.mark.extra
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_the_likelihood_topics_and_sampling_are_measured(decoder, tmp_path, monkeypatch, capsys):
     def script(name, words):

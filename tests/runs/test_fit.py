@@ -38,9 +38,9 @@ def crash():
     ("model_class", "precision"),
     [
         (ppl.HTHVAE, "bfloat16"),
-        (ppl.HTVAE, "float32"),
-        (ppl.LM, "bfloat16"),
         (ppl.LM, "float32"),
+        pytest.param(ppl.HTVAE, "float32", marks=pytest.mark.extra),
+        pytest.param(ppl.LM, "bfloat16", marks=pytest.mark.extra),
         pytest.param(ppl.HTHVAE, "float32", marks=pytest.mark.extra),
         pytest.param(ppl.HTVAE, "bfloat16", marks=pytest.mark.extra),
     ],
@@ -96,8 +96,15 @@ def test_the_best_validated_weights_load(make_pair, tmp_path):
         assert math.log(each.evaluate(unlike).perplexity) == pytest.approx(min(losses), abs=1e-4)
 
 
-@pytest.mark.parametrize("stop", ["crash", signal.SIGINT, signal.SIGTERM])
-@pytest.mark.parametrize("model_class", [ppl.HTHVAE, ppl.LM])
+@pytest.mark.parametrize(
+    ("model_class", "stop"),
+    [
+        (ppl.HTHVAE, "crash"),
+        *((ppl.LM, stop) for stop in ("crash", signal.SIGINT, signal.SIGTERM)),
+        pytest.param(ppl.HTHVAE, signal.SIGINT, marks=pytest.mark.extra),
+        pytest.param(ppl.HTHVAE, signal.SIGTERM, marks=pytest.mark.extra),
+    ],
+)
 def test_a_resumed_run_equals_one_that_never_stopped(make_pair, tmp_path, model_class, stop):
     def fit(out, **options):
         return ppl.fit(*make_pair(model_class, dropout=0.1), TEXTS, out=tmp_path / out, **options)
@@ -118,6 +125,7 @@ def test_a_resumed_run_equals_one_that_never_stopped(make_pair, tmp_path, model_
     assert resumed.model.trained_on == whole.model.trained_on
 
 
+@pytest.mark.extra
 @pytest.mark.filterwarnings("ignore:The KL on validation")
 @pytest.mark.parametrize("stage", ["topics", "decoder"])
 def test_a_run_with_a_rate_resumes_exactly_in_either_stage(make_pair, tmp_path, stage):
