@@ -100,10 +100,9 @@ def networks(decoder, encoder, bert):
     return {"decoder": decoder, "encoder": encoder, "bert": bert}
 
 
+@pytest.mark.extra
 @pytest.mark.parametrize("use", USES)
-@pytest.mark.parametrize(
-    ("kind", "is_default"), [("mps", False), pytest.param("cuda", True, marks=pytest.mark.extra)]
-)
+@pytest.mark.parametrize(("kind", "is_default"), [("mps", False), ("cuda", True)])
 def test_tensors_stay_on_one_device_and_obey_its_rules(networks, tmp_path, use, kind, is_default):
     with pretend(kind, is_default) as faults:
         assert use(networks, tmp_path / "run").model.device.type == kind
