@@ -1,6 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
-TESTS ?= not slow and not extra
+TESTS ?= not slow
 BIN := $(VENV)/bin
 
 .PHONY: install demo test test-slow test-all lint docs
@@ -20,7 +20,7 @@ test: install
 	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m "$(TESTS)"
 
 test-slow:
-	$(MAKE) test TESTS="slow and not extra"
+	$(MAKE) test TESTS=slow
 
 test-all:
 	$(MAKE) test TESTS=

@@ -84,7 +84,7 @@ def test_the_hidden_states_are_summed_out_as_by_brute_force(decoder):
         torch.testing.assert_close(trace.nodes["states"]["value"][d, :n], states)
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 def test_every_tool_serves_the_hidden_states(decoder, tmp_path):
     model_class = example("hidden_states.py:HiddenStates")
     model, texts = model_class(3, decoder=decoder, **SMALL), stories(24)

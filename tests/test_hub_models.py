@@ -26,8 +26,8 @@ def reachable(name):
     "name",
     [
         "distilbert/distilgpt2",
-        pytest.param("openai-community/gpt2", marks=pytest.mark.extra),
-        pytest.param("HuggingFaceTB/SmolLM2-135M", marks=pytest.mark.extra),
+        pytest.param("openai-community/gpt2", marks=pytest.mark.slow),
+        pytest.param("HuggingFaceTB/SmolLM2-135M", marks=pytest.mark.slow),
     ],
 )
 def test_lm_equals_transformers_own_loss(name):
@@ -39,7 +39,7 @@ def test_lm_equals_transformers_own_loss(name):
     assert ppl.Run(ppl.LM(name)).evaluate([TEXT]).perplexity == pytest.approx(wanted, rel=1e-4)
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The run trained on")
 @pytest.mark.parametrize(
     ("name", "words"),
@@ -60,7 +60,7 @@ def test_hthvae_trains_and_reloads(tmp_path, name, words):
     assert all(loaded.generate(2, seed=0, max_length=5))
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [

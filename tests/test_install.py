@@ -21,7 +21,6 @@ sys.exit(main(["evaluate", "run", "data.txt", "--particles", "2", "--json"]))
 """
 
 
-@pytest.mark.extra
 def test_the_wheel_is_whole_and_works_beside_a_users_own_guides_file(tmp_path, decoder):
     source, site, work = tmp_path / "source", tmp_path / "site", tmp_path / "work"
     for folder in ("ppl_models", "guides"):

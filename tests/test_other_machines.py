@@ -91,8 +91,7 @@ def linear_gaussian(networks, folder):
     return run
 
 
-USES = [pytest.param(use, marks=pytest.mark.extra) for use in (chain, paper)]
-USES += [baselines, vectors, imputers, linear_gaussian]
+USES = [chain, paper, baselines, vectors, imputers, linear_gaussian]
 
 
 @pytest.fixture
@@ -100,7 +99,6 @@ def networks(decoder, encoder, bert):
     return {"decoder": decoder, "encoder": encoder, "bert": bert}
 
 
-@pytest.mark.extra
 @pytest.mark.parametrize("use", USES)
 @pytest.mark.parametrize(("kind", "is_default"), [("mps", False), ("cuda", True)])
 def test_tensors_stay_on_one_device_and_obey_its_rules(networks, tmp_path, use, kind, is_default):
@@ -187,7 +185,6 @@ def test_nccl_is_used_only_where_torch_has_it(has_nccl, backend):
     dist.init_process_group.assert_called_once_with(backend)
 
 
-@pytest.mark.extra
 def test_a_result_prints_where_the_terminal_lacks_its_letters(make_pair, tmp_path):
     ppl.Run(*make_pair(ppl.LM)).save(tmp_path)
     words = ["-m", "ppl_models", "generate", tmp_path, "--opening", "猫 é", "--max-length", "1"]

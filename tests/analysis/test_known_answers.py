@@ -39,7 +39,6 @@ def near(mean, wanted):
     return abs(mean.value - wanted) < 3.5 * mean.se + 0.01 and mean.se < 0.1 * abs(wanted) + 0.02
 
 
-@pytest.mark.extra
 def test_collapse_under_the_exact_posterior():
     documents, (prior, posterior) = MODEL.sample(600, sentences=(3, 3)), covariances(3)
     found = analysis.collapse(EXACT, documents, decoded=600, **QUIET)
@@ -100,7 +99,6 @@ def test_information_stops_at_its_ceiling_and_a_flow_has_a_rate():
     assert rate == pytest.approx((scores.kl_global + scores.kl_local) / 30, rel=0.05)
 
 
-@pytest.mark.extra
 def test_a_mean_field_guides_gap_splits_at_the_best_diagonal_normal():
     documents, run = MODEL.sample(40, sentences=(3, 3)), ppl.Run(MODEL, MeanField(MODEL))
     found = analysis.guide_quality(run, documents, particles=200, refine=300, **QUIET)
@@ -114,7 +112,6 @@ def test_a_mean_field_guides_gap_splits_at_the_best_diagonal_normal():
     assert perfect.per_document.ess.tolist() == pytest.approx([32] * 4, abs=0.01)
 
 
-@pytest.mark.extra
 def test_dependence_finds_the_conditional_mutual_informations():
     found = analysis.dependence(EXACT.posterior(MODEL.sample(1500, sentences=(2, 2)), draws=2))
 
@@ -148,7 +145,6 @@ def test_few_documents_never_show_a_good_posterior_as_collapsed():
         assert found.verdict.startswith(("Partly.", "Unclear."))
 
 
-@pytest.mark.extra
 def test_surprise_finds_a_planted_sentence_and_does_not_grow_with_length():
     documents = MODEL.sample(60, sentences=(6, 6))
     planted = [torch.cat([x[:3], x[3:4] + 8, x[4:]]) for x in documents]
@@ -186,7 +182,6 @@ def test_a_field_is_predicted_only_if_the_latents_hold_it(make_pair):
         analysis.probe(posterior, "topic")
 
 
-@pytest.mark.extra
 def test_components_have_their_own_tokens_and_odd_rare_ones_get_more_noise():
     x, labels = blobs(2000)
     model = ppl.GMVAE(8, z_dim=3, components=4, hidden=8)

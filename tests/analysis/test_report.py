@@ -31,7 +31,6 @@ def folder(tmp_path, monkeypatch, command, decoder):
     return tmp_path
 
 
-@pytest.mark.extra
 def test_the_report_of_a_text_model(folder, command):
     words = ["analyze", "ht-hvae", "data.csv", "--out", "a.html"]
     assert "they have: id, <kind> $" in command(*words, "--by", "topic", fails=True)

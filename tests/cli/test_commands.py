@@ -36,7 +36,7 @@ def train(command, decoder):
 
 @pytest.mark.parametrize("titled", [False, True])
 @pytest.mark.parametrize(
-    "model", ["ht-hvae", pytest.param("ht-vae", marks=pytest.mark.extra), "lm"]
+    "model", ["ht-hvae", "ht-vae", "lm"]
 )
 def test_train_evaluate_generate(command, train, model, titled):
     trained = train(model, *["--title-field", "title"] * titled)
@@ -137,7 +137,6 @@ def test_too_little_memory_gets_one_line(capsys, decoder):
     assert capsys.readouterr().err.splitlines()[-1].startswith("error: There is not enough memory.")
 
 
-@pytest.mark.extra
 @pytest.mark.parametrize("flags", [["--preset", "paper"], ["--title-field", "title", "--rate", 3]])
 def test_steering_commands_give_what_python_does(command, train, flags):
     train("ht-hvae", *flags)
@@ -216,7 +215,6 @@ class Mine(MeanField):
 """
 
 
-@pytest.mark.extra
 def test_a_guide_from_a_file(command, train):
     Path("guides.py").write_text(GUIDES)
     mine, evaluate = "guides.py:Mine", ["evaluate", "run", "test.csv"]
@@ -277,7 +275,6 @@ def test_a_model_that_cannot_be_downloaded_gets_one_line(command, monkeypatch):
     assert not Path("x").exists()
 
 
-@pytest.mark.extra
 def test_results_read_as_text_without_json(capsys, decoder):
     for words, expected in [
         (f"prepare test.csv --decoder {decoder}", "documents    10"),

@@ -13,7 +13,6 @@ from ppl_models.train.weights import joined
 pytestmark = pytest.mark.skipif(not hasattr(signal, "SIGKILL"), reason="needs POSIX")
 
 
-@pytest.mark.extra
 def test_a_run_of_each_kind_that_is_killed_while_saving_ends_with_the_same_weights(
     tmp_path, command, decoder, encoder, bert
 ):

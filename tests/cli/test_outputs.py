@@ -110,7 +110,7 @@ def files_limited_to(size):
         signal.signal(signal.SIGXFSZ, handler)
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*WRITERS, "train"])
 def test_a_full_disk_gets_one_line_and_leaves_the_earlier_file(command, name):
     line = WRITERS.get(name, "train lm {} --decoder decoder --steps 2")

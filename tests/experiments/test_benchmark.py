@@ -19,7 +19,6 @@ def importable(monkeypatch):
     monkeypatch.syspath_prepend(SCRIPTS)
 
 
-@pytest.mark.extra
 def test_every_side_is_measured_once_and_set_against_its_peer(
     tmp_path, decoder, bert, monkeypatch, capsys
 ):

@@ -69,7 +69,6 @@ def test_with_one_text_a_group_bleus_error_is_that_of_a_mean(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.extra
 def test_every_table_is_written_and_no_row_runs_twice(
     tmp_path, decoder, encoder, monkeypatch, capsys
 ):

@@ -58,7 +58,6 @@ def importable(monkeypatch):
     monkeypatch.syspath_prepend(SCRIPTS)
 
 
-@pytest.mark.extra
 @pytest.mark.parametrize("name", EXPECTED)
 def test_the_smoke_preset_runs_and_keeps_its_results(
     name, data, bert, decoder, monkeypatch, capsys

@@ -23,7 +23,6 @@ def data(tmp_path):
     return tmp_path / "data.txt"
 
 
-@pytest.mark.extra
 def test_tuning_runs_each_trial_once(tmp_path, data, decoder, command, monkeypatch):
     def in_this_process(words):
         return json.dumps(command(*words[3:], "--decoder", decoder))
@@ -49,7 +48,6 @@ def test_the_steering_measures():
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.extra
 def test_steering_makes_its_table_and_plot(
     tmp_path, data, decoder, encoder, command, monkeypatch, capsys
 ):
@@ -70,7 +68,6 @@ def test_steering_makes_its_table_and_plot(
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.extra
 def test_ablation_tells_an_idle_part_from_a_busy_one(tmp_path, data, decoder, monkeypatch, capsys):
     model = ppl.HTHVAE(decoder)
     with torch.no_grad():  # the gate starts as a constant, and this map is made to matter
@@ -84,7 +81,6 @@ def test_ablation_tells_an_idle_part_from_a_busy_one(tmp_path, data, decoder, mo
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.extra
 def test_samples_of_each_kind_stay_text(tmp_path, decoder, monkeypatch, capsys):
     for name in ("plain", "titled"):
         model = ppl.HTHVAE(decoder, conditional=name == "titled")
@@ -102,7 +98,6 @@ def test_samples_of_each_kind_stay_text(tmp_path, decoder, monkeypatch, capsys):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.extra
 def test_guides_are_fitted_compared_and_plotted(
     tmp_path, data, decoder, command, monkeypatch, capsys
 ):
@@ -123,7 +118,6 @@ def test_guides_are_fitted_compared_and_plotted(
     assert Path("out/estimators.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.extra
 def test_coherence_is_scored_by_every_judge(
     make_pair, tmp_path, data, encoder, monkeypatch, capsys
 ):
@@ -145,7 +139,6 @@ def test_coherence_is_scored_by_every_judge(
     assert "| oracle | 100% ± 0% | 100% ± 0% |" in capsys.readouterr().out
 
 
-@pytest.mark.extra
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_the_likelihood_topics_and_sampling_are_measured(decoder, tmp_path, monkeypatch, capsys):
     def script(name, words):
@@ -170,7 +163,6 @@ def test_the_likelihood_topics_and_sampling_are_measured(decoder, tmp_path, monk
     assert "| real | " in script("sampling", words)
 
 
-@pytest.mark.extra
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_latents_precision_and_a_frozen_encoder(make_pair, encoder, tmp_path, monkeypatch, capsys):
     frame = pd.DataFrame({"text": stories(40), "category": ["a", "b"] * 20})

@@ -25,7 +25,6 @@ def least_gap(model, documents, block):
     return torch.stack(gaps).mean().item()
 
 
-@pytest.mark.extra
 def test_structured_comes_within_a_tenth_of_a_nat_where_mean_field_cannot():
     model = ppl.LinearGaussian()
     assert 0 < nats_below_exact(model, Structured, 600)[0] < 0.1
@@ -40,7 +39,6 @@ def test_mean_field_reaches_the_best_diagonal_normal():
     assert nats_below_exact(model, MeanField, 0, sentences=(1, 1))[0] > gap + 1
 
 
-@pytest.mark.extra
 @pytest.mark.parametrize("guide_class", [LowRank, Flow])
 def test_correlated_guides_beat_every_diagonal_one_on_a_dense_model(guide_class):
     model = ppl.LinearGaussian(dense=True)

@@ -161,7 +161,7 @@ def test_refinement_reaches_the_best_diagonal_normal():
         assert (exact - elbo).item() == pytest.approx(least.item(), abs=0.15)
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 @pytest.mark.parametrize("guide_class", [MeanField, Structured, LowRank, Flow])
 @pytest.mark.parametrize("estimator", ["is", "smc"])
 def test_refinement_tightens_any_guide_and_changes_no_weight(guide_class, estimator):

@@ -43,7 +43,7 @@ class Heavy(ppl.HTHVAE):
             pyro.sample("tokens", self.likelihood(batch, self.planner(z_t, z)), obs=batch.tokens)
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model_class", "options"),
     [

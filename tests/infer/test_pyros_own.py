@@ -24,7 +24,6 @@ def nuts(model, batch, draws, depth):
     return sampler.get_samples()
 
 
-@pytest.mark.extra
 def test_nuts_finds_the_exact_posterior():
     draws = joined(nuts(MODEL, MODEL.collate([X]), 300, depth=4))
     assert ((draws.mean(0) - POSTERIOR.mean).abs() < 0.3 * POSTERIOR.stddev).all()

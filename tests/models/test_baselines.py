@@ -155,7 +155,7 @@ def test_under_the_floor_the_posteriors_fill_the_prior():
     assert ((gain * x).var() + log_scale.exp() ** 2).item() == pytest.approx(1.0, abs=0.15)
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model_class", "settings"),
     [

@@ -61,7 +61,6 @@ def test_the_likelihood_is_transformers_own_and_the_layer_is_after_attention(tmp
         ppl.Run(model).impute(["a [MASK]", longest + " [MASK]"])
 
 
-@pytest.mark.extra
 @pytest.mark.parametrize("layer", LAYERS)
 def test_the_weights_below_stay_bit_identical_and_do_no_backward_work(build, layer, tmp_path):
     model, at_the_start, reached = build(layer), {}, []
@@ -105,7 +104,6 @@ def test_the_baseline_sees_the_same_batches_and_can_share_its_first_stage(build)
     assert ppl.fit(other, None, TEXTS, **SHORT).history[0]["stage"] == "gmvae"
 
 
-@pytest.mark.extra
 @pytest.mark.filterwarnings("ignore:Training was stopped")
 @pytest.mark.parametrize("layer", [1, "states"])
 def test_it_resumes_in_each_stage(build, layer, tmp_path):
@@ -148,7 +146,6 @@ def test_seq2seq_writes_what_it_scores_whatever_the_padding(build, layer):
     )
 
 
-@pytest.mark.extra
 def test_seq2seq_with_attention_learns_to_copy_and_to_fill():
     model = ppl.Seq2Seq(TEXTS, attention=True, layer="none", lstm_width=32, lstm_layers=1, **GMVAE)
     both = {"masking": "low", "valid_size": 0, **QUIET}

@@ -133,7 +133,7 @@ torch.save(network(**torch.load("batch.pt")).logits, "logits.pt")
 """
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*pin_memory")
 def test_a_roberta_classifier_trained_by_trainer_opens_in_another_process(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

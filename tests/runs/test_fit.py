@@ -39,10 +39,10 @@ def crash():
     [
         (ppl.HTHVAE, "bfloat16"),
         (ppl.LM, "float32"),
-        pytest.param(ppl.HTVAE, "float32", marks=pytest.mark.extra),
-        pytest.param(ppl.LM, "bfloat16", marks=pytest.mark.extra),
-        pytest.param(ppl.HTHVAE, "float32", marks=pytest.mark.extra),
-        pytest.param(ppl.HTVAE, "bfloat16", marks=pytest.mark.extra),
+        pytest.param(ppl.HTVAE, "float32", marks=pytest.mark.slow),
+        pytest.param(ppl.LM, "bfloat16", marks=pytest.mark.slow),
+        pytest.param(ppl.HTHVAE, "float32", marks=pytest.mark.slow),
+        pytest.param(ppl.HTVAE, "bfloat16", marks=pytest.mark.slow),
     ],
 )
 def test_training_lowers_held_out_perplexity(make_pair, model_class, precision):
@@ -101,8 +101,8 @@ def test_the_best_validated_weights_load(make_pair, tmp_path):
     [
         (ppl.HTHVAE, "crash"),
         *((ppl.LM, stop) for stop in ("crash", signal.SIGINT, signal.SIGTERM)),
-        pytest.param(ppl.HTHVAE, signal.SIGINT, marks=pytest.mark.extra),
-        pytest.param(ppl.HTHVAE, signal.SIGTERM, marks=pytest.mark.extra),
+        pytest.param(ppl.HTHVAE, signal.SIGINT, marks=pytest.mark.slow),
+        pytest.param(ppl.HTHVAE, signal.SIGTERM, marks=pytest.mark.slow),
     ],
 )
 def test_a_resumed_run_equals_one_that_never_stopped(make_pair, tmp_path, model_class, stop):
@@ -125,7 +125,7 @@ def test_a_resumed_run_equals_one_that_never_stopped(make_pair, tmp_path, model_
     assert resumed.model.trained_on == whole.model.trained_on
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The KL on validation")
 @pytest.mark.parametrize("stage", ["topics", "decoder"])
 def test_a_run_with_a_rate_resumes_exactly_in_either_stage(make_pair, tmp_path, stage):

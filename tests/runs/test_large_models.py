@@ -76,7 +76,7 @@ def test_checkpointing_keeps_less_and_gives_the_same_gradient(decoder, encoder, 
     assert smaller < (0.95 if kind == "frozen" else 0.8) * size  # there, most is the guide's
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 @pytest.mark.parametrize("network", ["decoder", "llama"])
 def test_lora_trains_its_adapters_alone_and_loads_and_resumes(request, network, tmp_path):
     source = request.getfixturevalue(network)

@@ -86,7 +86,7 @@ def test_analyze_takes_a_seeded_sample(make_pair, tmp_path, data, command, monke
     assert seen[3] == [*range(len(ppl.Corpus.read(data)))]
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 @pytest.mark.parametrize("guide_class", [Flow, Structured])
 def test_copies_of_a_text_get_one_posterior_in_any_company(make_pair, guide_class):
     model, _ = make_pair()

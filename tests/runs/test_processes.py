@@ -20,7 +20,6 @@ from ppl_models.train.parallel import as_launched
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
-@pytest.mark.extra
 def test_two_processes_do_what_one_does(decoder, bert, tmp_path):
     """One test, since starting them is most of its time."""
     (tmp_path / "texts.txt").write_text("\n".join(shared_work.TEXTS))

@@ -84,7 +84,6 @@ def test_a_backward_pass_changes_nothing_in_the_next_fit(make_pair):
     assert same_weights(weights(tried), weights(new))
 
 
-@pytest.mark.extra
 @pytest.mark.filterwarnings("ignore:Training was stopped")
 @pytest.mark.parametrize(
     ("trial", "left"),

@@ -103,7 +103,6 @@ def test_rewriting_changes_that_sentence_alone(run, sentence):
     assert share_on_topic(new, ["farm"] * 20) > 0.6  # chance is a third
 
 
-@pytest.mark.extra
 def test_a_title_steers_the_prior_and_the_decoder(train):
     run = train(titled=True)
     assert share_on_topic(run.generate(len(NAMES), title=NAMES, seed=0), NAMES) > 0.85
@@ -118,7 +117,6 @@ def test_a_title_steers_the_prior_and_the_decoder(train):
     assert (sea - farm).abs().max() > 1e-3
 
 
-@pytest.mark.extra
 @pytest.mark.parametrize("rate", [5, 12])
 def test_the_rate_is_held_on_held_out_text_with_both_levels_in_use(train, rate):
     scores = train(rate=rate, topic_steps=400, steps=60).evaluate(
@@ -134,7 +132,6 @@ def test_a_rate_that_was_not_reached_is_reported(train):
         train(rate=5000, steps=1)
 
 
-@pytest.mark.extra
 @pytest.mark.parametrize("model_class", [ppl.HTHVAE, ppl.LM])
 def test_an_opening_is_continued_as_if_the_model_had_written_it(make_pair, model_class):
     model, guide = make_pair(model_class)

@@ -24,7 +24,7 @@ print(json.dumps([scores, run.generate(2, title="A dog", seed=1, max_length=9)])
 """
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 def test_a_moved_run_gives_the_same_numbers_in_a_fresh_process(tmp_path, decoder, encoder):
     sources = [
         shutil.copytree(folder, tmp_path / "sources" / name)

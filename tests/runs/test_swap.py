@@ -23,7 +23,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*had not ended")
 
 @pytest.mark.parametrize(
     "guide_class",
-    [Backward, *(pytest.param(g, marks=pytest.mark.extra) for g in (Structured, LowRank, Flow))],
+    [Backward, Structured, LowRank, Flow]
 )
 def test_a_new_guide_fits_a_frozen_model_and_reloads(make_pair, tmp_path, guide_class):
     model, _ = make_pair(shaken=True, dropout=0.1)
@@ -63,7 +63,6 @@ def test_the_table_is_that_of_evaluate():
     assert table.elbo["poor"] < table.elbo["poor, refined"] < exact
 
 
-@pytest.mark.extra
 def test_swapping_by_the_command(tmp_path, decoder, command, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("train.txt").write_text("\n".join(TEXTS))
@@ -110,7 +109,6 @@ class HeavyTails(torch.nn.Module):
         return pyro.distributions.StudentT(5.0, 0.5 * z_previous + self.push(z_t)).to_event(1)
 
 
-@pytest.mark.extra
 @pytest.mark.parametrize("guide_class", [MeanField, Structured])
 def test_an_outside_transition_trains_evaluates_generates_and_reloads(
     decoder, tmp_path, guide_class
@@ -149,7 +147,6 @@ def test_the_mixture_priors_density_and_clusters_written_out():
     )
 
 
-@pytest.mark.extra
 def test_the_mixture_prior_finds_planted_topics(tmp_path):
     decoder = helpers.save_network(tmp_path / "gpt2", "gpt2", helpers.planted_tokenizer())
     model, (texts, _) = ppl.HTHVAE(decoder, clusters=3, **SMALL), helpers.planted(400)

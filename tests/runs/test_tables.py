@@ -67,7 +67,7 @@ def trained(tmp_path_factory):
     return ppl.load(folder / "run"), corpus
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 def test_generation_follows_a_covariate_of_a_loaded_run(trained, command):
     run, _ = trained
     for place in ("sea", "sky"):

@@ -51,7 +51,7 @@ def second_steps(monkeypatch, model, guide, texts, **settings):
     return found.values()
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind", ["lm", "optimus", "paper", "titled", MeanField, Structured, LowRank, Flow]
 )
