@@ -2,10 +2,12 @@
 
 import hashlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import torch
+
+from ppl_models.isolation import isolated
 
 
 def derive_seed(*parts: int | str) -> int:
@@ -21,10 +23,16 @@ def sample_places(size: int, most: int, seed: int) -> np.ndarray:
 
 @contextmanager
 def seeded(seed: int | None, device: torch.device) -> Iterator[None]:
-    """Draw from `seed` inside the block; with None, from torch's global stream."""
-    if seed is None:
+    """Draw from `seed` inside the block; with None, from torch's global stream.
+
+    The block is `isolated`, since the same seed must give the same numbers in any context.
+    """
+    with isolated(), nullcontext() if seed is None else _forked(seed, device):
         yield
-        return
+
+
+@contextmanager
+def _forked(seed: int, device: torch.device) -> Iterator[None]:
     accelerators = [] if device.type == "cpu" else [device]
     with torch.random.fork_rng(accelerators, device_type=device.type):
         # Not torch.manual_seed, which would also reseed the devices that were not forked.

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from ppl_models.data.document import Document, text_digest
 from ppl_models.data.vectors import Vectors
+from ppl_models.isolation import isolated, make_ordinary, one_at_a_time
 from ppl_models.products import fast_products, with_fixed
 from ppl_models.seeding import seeded
 
@@ -134,31 +135,60 @@ def own_parameters(*callables: object) -> AbstractContextManager[object]:
 def in_mode(*callables: object, training: bool) -> Iterator[None]:
     """Put those that are modules in training or evaluation mode, and each part back afterwards."""
     modules = modules_among(*callables)
-    before = [(part, part.training) for part in modules.modules()]
-    modules.train(training)
+    with one_at_a_time():
+        before = [(part, part.training) for part in modules.modules()]
+        modules.train(training)
+        try:
+            with (
+                nullcontext() if training else own_parameters(*modules),
+                differentiable_rnns(*callables),
+            ):
+                yield
+        finally:
+            for part, was_training in before:
+                part.training = was_training
+
+
+def differentiable_rnns(*callables: object) -> AbstractContextManager[None]:
+    """cuDNN has no backward pass for an RNN in evaluation mode, so it is off if they may have one.
+
+    A function may call any module.
+    """
+    has_function = any(callable(each) and not isinstance(each, nn.Module) for each in callables)
+    parts = modules_among(*callables).modules()
+    if has_function or any(isinstance(each, nn.RNNBase) and not each.training for each in parts):
+        return without_cudnn()
+    return nullcontext()
+
+
+@contextmanager
+def without_cudnn() -> Iterator[None]:
+    """`cudnn.flags` would do this, but it fails once a user has set `fp32_precision`."""
+    before, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
     try:
-        with nullcontext() if training else own_parameters(*modules):
-            yield
+        yield
     finally:
-        for part, was_training in before:
-            part.training = was_training
+        torch.backends.cudnn.enabled = before
 
 
 @contextmanager
 def evaluating(model: object, guide: object, seed: int | None) -> Iterator[None]:
-    """The pair in evaluation mode and on one device, drawing from `seed`."""
-    follow(model, guide)
-    with (
-        in_mode(model, guide, training=False),
-        seeded(seed, device_of(model, guide)),
-        with_fixed(modules_among(model, guide).parameters()),
-    ):
-        yield
+    """The pair in evaluation mode and on one device, `isolated`, and drawing from `seed`."""
+    with isolated():
+        follow(model, guide)
+        make_ordinary(modules_among(model, guide))
+        with (
+            in_mode(model, guide, training=False),
+            seeded(seed, device_of(model, guide)),
+            with_fixed(modules_among(model, guide).parameters()),
+        ):
+            yield
 
 
 def frozen(*callables: object) -> AbstractContextManager[None]:
     """In this block no weight of those that are modules takes a gradient."""
-    return frozen_weights(modules_among(*callables).parameters())
+    make_ordinary(modules := modules_among(*callables))
+    return frozen_weights(modules.parameters())
 
 
 @contextmanager
@@ -181,7 +211,21 @@ class MixedPrecision(nn.Module):
 
     def autocast(self, device: torch.device) -> AbstractContextManager[object]:
         is_mixed = self.precision != torch.float32
-        return torch.autocast(device.type, self.precision) if is_mixed else fast_products()
+        return _autocast(device, self.precision) if is_mixed else fast_products()
+
+
+@contextmanager
+def _autocast(device: torch.device, precision: torch.dtype) -> Iterator[None]:
+    """torch keeps each weight's cast until the outermost autocast ends, which may be the caller's.
+
+    Every step of training would then compute with the first step's weights.
+    """
+    torch.clear_autocast_cache()
+    try:
+        with torch.autocast(device.type, precision):
+            yield
+    finally:
+        torch.clear_autocast_cache()
 
 
 @contextmanager

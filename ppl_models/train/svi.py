@@ -22,6 +22,7 @@ from ppl_models.hardware import pick_precision
 from ppl_models.infer.mode import (
     computing_in,
     device_of,
+    differentiable_rnns,
     frozen_weights,
     in_mode,
     note_trained_on,
@@ -128,7 +129,8 @@ class SVIStage:
         ):
             self.model.train(not getattr(self.config, "freeze_model", False))
             try:
-                totals = _added(self._sums(batch), self.kl_names.values())
+                with differentiable_rnns(self.model):
+                    totals = _added(self._sums(batch), self.kl_names.values())
                 self._require_finite(totals)
                 if not self._is_checked:
                     stored = (each for _, each in pyro.get_param_store().named_parameters())
