@@ -3,13 +3,17 @@
 import json
 import math
 import re
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-_ISO_DATE = re.compile(r"\d{4}-\d\d(-\d\d([T ].*)?)?")
+from ppl_models.data.dates import ORDERS, readings, usual_readings
+from ppl_models.errors import InputError
+
+_USE_ISO = "Write them as 2024-12-31."
 _WHOLE = re.compile(r"(-?\d+)\.0")
 
 
@@ -24,14 +28,49 @@ def label_of(value: Any) -> str:
 
 
 def is_date(value: Any) -> bool:
-    """Of text, only ISO 8601 is, since 01/02/2020 may be either of two days."""
-    return bool(_ISO_DATE.fullmatch(label_of(value)))
+    """Whether it is a date in some order of day, month and year."""
+    return bool(readings(label_of(value)))
 
 
-def number_of(value: Any) -> float:
-    """A finite number, or a date in seconds since 1970. Anything else gives NaN."""
-    with suppress(ValueError, OverflowError):
-        label = label_of(value)
-        number = pd.Timestamp(label).timestamp() if is_date(label) else float(label)
+def is_number_or_date(value: Any) -> bool:
+    return not math.isnan(number_of(value)) or is_date(value)
+
+
+def number_of(value: Any, order: str | None = None) -> float:
+    """A finite number, or a date in seconds since 1970. Anything else gives NaN.
+
+    So does a date such as 01/02/2020, unless `order` is that of its column.
+    """
+    label = label_of(value)
+    with suppress(ValueError):
+        number = float(label)
         return number if math.isfinite(number) else math.nan
-    return math.nan
+    if order is not None:
+        return readings(label).get(order, math.nan)
+    seconds = set(usual_readings(label).values())
+    return seconds.pop() if len(seconds) == 1 else math.nan
+
+
+def numbers_of(values: Sequence[Any], name: str) -> list[float]:
+    """`number_of` for the whole field `name`, all of whose dates are in one order."""
+    order = date_order(values, name)
+    return [number_of(value, order) for value in values]
+
+
+def date_order(values: Iterable[Any], name: str, advice: str = _USE_ISO) -> str | None:
+    """The one order that fits all of a field's dates, or None if several do and all agree."""
+    labels = dict.fromkeys(map(label_of, values))
+    dates = {label: seconds for label in labels if (seconds := usual_readings(label))}
+    fitting = [order for order in ORDERS if all(order in each for each in dates.values())]
+    if not fitting:
+        # For each order, the first date that rules it out.
+        against = (next(label for label in dates if order not in dates[label]) for order in ORDERS)
+        shown = " and ".join(f'"{label}"' for label in dict.fromkeys(against))
+        raise InputError(f'The dates in "{name}" are not in one order: it has {shown}. {_USE_ISO}')
+    for label, seconds in dates.items():
+        if len({seconds[order] for order in fitting}) > 1:
+            raise InputError(
+                f'The dates in "{name}", such as "{label}", may be {" or ".join(fitting)}, and '
+                f"none of them shows which. {advice}"
+            )
+    return fitting[0] if len(fitting) == 1 else None

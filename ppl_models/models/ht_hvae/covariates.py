@@ -12,13 +12,14 @@ from pyro.distributions import Normal
 from torch import nn
 from torch.distributions import Distribution
 
+from ppl_models.data.dates import ORDERS
 from ppl_models.data.document import Document
-from ppl_models.data.fields import label_of, number_of
+from ppl_models.data.fields import date_order, is_date, is_number_or_date, label_of, number_of
 from ppl_models.errors import InputError
 from ppl_models.text.batch import Batch, MissingField, to_device
 from ppl_models.text.layers import GaussianHead
 
-_KINDS = ("categorical", "numeric")
+_KINDS = ("categorical", "numeric", *ORDERS)
 _MOST_VALUES = 10_000
 _QUANTILES = 33  # which describe a number's distribution
 _WIDTH = 64
@@ -28,10 +29,12 @@ class CovariatePrior(nn.Module):
     """p(z_t | fields): the Normal `base`, shifted and stretched by a network of the fields.
 
     A field whose values are all numbers, or all dates, is numeric. Any other is categorical. A name
-    may end in ":categorical" or ":numeric" to decide that.
+    may end in ":categorical" or ":numeric" to decide that. For dates such as 01/02/2020, it may
+    end in ":day-first", ":month-first" or ":year-first".
 
     `known` describes each field as training found it, and is saved with a run: the `counts` of a
-    categorical one's values, or a numeric one's `quantiles` and how many were `missing`.
+    categorical one's values, or a numeric one's `quantiles` and how many were `missing`. Dates
+    in digits also have their `order`, in which all later ones are read.
     """
 
     def __init__(self, global_dim: int, covariates: Sequence[str], base: nn.Module) -> None:
@@ -103,11 +106,11 @@ class CovariatePrior(nn.Module):
                 )
             at = [*about["counts"]].index(label)
             return at, at, 0.0
-        knots, number = _knots(about), number_of(value)
+        knots, number = _knots(about), number_of(value, about.get("order"))
         if label == "" and about["missing"]:
             return len(knots), len(knots), 0.0
         if math.isnan(number):
-            raise InputError(f'The covariate "{name}" is a number or a date, and "{label}" is not.')
+            raise _not_a_number(name, label, about.get("order"))
         place = float(np.interp(number, knots, range(len(knots))))  # beyond the ends, as at them
         return math.floor(place), math.ceil(place), place % 1
 
@@ -130,16 +133,8 @@ def _described(name: str, kind: str | None, values: Sequence[Any], before: Any) 
     if before is not None and "counts" not in before:
         return before | {"missing": before["missing"] or sum(label_of(v) == "" for v in values)}
     counts: dict[str, int] = Counter(map(label_of, values))
-    numbers = pd.Series([number_of(each) for each in values if label_of(each)], dtype=float)
-    if before is None and kind != "categorical" and numbers.notna().all():
-        quantiles = numbers.quantile(np.linspace(0, 1, _QUANTILES), interpolation="nearest")
-        return {"quantiles": quantiles.tolist(), "missing": counts[""]}
-    others = [label for label in counts if label and math.isnan(number_of(label))]
-    if before is None and (kind == "numeric" or (kind is None and numbers.notna().mean() > 0.9)):
-        raise InputError(
-            f'The covariate "{name}" has numbers, and also "{others[0]}". Leave a missing number '
-            f'empty, or name it "{name}:categorical".'
-        )
+    if before is None and _is_numeric(kind, counts):
+        return _described_numbers(name, kind, counts)
     counts = (
         {**dict.fromkeys(before["counts"], 0), **counts, **before["counts"]} if before else counts
     )
@@ -148,6 +143,48 @@ def _described(name: str, kind: str | None, values: Sequence[Any], before: Any) 
             f'The covariate "{name}" has {len(counts):,} values, and the most is {_MOST_VALUES:,}.'
         )
     return {"counts": dict(counts)}
+
+
+def _is_numeric(kind: str | None, counts: Mapping[str, int]) -> bool:
+    """A few other values among numbers are a fault in those, and do not make them categories."""
+    if kind is not None:
+        return kind != "categorical"
+    filled = {label: count for label, count in counts.items() if label}
+    numeric = sum(count for label, count in filled.items() if is_number_or_date(label))
+    return numeric > 0.9 * sum(filled.values())
+
+
+def _described_numbers(name: str, kind: str | None, counts: Mapping[str, int]) -> dict[str, Any]:
+    labels = [label for label in counts if label]
+    dates = [label for label in labels if is_date(label)]
+    wanted = set(dates or filter(is_number_or_date, labels))
+    if others := [label for label in labels if label not in wanted]:
+        raise InputError(
+            f'The covariate "{name}" has {"dates" if dates else "numbers"}, and also '
+            f'"{others[0]}". Leave a missing value empty, or name it "{name}:categorical".'
+        )
+    advice = (
+        f'Name the covariate with its order, as in "{name}:day-first", or as '
+        f'"{name}:categorical" if these are not dates.'
+    )
+    order = kind if kind in ORDERS else date_order(dates, name, advice)
+    numbers = pd.Series({label: number_of(label, order) for label in labels})
+    if numbers.hasnans:
+        raise _not_a_number(name, numbers.isna().idxmax(), order)
+    every = numbers.repeat([counts[label] for label in labels])
+    quantiles = every.quantile(np.linspace(0, 1, _QUANTILES), interpolation="nearest")
+    about = {"quantiles": quantiles.tolist(), "missing": counts.get("", 0)}
+    return about if order is None else about | {"order": order}
+
+
+def _not_a_number(name: str, label: str, order: str | None) -> InputError:
+    if not is_date(label):
+        return InputError(f'The covariate "{name}" is a number or a date, and "{label}" is not.')
+    if order is None:
+        cause = f'The covariate "{name}" has the date "{label}", whose order is in doubt.'
+    else:
+        cause = f'The dates of the covariate "{name}" are {order}, and "{label}" is not.'
+    return InputError(f"{cause} Write such dates as 2024-12-31.")
 
 
 def _knots(about: Mapping[str, Any]) -> np.ndarray:
