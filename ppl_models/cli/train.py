@@ -10,6 +10,7 @@ from ppl_models import processes
 from ppl_models.cli.opening import inputs_of, read_by_default, read_data, trained_columns
 from ppl_models.cli.origins import build_pair, reopen, start_from
 from ppl_models.cli.printing import table
+from ppl_models.cli.second_file import read_second_file
 from ppl_models.cli.settings import training_settings
 from ppl_models.data.config import LengthConfig
 from ppl_models.data.lengths import report_skips
@@ -45,13 +46,12 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
         device = pick_device(config.device)
         defaults = {}
         if stored is not None:
-            settings = stored.settings["reading"] | settings
+            defaults = stored.settings["reading"]
         elif origin is not None:
             defaults = trained_columns(origin.settings, origin.index["model"]["options"], settings)
         elif getattr(config, "freeze_model", False):
             raise InputError("--freeze-model needs a trained model: pass --from RUN.")
-        read = partial(_read, model_class, data, valid_data)
-        (train, valid), settings = read_by_default(read, defaults, settings)
+        train, valid, settings = _read(model_class, data, valid_data, defaults, settings)
         report_skips(len(train), () if train else train.skipped)  # before any network is loaded
         with seeded(config.seed, torch.device("cpu")):
             if stored is not None:
@@ -86,23 +86,30 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _read(
-    model_class: Any, data: str, valid: str | None, settings: dict[str, Any]
-) -> tuple[Any, Any]:
-    """A corpus that was split gives its train part, and its valid part unless --valid is set."""
-    part = settings.get("part") or ("train" if part_names(Path(data)) else None)
+    model_class: Any, data: str, valid: str | None, defaults: dict[str, Any], given: dict[str, Any]
+) -> tuple[Any, Any, dict[str, Any]]:
+    """The training data, any validation data, and the settings that the first was read with.
+
+    A corpus that was split gives its train part, and its valid part unless --valid is set.
+    """
+
+    def read(path: str, part: str | None, settings: dict[str, Any]) -> Any:
+        return read_data(model_class, path, settings | {"part": part})
+
+    part = (defaults | given).get("part") or ("train" if part_names(Path(data)) else None)
     if valid is None and part == "train" and "valid" in part_names(Path(data)):
         valid = data
-    train = read_data(model_class, data, settings | {"part": part})
+    train, settings = read_by_default(partial(read, data, part), defaults, given)
     if valid is None:
-        return train, None
+        return train, None, settings
     if Path(settings.get("condition") or "").expanduser().is_file():
         raise InputError(
             "--condition names a file, which has no conditions for --valid. Keep the vectors and "
             "conditions of each in one HDF5 file, or leave out --valid."
         )
-    return train, read_data(
-        model_class, valid, settings | {"part": "valid" if part_names(Path(valid)) else None}
-    )
+    read_valid = partial(read, valid, "valid" if part_names(Path(valid)) else None)
+    held_out, _ = read_by_default(partial(read_second_file, read_valid), defaults, given)
+    return train, held_out, settings
 
 
 def show(result: dict[str, Any]) -> str:

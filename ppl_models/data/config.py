@@ -14,7 +14,9 @@ DEFAULT_SPLITTER: Splitter = "sentencex"
 
 class ReadConfig(Settings):
     text_field: str = Field(
-        "text", description="the column that holds the text, or a list of its sentences"
+        "text",
+        min_length=1,
+        description="the column that holds the text, or a list of its sentences",
     )
     title_field: str | None = Field(None, description="the column that holds the title")
     no_header: bool = Field(
@@ -36,6 +38,11 @@ class ReadConfig(Settings):
     part: Literal["train", "valid", "test", "all"] | None = Field(
         None, description="which part of a corpus that was prepared with --split"
     )
+
+    @property
+    def names_a_column(self) -> bool:
+        """False for the names that plain texts answer to: the default, and column 1."""
+        return self.text_field.strip().casefold() not in ("text", "1")
 
     @field_validator("text_field", "title_field", mode="before")
     @classmethod

@@ -11,6 +11,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 
+from ppl_models.data.folders import has_a_documents_name
 from ppl_models.errors import InputError, first_line
 
 PathLike = str | os.PathLike[str]
@@ -33,7 +34,7 @@ class OutputFile:
         self._target = Path(os.path.realpath(self.path))
         refuse_inputs(self.path, inputs := list(inputs))
         folders = (Path(os.path.realpath(Path(each).expanduser())) for each in inputs)
-        if self.path.suffix.lower() in ("", ".txt") and {*folders} & {*self._target.parents}:
+        if has_a_documents_name(self.path) and {*folders} & {*self._target.parents}:
             raise InputError(
                 f"{self.path} would become one of its input's documents. Choose another --out."
             )

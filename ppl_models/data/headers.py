@@ -13,6 +13,15 @@ Row = tuple[str, list[str]]  # its place, and its cells
 _NUMBER = re.compile(r"\s*[-+]?\d[\d.,]*\s*")
 # Three words, a sentence's last mark, or several characters of a script that has no spaces.
 _PROSE = re.compile(r"\S+\s+\S+\s+\S|\w ?[.!?]\s*$|[\u0e00-\u0eff\u3000-\u9fff]{5}")
+# Qualtrics puts a row of its questions' wording under the header, which spells some of its own
+# columns' names with spaces. In CSV and TSV, though not in a workbook, a row of JSON follows.
+_QUALTRICS_LABELS = {
+    ("StartDate", "Start Date"),
+    ("EndDate", "End Date"),
+    ("RecordedDate", "Recorded Date"),
+    ("ResponseId", "Response ID"),
+}
+_QUALTRICS_ID = re.compile(r"""["\s]*\{\s*["']+ImportId["']+\s*:""")
 _NO_HEADER = "If the file has no header, pass --no-header, and --text-field with a number from 1."
 
 
@@ -37,18 +46,42 @@ def find_header(head: list[Row], reading: ReadConfig) -> tuple[list[str], int]:
             continue
         if not all(_is_title(title, row) for _, title in head[:at]):
             break
-        below = _column(head[at + 1 :], row.index(name))
+        start = at + 1 + _further_header_rows(row, head[at + 1 :])
+        below = _column(head[start:], row.index(name))
         if name != "text" and _is_a_label(name, below):
             raise InputError(f'{place}: "{name}" is a value, not a column\'s name. {_NO_HEADER}')
         named = [name for name in row if name.strip()]
         if twice := sorted({name for name in named if named.count(name) > 1}):
             raise InputError(f'{place} has two columns named "{twice[0]}". Rename one.')
         # Columns with no name would otherwise take each other's place.
-        return [f"Unnamed: {i}" if name in row[:i] else name for i, name in enumerate(row)], at + 1
+        return [f"Unnamed: {i}" if name in row[:i] else name for i, name in enumerate(row)], start
     raise _no_such_column(head, reading.text_field)
 
 
+def _further_header_rows(header: list[str], below: list[Row]) -> int:
+    """How many of the rows under a header belong to it, as in an export from Qualtrics."""
+    rows = [row for _, row in below[:2]]
+    for count, row in enumerate(rows, start=1):
+        if 2 * sum(bool(_QUALTRICS_ID.match(cell)) for cell in row) > filled(row):
+            return count
+    if rows and not _QUALTRICS_LABELS.isdisjoint(zip(header, rows[0], strict=False)):
+        return 1
+    return 0
+
+
+def quoted_with_apostrophes(place: object) -> InputError:
+    return InputError(
+        f"{place} quotes its cells with apostrophes ('), and only double quote marks (\") are "
+        "read as quoting. Save the file with those. In Python, you can instead give "
+        'Corpus.from_pandas what pandas.read_csv reads with quotechar="\'" (and with '
+        r"""escapechar="\\" if the file has \' inside its cells)."""
+    )
+
+
 def _no_such_column(head: list[Row], name: str) -> InputError:
+    for place, row in head[:3]:
+        if find_column(f"'{name}'", row):
+            return quoted_with_apostrophes(place)
     place, widest = max(head[:3], key=lambda row: filled(row[1]))
     advice = "Pass --text-field with one of those."
     if len(widest) == 1:

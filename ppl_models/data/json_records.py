@@ -7,7 +7,14 @@ from pathlib import Path
 from typing import IO, Any
 
 from ppl_models.data.config import ReadConfig
-from ppl_models.data.sources import MOST_CHARACTERS, Record, lines, opened_as_text, too_large
+from ppl_models.data.sources import (
+    MOST_CHARACTERS,
+    NoColumns,
+    Record,
+    lines,
+    opened_as_text,
+    too_large,
+)
 from ppl_models.errors import InputError, first_line
 
 MOST_DEPTH = 100
@@ -79,6 +86,8 @@ def _array(path: Path, window: _Window, reading: ReadConfig) -> Iterator[Record]
             raise InputError(f"{path}, line {line} is not JSON ({_reason(error)}).") from error
         if end > limit:
             raise too_large(place)
+        if isinstance(value, str) and reading.names_a_column:
+            raise NoColumns(path, reading.text_field, "each string of its array is one text")
         yield _record(place, {reading.text_field: value} if isinstance(value, str) else value)
         window.move(end)
         if not (ended := window.takes("]")) and not window.takes(","):

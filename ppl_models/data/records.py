@@ -10,7 +10,7 @@ import pandas as pd
 
 from ppl_models.data.document import Document, Origin, Skip, normalise
 from ppl_models.data.headers import find_column
-from ppl_models.data.sources import MissingColumn, Record
+from ppl_models.data.sources import Record
 from ppl_models.errors import InputError
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -20,17 +20,13 @@ _WORD = re.compile(r"[!-~]*[A-Za-z0-9]|[!-/:-@]+")  # or a mark, but not a sente
 def to_documents(
     records: Iterable[Record], text_field: str, title_field: str | None, origin: Origin
 ) -> Iterator[Document | Skip]:
-    columns: dict[str, None] = {}  # every name seen, in order
-    found = set()
     for row, (place, cells, reason_to_skip) in enumerate(records):
         if reason_to_skip:
             yield Skip(row, reason_to_skip)
             continue
-        columns.update(dict.fromkeys(cells))
         taken: dict[str | None, tuple[Any, str]] = {}
         for wanted in filter(None, (text_field, title_field)):
             if (column := find_column(wanted, cells)) is not None:
-                found.add(wanted)
                 taken[wanted] = (cells.pop(column), f'{place}: "{column}"')
         text, breaks = _text_and_breaks(*taken.get(text_field, ("", place)))
         title = _text(*taken.get(title_field, ("", place)))
@@ -40,13 +36,6 @@ def to_documents(
             yield Skip(row, "not valid Unicode")
         else:
             yield Document(text, title if title_field else None, cells, row, breaks, origin)
-    for flag, name in (("--text-field", text_field), ("--title-field", title_field)):
-        if columns and name and name not in found:
-            raise MissingColumn(
-                f'{origin.path} has no column "{name}" (it has: {", ".join(columns)[:300]}). '
-                f"Pass {flag} with one of those.",
-                name,
-            )
 
 
 def _text_and_breaks(value: Any, place: str) -> tuple[str, tuple[int, ...] | None]:

@@ -27,6 +27,15 @@ class MissingColumn(InputError):
         self.name = name
 
 
+class NoColumns(MissingColumn):
+    """The text's column was named for a source that has only texts."""
+
+    def __init__(self, path: Path, name: str, layout: str, advice: str = "") -> None:
+        message = f'{path} has no column "{name}": {layout}. To read those, leave out --text-field.'
+        super().__init__(f"{message} {advice}".strip(), name)
+        self.path, self.layout = path, layout
+
+
 def extension(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ppl_models.data.config import ReadConfig
-from ppl_models.data.headers import Row, filled, find_column, find_header
+from ppl_models.data.headers import Row, filled, find_column, find_header, quoted_with_apostrophes
 from ppl_models.data.sources import MOST_CHARACTERS, Record, extension, lines, too_large
 from ppl_models.errors import InputError
 
@@ -30,7 +30,26 @@ def as_cell(value: Any) -> Any:
 
 
 def delimited(path: Path, reading: ReadConfig) -> Iterator[Record]:
-    return table_records(_delimited_rows(path, reading), reading)
+    try:
+        yield from table_records(_delimited_rows(path, reading), reading)
+    except InputError as error:
+        if _needs_apostrophes_as_quotes(path, reading):
+            raise quoted_with_apostrophes(path) from error
+        raise
+
+
+def _needs_apostrophes_as_quotes(path: Path, reading: ReadConfig) -> bool:
+    """Whether the whole file is a table if they quote its cells, and is none if nothing does."""
+
+    def is_table(rows: Iterator[Row]) -> bool:
+        with suppress(InputError), warnings.catch_warnings(action="ignore"):
+            return sum(1 for _ in table_records(rows, reading)) > 0
+        return False
+
+    # An apostrophe inside a cell is doubled, or as Weka writes it, follows a backslash.
+    quoted = (_delimited_rows(path, reading, "'", escape) for escape in (None, "\\"))
+    unquoted = _delimited_rows(path, reading.model_copy(update={"no_quotes": True}))
+    return any(map(is_table, quoted)) and not is_table(unquoted)
 
 
 def table_records(rows: Iterator[Row], reading: ReadConfig) -> Iterator[Record]:
@@ -43,7 +62,7 @@ def table_records(rows: Iterator[Row], reading: ReadConfig) -> Iterator[Record]:
             above = "the first rows have" if reading.no_header else "the header has"
             raise InputError(
                 f"{place} has {len(row)} cells, and {above} {len(header)}. "
-                "Put quote marks around a text that holds the separator."
+                "Put double quote marks around a text that holds the separator."
             )
         cells: dict[str, Any] = dict(zip(header, chain(row, [""] * len(header)), strict=False))
         cells[text_column] = _sentences_or_text(cells[text_column])
@@ -67,7 +86,8 @@ def _from_cell(cell: str) -> str:
 def _separator(path: Path, head: list[str], reading: ReadConfig) -> str:
     """The extension's, unless the header has none of those and does have another."""
     usual = "\t" if extension(path) == ".tsv" else ","
-    name = re.compile(rf'(?:^|[,;\t|])[ "]*{re.escape(reading.text_field)}[ "]*(?:[,;\t|]|$)', re.I)
+    cell = rf"""[ "']*{re.escape(reading.text_field)}[ "']*"""
+    name = re.compile(rf"(?:^|[,;\t|]){cell}(?:[,;\t|]|$)", re.IGNORECASE)
     header = next((line for line in head if name.search(line)), None)
     if header is None or reading.no_header:
         return separator_of_data([line for line in head if line.strip()], usual)
@@ -90,7 +110,9 @@ def separator_of_data(head: list[str], usual: str) -> str:
     return next((mark for mark in ("\t", usual, ";", "|", ",") if mark and width(mark) > 1), usual)
 
 
-def _delimited_rows(path: Path, reading: ReadConfig) -> Iterator[Row]:
+def _delimited_rows(
+    path: Path, reading: ReadConfig, quote: str = '"', escape: str | None = None
+) -> Iterator[Row]:
     source, line, size = lines(path, reading), 1, 0
     head = list(islice(source, 2 * HEAD))
 
@@ -105,6 +127,8 @@ def _delimited_rows(path: Path, reading: ReadConfig) -> Iterator[Row]:
     rows = csv.reader(
         limited(),
         delimiter=reading.separator or _separator(path, head, reading),
+        quotechar=quote,
+        escapechar=escape,
         quoting=csv.QUOTE_NONE if reading.no_quotes else csv.QUOTE_MINIMAL,
         strict=True,  # otherwise a quote mark that is never closed swallows the rows after it
     )
