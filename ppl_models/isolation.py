@@ -4,6 +4,8 @@ import copy
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import fields, is_dataclass
+from types import ModuleType
 from typing import TypeVar
 
 import torch
@@ -79,7 +81,7 @@ def _ordinary(tensor: Tensor) -> Tensor:
 
 def _tensors_in(value: object, seen: set[int]) -> Iterator[Tensor]:
     """Through containers and attributes."""
-    if id(value) in seen or callable(value):
+    if id(value) in seen or callable(value) or isinstance(value, ModuleType):
         return
     seen.add(id(value))
     if isinstance(value, Tensor):
@@ -89,3 +91,6 @@ def _tensors_in(value: object, seen: set[int]) -> Iterator[Tensor]:
             yield from _tensors_in(part, seen)
     elif hasattr(value, "__dict__"):
         yield from _tensors_in(vars(value), seen)
+    elif is_dataclass(value):  # one with slots
+        for each in fields(value):
+            yield from _tensors_in(getattr(value, each.name), seen)

@@ -9,6 +9,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import torch
@@ -65,8 +66,7 @@ def gathered(own: T) -> list[T]:
     """Each process's value, by rank."""
     values = [own] * count()
     if len(values) > 1:
-        _join()
-        dist.all_gather_object(values, own)
+        dist.all_gather_object(values, own, _cpu_group())
     return values
 
 
@@ -110,10 +110,13 @@ def by_first(work: Callable[[], object]) -> None:
 
 
 def copy_from_first(tensors: Iterable[Tensor]) -> None:
-    for tensor in tensors if count() > 1 else ():
+    if count() == 1:
+        return
+    cpu_group = _cpu_group()
+    for tensor in tensors:
         if not is_sharded(tensor):
-            _join()
-            dist.broadcast(sent := tensor.contiguous(), 0)
+            group = cpu_group if tensor.device.type == "cpu" else dist.group.WORLD
+            dist.broadcast(sent := tensor.contiguous(), 0, group)
             tensor.copy_(sent)
 
 
@@ -126,9 +129,23 @@ def summed(values: Sequence[float]) -> list[float]:
     """Each number's total over the processes."""
     if count() == 1:
         return list(values)
-    _join()
-    dist.all_reduce(totals := torch.tensor(values, dtype=torch.float64, device="cpu"))
+    totals = torch.tensor(values, dtype=torch.float64, device="cpu")
+    dist.all_reduce(totals, group=_cpu_group())
     return totals.tolist()
+
+
+def require_exchange_on(device: torch.device) -> None:
+    """Gradients go through the default group, which a user's script may have made."""
+    if count() == 1:
+        return
+    _join()
+    backends = dist.get_backend_config()
+    if f"{device.type}:" not in backends:
+        raise InputError(
+            f'This script\'s process group has the backend "{backends}", which cannot exchange '
+            f"gradients on {device.type}. Train on another device, or give init_process_group the "
+            'backend "cpu:gloo,cuda:nccl".'
+        )
 
 
 def _all_or_none(work: Callable[..., T], *arguments: Any) -> list[T]:
@@ -145,6 +162,18 @@ def _all_or_none(work: Callable[..., T], *arguments: Any) -> list[T]:
         if isinstance(each, Exception):
             raise each
     return outcomes
+
+
+def _cpu_group() -> "dist.ProcessGroup":
+    """One of our own, since a script's default group is often NCCL's, which takes no CPU tensor."""
+    _join()
+    return _gloo_beside(dist.group.WORLD)
+
+
+@lru_cache(maxsize=1)
+def _gloo_beside(default: "dist.ProcessGroup") -> "dist.ProcessGroup":
+    """It ends with the default group, so a script that starts another gets a new one."""
+    return dist.new_group(backend="gloo")
 
 
 def _join() -> None:

@@ -12,6 +12,7 @@ from ppl_models import processes
 from ppl_models.errors import InputError
 from ppl_models.hardware import pick_device, pick_precision
 from ppl_models.infer.mode import device_of
+from ppl_models.isolation import make_ordinary, plain_torch
 from ppl_models.train.config import TrainConfig
 from ppl_models.train.parallel import wants_sharding
 from ppl_models.train.weights import set_weights, weights_of, whole
@@ -19,13 +20,18 @@ from ppl_models.train.weights import set_weights, weights_of, whole
 
 @contextmanager
 def placed(networks: nn.Module, config: TrainConfig) -> Iterator[None]:
-    """A submodule takes part by a context `frozen_in(precision)` and a method `layer_lists()`."""
+    """In this block they can train, whatever the caller's autocast or mode of gradients.
+
+    A submodule takes part by a context `frozen_in(precision)` and a method `layer_lists()`.
+    """
     # In a lone process, auto keeps the accelerator that the model is on.
     device = device_of(networks)
     if config.device != "auto" or device.type == "cpu" or processes.count() > 1:
         device = pick_device(config.device)
+    processes.require_exchange_on(device)
     parts: list[Any] = [*networks.modules()]
-    with ExitStack() as stack:
+    make_ordinary(networks)
+    with plain_torch(), torch.enable_grad(), ExitStack() as stack:
         # Rounding would change a model that is to stay as it is.
         precision = pick_precision(config.precision, device)
         if precision != torch.float32 and not getattr(config, "freeze_model", False):
@@ -48,7 +54,7 @@ def _sharded(networks: nn.Module, lists: list[Any], device: torch.device) -> Ite
     The other weights stay whole in each process, since a model reads some outside any `forward`.
     """
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.fsdp import fully_shard, share_comm_ctx
 
     if not lists:
         raise InputError(
@@ -60,6 +66,8 @@ def _sharded(networks: nn.Module, lists: list[Any], device: torch.device) -> Ite
     originals = [(layers, at, layer) for layers in lists for at, layer in enumerate(layers)]
     for layers, at, layer in originals:
         layers[at] = fully_shard(copy.deepcopy(layer), mesh=mesh, reshard_after_forward=True)
+    # Left to itself, each layer would hold its whole gradient until the backward pass ends.
+    share_comm_ctx([layers[at] for layers, at, _ in originals])
 
     def gather() -> None:
         for layers, at, layer in originals:

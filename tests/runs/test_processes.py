@@ -10,30 +10,36 @@ import h5py
 import pandas as pd
 import pytest
 import torch
-from runs import shared_work
+from runs import own_group, shared_work
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import ppl_models as ppl
-from helpers import same_weights, snapshot
+from helpers import byte_tokenizer, same_weights, save_network, snapshot
 from ppl_models.train.config import TrainConfig
 from ppl_models.train.parallel import as_launched
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
+TORCHRUN = ["torch.distributed.run", "--nproc-per-node", "2", "--standalone"]
+TORCHRUN += ["--local-addr", "127.0.0.1"]
+
+
+def launch(*words):
+    paths = [str(Path(__file__).parents[1]), *filter(None, [os.getenv("PYTHONPATH")])]
+    return subprocess.run(
+        [sys.executable, "-m", *words],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(paths), "CUDA_VISIBLE_DEVICES": ""},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+
 
 def test_two_processes_do_what_one_does(decoder, bert, tmp_path):
     """One test, since starting them is most of its time."""
     (tmp_path / "texts.txt").write_text("\n".join(shared_work.TEXTS))
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
-    launch += ["--standalone", "--local-addr", "127.0.0.1"]
     for words in (["kill"], []):
-        done = subprocess.run(
-            [*launch, shared_work.__file__, decoder, bert, tmp_path, *words],
-            env=os.environ
-            | {"PYTHONPATH": str(Path(__file__).parents[1]), "CUDA_VISIBLE_DEVICES": ""},
-            capture_output=True,
-            text=True,
-            timeout=600,
-        )
+        done = launch(*TORCHRUN, shared_work.__file__, decoder, bert, tmp_path, *words)
         assert "SIGKILL" in done.stderr if words else done.returncode == 0, done.stderr
     both = [torch.load(tmp_path / f"{rank}.pt", weights_only=False) for rank in range(2)]
 
@@ -54,6 +60,39 @@ def test_two_processes_do_what_one_does(decoder, bert, tmp_path):
     check_files(tmp_path)
     check_training(*(found["training"] for found in both), tmp_path)
     check_commands(*(found["commands"] for found in both), tmp_path)
+
+
+def test_a_script_may_start_its_own_group_and_fsdp_holds_one_whole_gradient(tmp_path):
+    decoder = save_network(tmp_path / "deep", "gpt2", byte_tokenizer(), num_hidden_layers=4)
+    done = launch(*TORCHRUN, own_group.__file__, decoder, tmp_path)
+    assert done.returncode == 0, done.stderr
+    for rank in range(2):
+        found = torch.load(tmp_path / f"{rank}.pt", weights_only=False)
+        pd.testing.assert_frame_equal(found["scores"], own_group.scores(decoder))
+        assert (found["sum"], found["copied"]) == ([3], [7, 7])
+        assert "cannot exchange gradients on cpu" in found["training"]
+        assert found["held"] == [1] * 8  # four layers, in two steps
+    with h5py.File(tmp_path / "codes.h5") as codes:
+        assert len(codes["documents/row"]) == len(shared_work.NEW)
+
+
+def test_accelerate_launches_a_sharded_and_tracked_training(llama, tmp_path, command):
+    """As the manual does. Llama has buffers that are not among its stored weights."""
+    (texts := tmp_path / "texts.txt").write_text("\n".join(shared_work.TEXTS))
+    words = ["train", "lm", texts, "--decoder", llama, "--steps", "3", "--precision", "float32"]
+    done = launch(
+        *("accelerate.commands.launch", "--num_processes", "2", "--main_process_port", "0"),
+        *("--use_fsdp", "--fsdp_version", "2", "-m", "ppl_models", *words),
+        *("--out", tmp_path / "two", "--track", "tensorboard"),
+    )
+    assert done.returncode == 0, done.stderr
+    command(*words, "--out", tmp_path / "one", "--device", "cpu")
+    one, two = (ppl.load(tmp_path / name, device="cpu").history for name in ("one", "two"))
+    assert [r["loss"] for r in two] == pytest.approx([r["loss"] for r in one], rel=1e-4)
+    steps = [record for record in two if record["split"] == "train"]
+    events = EventAccumulator(str(tmp_path / "two/tracked")).Reload()
+    logged = events.Scalars(f"{steps[0]['stage']}/train/loss")
+    assert [each.value for each in logged] == pytest.approx([r["loss"] for r in steps])
 
 
 def check_resumed(found, decoder, folder):
