@@ -18,6 +18,7 @@ from ppl_models.analysis.sampling import (
     some_of,
     studying,
 )
+from ppl_models.data.corpus import sources_of
 from ppl_models.distributions.forms import conditioned
 from ppl_models.errors import InputError, counted
 from ppl_models.infer.enumeration import depends_on_enumeration
@@ -63,7 +64,11 @@ class Level:
 class Collapse(Shown):
     """`distortion`, `gain` and the levels' `shuffle_cost` are from a sample of `decoded` documents.
 
+    Each piece of a long document has latents of its own, so the figures are then for a piece, as
+    the rate is in training. Their standard errors are still over whole documents.
+
     Attributes:
+        pieces: As many as there are `documents`, unless some were split.
         levels: By site. Each is also an attribute, such as `z_t`.
         by_position: For each place in a document, from 0, the `kl` of its sentence's latent, its
             `se` and `count`. It is empty if no site has a term for each sentence.
@@ -71,6 +76,7 @@ class Collapse(Shown):
     """
 
     documents: int
+    pieces: int
     decoded: int
     rate: Mean
     distortion: Mean
@@ -87,6 +93,11 @@ class Collapse(Shown):
         raise AttributeError(f"This result has no site {name}.")
 
     @property
+    def noun(self) -> str:
+        """What one set of latents is for."""
+        return "piece" if self.pieces > self.documents else "document"
+
+    @property
     def collapsed(self) -> bool:
         return self.rate.value < 2 * _NEGLIGIBLE
 
@@ -94,8 +105,8 @@ class Collapse(Shown):
     def verdict(self) -> str:
         if self.collapsed:
             return (
-                f"Yes. The latents hold {self.rate.value:z.2f} nats a document, so the posterior "
-                "is the prior and says nothing of the text. Train with a rate."
+                f"Yes. The latents hold {self.rate.value:z.2f} nats a {self.noun}, so the "
+                "posterior is the prior and says nothing of the text. Train with a rate."
             )
         used = set(map(_is_used, self.levels.values()))
         if True in used:
@@ -117,9 +128,13 @@ class Collapse(Shown):
         def both(describe: Any) -> str:
             return "; ".join(f"{level.label} {describe(level)}" for level in self.levels.values())
 
+        all_read, decoded = f"{self.documents:,}", f"{self.decoded:,}"
+        if self.pieces > self.documents:
+            all_read += f" documents in {self.pieces:,} pieces"
+            decoded = f"pieces of {counted(self.decoded, 'document')}"
         rows = {
-            "rate": f"{self.rate} nats a document, over {self.documents:,}",
-            "distortion": f"{self.distortion} nats a document, over {self.decoded:,}",
+            "rate": f"{self.rate} nats a {self.noun}, over {all_read}",
+            "distortion": f"{self.distortion} nats a {self.noun}, over {decoded}",
             "KL": both(lambda level: level.kl),
             "active units": both(lambda level: f"{level.active} of {level.dimensions}"),
             "mutual information": both(
@@ -173,7 +188,8 @@ def collapse(
         run: Of any model with a guide.
         texts: A corpus, or whatever else the model takes as data.
         lm: A run of the plain decoder that was trained for as long, to measure the `gain` over.
-        decoded: The most documents that go through the decoder: once, and again for each site.
+        decoded: The most documents, or pieces of long ones, that go through the decoder: once, and
+            again for each site.
         seed: Of every random draw.
         progress: Whether to show a progress bar.
 
@@ -188,6 +204,8 @@ def collapse(
     if decoded < 2:
         raise InputError(f"decoded is 2 or more, not {decoded}.")
     places, some = some_of(documents, decoded, seed)
+    sources = sources_of(documents)
+    numbers, decoded_numbers = sources.numbers, sources.numbers[places]
     plain = None if lm is None else _plain_scores(run, lm, some, progress)
     with studying(run, seed):
         found = [_summaries(draws) for draws in latent_draws(run, documents, _DRAWS, seed)]
@@ -197,25 +215,35 @@ def collapse(
             )
         by_site = {name: [each[name] for each in found] for name in found[0]}
         values = [{name: own.value for name, own in found[at].items()} for at in places]
-        own, shuffled = _reconstructions(run, some, values, progress)
-        levels = {name: _level(name, each, own - shuffled[name]) for name, each in by_site.items()}
+        own, shuffled = _reconstructions(run, some, decoded_numbers, values, progress)
+        levels = {
+            name: _level(name, each, numbers, Mean.of(own - shuffled[name], decoded_numbers))
+            for name, each in by_site.items()
+        }
     rates = np.array([sum(site.kl for site in each.values()) for each in found])
-    gain = None if plain is None else Mean.of(own - plain)
+    gain = None if plain is None else Mean.of(own - plain, decoded_numbers)
     spent = float(rates[places].mean())
     positions = [[site.by_position for site in each] for each in by_site.values()]
-    by_position = pd.DataFrame(map(pd.Series, next((e for e in positions if all(e)), [])))
     return Collapse(
-        documents=len(documents),
-        decoded=len(some),
-        rate=Mean.of(rates),
-        distortion=Mean.of(-own),
+        documents=sources.count,
+        pieces=len(documents),
+        decoded=len(np.unique(decoded_numbers)),
+        rate=Mean.of(rates, numbers),
+        distortion=Mean.of(-own, decoded_numbers),
         levels=levels,
-        by_position=pd.DataFrame(
-            {"kl": by_position.mean(), "se": by_position.sem(), "count": by_position.count()}
-        ),
+        by_position=_by_position(next((each for each in positions if all(each)), []), numbers),
         gain=gain,
         gain_per_nat=gain.value / spent if gain is not None and spent > 0 else None,
     )
+
+
+def _by_position(kls: list[list[float]], sources: np.ndarray) -> pd.DataFrame:
+    rows = []
+    for _, column in pd.DataFrame(kls).items():
+        own = column.dropna()
+        mean, count = Mean.of(own, sources[own.index]), len(np.unique(sources[own.index]))
+        rows.append((mean.value, mean.se if count > 1 else math.nan, count))
+    return pd.DataFrame(rows, columns=["kl", "se", "count"])
 
 
 class _Summary(NamedTuple):
@@ -270,7 +298,7 @@ def _normal(site: Site) -> Normal:
     return Normal(loc.expand_as(value), scale.expand_as(value), validate_args=False)
 
 
-def _level(name: str, each: list[_Summary], costs: pd.Series) -> Level:
+def _level(name: str, each: list[_Summary], sources: np.ndarray, shuffle_cost: Mean) -> Level:
     # An inner plate of one size for all documents holds the dimensions of one vector.
     is_one_vector = not each[0].has_rows and len({one.mean.shape for one in each}) == 1
     width = each[0].mean.numel() if is_one_vector else each[0].mean.shape[1]
@@ -280,13 +308,13 @@ def _level(name: str, each: list[_Summary], costs: pd.Series) -> Level:
     chosen = torch.randperm(len(mean), device="cpu")[:_MOST_COMPARED]
     return Level(
         label=f"the {name}_i" if each[0].has_rows else name,
-        kl=Mean.of([one.kl for one in each]),
+        kl=Mean.of([one.kl for one in each], sources),
         kl_by_dimension=torch.stack(kl).mean(0),
         active=int((mean.var(0) > _ACTIVE).sum()),
         dimensions=mean.shape[1],
         information=None if each[0].is_discrete else _information(mean[chosen], scale[chosen]),
         ceiling=math.log(len(chosen)),
-        shuffle_cost=Mean.of(costs),
+        shuffle_cost=shuffle_cost,
     )
 
 
@@ -303,12 +331,11 @@ def _information(mean: Tensor, scale: Tensor) -> float:
 
 
 def _reconstructions(
-    run: Run, documents: Any, values: list[dict[str, Tensor]], progress: bool
+    run: Run, documents: Any, sources: np.ndarray, values: list[dict[str, Tensor]], progress: bool
 ) -> tuple[pd.Series, pd.DataFrame]:
     """log p(x | latents) with each document's own, and with one site from another document."""
-    order, device = torch.randperm(len(documents)).tolist(), device_of(run.model, run.guide)
-    donors, rows = dict(zip(order, order[1:] + order[:1], strict=True)), []
-    with progress_bar(total=len(order), desc="decoding", unit="doc", disable=not progress) as bar:
+    donors, device, rows = _donors(sources), device_of(run.model, run.guide), []
+    with progress_bar(total=len(donors), desc="decoding", unit="doc", disable=not progress) as bar:
         for at, (document, own) in enumerate(zip(documents, values, strict=True)):
             batch, other = collated(run.model, [document], device), values[donors[at]]
             choices = [own, *(own | {name: _fitted(other[name], own[name])} for name in own)]
@@ -316,6 +343,15 @@ def _reconstructions(
             bar.update()
     table = pd.DataFrame(rows)
     return table.pop(0), table.set_axis(list(values[0]), axis=1)
+
+
+def _donors(sources: np.ndarray) -> dict[int, int]:
+    """For each place, the next in a random circle that is of another document, if any is."""
+    order, donors = torch.randperm(len(sources)).tolist(), {}
+    for turn, at in enumerate(order):
+        others = order[turn + 1 :] + order[:turn]
+        donors[at] = next((each for each in others if sources[each] != sources[at]), others[0])
+    return donors
 
 
 def _fitted(borrowed: Tensor, own: Tensor) -> Tensor:
@@ -338,4 +374,4 @@ def _plain_scores(run: Run, lm: Run, documents: Any, progress: bool) -> pd.Serie
     if lm.model.conditional != run.model.conditional:
         raise InputError("One of the two runs is given titles and the other is not.")
     with about_the_other_run(lm.folder or "lm"):
-        return lm.evaluate(documents, progress=progress).per_document.log_likelihood
+        return lm.evaluate(documents, progress=progress).per_piece.log_likelihood

@@ -12,7 +12,6 @@ from sklearn.preprocessing import StandardScaler, normalize
 
 from ppl_models.analysis.sampling import Mean
 from ppl_models.data.fields import label_of
-from ppl_models.data.pieces import first_pieces
 from ppl_models.errors import InputError
 from ppl_models.run.posterior import Posterior, mended
 from ppl_models.run.views import Shown
@@ -72,12 +71,13 @@ class Probe(Shown):
 
 
 def place_of(posterior: Posterior, row: int | None) -> int:
-    if row is None:
-        return 0
-    rows = posterior.labels().row.tolist()
-    if (count := len({*first_pieces(rows)[np.equal(rows, row)]})) != 1:
-        raise InputError(f"{count} documents of this posterior have the row {row}.")
-    return rows.index(row)  # of a split document, its first piece
+    """Of the document in this row, or else of the first. A long one's is its first piece's."""
+    places = posterior.sources.first
+    if row is not None:
+        places = places[posterior.labels().row.to_numpy()[places] == row]
+        if len(places) != 1:
+            raise InputError(f"{len(places)} documents of this posterior have the row {row}.")
+    return int(places[0])
 
 
 def global_means(posterior: Posterior) -> tuple[str, np.ndarray]:
@@ -115,6 +115,7 @@ def nearest(posterior: Posterior, row: int | None = None, n: int = 5) -> Neighbo
         >>> len(ppl.analysis.nearest(run.posterior(corpus[:5]), n=2).table)
         3
     """
+    posterior = posterior.whole()
     at, (site, means) = place_of(posterior, row), global_means(posterior)
     directions = normalize(means - means.mean(0))
     table = posterior.labels().assign(cosine=directions @ directions[at])
@@ -125,7 +126,7 @@ def nearest(posterior: Posterior, row: int | None = None, n: int = 5) -> Neighbo
 def probe(posterior: Posterior, field: str, *, seed: int = 0) -> Probe:
     """Logistic regression from z_t's mean to the field's value, over the documents that have one.
 
-    Copies of a text and the pieces of a split one count once, since one would give away another.
+    Copies of a text count once, since one would give away another.
 
     Args:
         posterior: From `Run.posterior`. Without a z_t, its first site for whole documents is used.
@@ -139,9 +140,10 @@ def probe(posterior: Posterior, field: str, *, seed: int = 0) -> Probe:
         >>> ppl.analysis.probe(run.posterior(labelled), "kind").classes
         2
     """
+    posterior = posterior.whole()
     labels = as_labels(field_values(posterior, field))
     about, (site, means) = posterior.labels(), global_means(posterior)
-    used = ((labels != MISSING) & ~about.text.duplicated() & (about.row.diff() != 0)).to_numpy()
+    used = ((labels != MISSING) & ~about.text.duplicated()).to_numpy()
     x, y = means[used], labels[used].to_numpy(dtype=str)
     counts = labels[used].value_counts()
     if (counts >= _FOLDS).sum() < 2 or len(y) < 4 * _FOLDS or len(counts) > len(y) / 2:

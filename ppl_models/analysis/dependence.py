@@ -59,7 +59,8 @@ def dependence(posterior: Posterior) -> Dependence:
     """How well z_t and z_{i-1} predict z_i, in draws from the posterior.
 
     The predictors are linear, with Gaussian noise. Documents of one sentence play no part. Copies
-    of a text count once, since one would give away another.
+    of a text count once, and a long document's pieces share a fold, since one would give away
+    another.
 
     Args:
         posterior: With the sites "z_t" and "z", of 10 or more documents of several sentences.
@@ -73,20 +74,21 @@ def dependence(posterior: Posterior) -> Dependence:
     """
     if "z_t" not in posterior.by_document or "z" not in posterior.by_sentence:
         raise InputError('dependence takes a "z_t" for each document and a "z" for each sentence.')
-    texts, rows = posterior.labels().text, []
+    texts, rows, sources = posterior.labels().text, [], []
     copies = texts.duplicated() & (texts != "")
-    for z_t, z, is_copy in zip(
-        posterior.z_t.draws.unbind(1), posterior.z.draws, copies, strict=True
-    ):
-        if z.shape[1] > 1 and not is_copy:
+    for at in posterior.sources.order:
+        z_t, z = posterior.z_t.draws[:, at], posterior.z.draws[at]
+        if z.shape[1] > 1 and not copies[at]:
             parts = (z_t[:, None].expand(-1, z.shape[1] - 1, -1), z[:, :-1], z[:, 1:])
             rows.append([each.flatten(0, 1).double() for each in parts])
-    if len(rows) < _LEAST:
+            sources.append(posterior.sources.numbers[at])
+    used, numbers = np.unique(sources, return_inverse=True)
+    if len(used) < _LEAST:
         raise InputError(
-            f"This takes {_LEAST} documents or more with several sentences, not {len(rows)}."
+            f"This takes {_LEAST} documents or more with several sentences, not {len(used)}."
         )
     z_t, previous, target = (torch.cat(each).numpy() for each in zip(*rows, strict=True))
-    owner = np.repeat(range(len(rows)), [len(each[0]) for each in rows])
+    owner = np.repeat(numbers, [len(each[0]) for each in rows])
     inputs = {
         "neither": np.zeros((len(target), 1)),
         "z_t": z_t,
@@ -100,7 +102,7 @@ def dependence(posterior: Posterior) -> Dependence:
         previous=Mean.of(each.both - each.z_t),
         z_t_alone=Mean.of(each.z_t - each.neither),
         previous_alone=Mean.of(each.previous - each.neither),
-        documents=len(rows),
+        documents=len(used),
     )
 
 

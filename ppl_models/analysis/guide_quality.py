@@ -8,6 +8,7 @@ from typing import Any, Literal
 import pandas as pd
 
 from ppl_models.analysis.sampling import Mean
+from ppl_models.data.corpus import sources_of
 from ppl_models.data.vectors import Vectors
 from ppl_models.errors import InputError, counted
 from ppl_models.infer.refine import NothingToRefine
@@ -117,7 +118,7 @@ def guide_quality(
         raise InputError(f"A model of the kind {kind_of(run.model)} has no guide to judge.")
     require_guide(run.guide)
     documents = kept_by(run.model, texts)[:]
-    if len(documents) < 2 or refine < 1:
+    if sources_of(documents).count < 2 or refine < 1:
         raise InputError("This takes 2 documents or more, and refine is 1 or more.")
     config = with_defaults(
         EvalConfig.parse({"estimator": estimator}), run.model, run.guide, documents
@@ -130,12 +131,14 @@ def guide_quality(
         with suppress(NothingToRefine):
             refined = run.evaluate(documents, refine=refine, **options).per_document
         if config.estimator == "ais" and "exact" not in plain:
-            annealed = run.evaluate(documents, estimator="ais", **shared).per_document
+            annealed = run.evaluate(documents, estimator="ais", **shared)
     columns = ["elbo", "log_likelihood", "ess", "pareto_k", "loose"]
     table = plain.filter(["row", "exact", *columns]).join(refined[columns].add_prefix("refined_"))
-    log_p = best_log_likelihood([plain, refined], annealed)
+    log_p = best_log_likelihood([plain, refined], annealed and annealed.per_document)
     table["kl_to_posterior"] = log_p - table.elbo
-    is_loose = refined.loose.any() if annealed is None else annealed.loose.mean() > TOLERATED
+    is_loose = (
+        refined.loose.any() if annealed is None else annealed.per_piece.loose.mean() > TOLERATED
+    )
     return GuideQuality(
         gap=Mean.of(table.kl_to_posterior),
         amortisation=None if refined is plain else Mean.of(table.refined_elbo - table.elbo),

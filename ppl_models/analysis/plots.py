@@ -109,7 +109,7 @@ def plot_kl_by_dimension(result: Collapse, *, ax: Axes | None = None) -> Axes:
                 marker=marker,
                 markersize=3,
             )
-    ax.set(xlabel="dimension, in order of its KL", ylabel="KL, nats a document", ylim=0)
+    ax.set(xlabel="dimension, in order of its KL", ylabel=f"KL, nats a {result.noun}", ylim=0)
     ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
     ax.legend()
     return ax
@@ -130,7 +130,7 @@ def plot_kl_by_position(result: Collapse, *, ax: Axes | None = None) -> Axes:
     """
     ax, table = _axes(ax), result.by_position.dropna()
     ax.errorbar(table.index + 1, table.kl, table.se, color=_COLOURS[0], marker="o", capsize=3)
-    ax.set(xlabel="sentence of the document", ylabel="KL of z_i, nats")
+    ax.set(xlabel=f"sentence of the {result.noun}", ylabel="KL of z_i, nats")
     ax.set_ylim(min(0, ax.get_ylim()[0]))
     ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
     return ax
@@ -175,6 +175,7 @@ def plot_map(posterior: Posterior, by: str | None = None, *, ax: Axes | None = N
     Examples:
         >>> ax = ppl.analysis.plot_map(run.posterior(labelled), "kind")
     """
+    posterior = posterior.whole()
     values = None if by is None else field_values(posterior, by)
     site, means = global_means(posterior)
     ax, points = _project(means, site, ax)
@@ -296,6 +297,7 @@ def plot_path(posterior: Posterior, row: int | None = None, *, ax: Axes | None =
     if not (sites := posterior.by_sentence):
         raise InputError("This takes a site with a vector for each sentence, and there is none.")
     site = "z" if "z" in sites else sites[0]
+    posterior = posterior.whole()
     at = place_of(posterior, row)
     ax, points = _project(posterior.joined(site).mean.flatten(1).numpy(), f"{site}_i", ax)
     own = points[(labels := posterior.labels(site)).index == at]
@@ -323,6 +325,8 @@ def plot_posterior(
     ax: Axes | None = None,
 ) -> Axes:
     """One document's true posterior beside a guide's: each one's mean, and one deviation around it.
+
+    Of a long document, it shows the first piece.
 
     Args:
         true: From `Run.posterior` with method="ais". Its draws are shown as dots.

@@ -46,6 +46,11 @@ class Texts:
         return normalize(self.codes.mean - self.codes.mean.mean(0))
 
     @cached_property
+    def piece_directions(self) -> np.ndarray:
+        """The same for each of the documents and pieces that the model read."""
+        return normalize(self.codes.piece_means - self.codes.mean.mean(0))
+
+    @cached_property
     def field_names(self) -> list[Any]:
         fields = (getattr(each, "fields", {}) for each in self.inputs.documents)
         return [*dict.fromkeys(name for each in fields for name in each)]

@@ -17,10 +17,11 @@ from ppl_models.analysis.guide_quality import guide_quality
 from ppl_models.analysis.sampling import some_of
 from ppl_models.analysis.sections import Section, corpus_sections, if_possible, tables_of
 from ppl_models.analysis.surprise import surprise
+from ppl_models.data.corpus import counted_documents, sources_of
 from ppl_models.data.files import OutputFile
 from ppl_models.errors import InputError, counted
-from ppl_models.infer.mode import count_trained_on
 from ppl_models.run.config import ReportConfig
+from ppl_models.run.evaluate import documents_trained_on
 from ppl_models.run.posterior import Posterior
 from ppl_models.run.protocol import Generates, HasLayer, Imputes, ModelsVectors, kept_by, kind_of
 from ppl_models.run.run import Run
@@ -60,7 +61,7 @@ def report(
         lm: A run of the plain decoder, for `collapse`.
         by: The field to contrast and predict, if not the first whose values repeat.
         topics: How many. If it is not given, held-out likelihood chooses.
-        decoded: How many documents the decoder reads for `collapse`. All else uses every document.
+        decoded: How many documents or pieces the decoder reads for `collapse`. All else uses all.
         guide_documents: Run `guide_quality` on this many documents.
         overwrite: Whether to replace an existing file.
         seed: Of every random draw.
@@ -82,7 +83,7 @@ def report(
         raise InputError(f"lm, by and topics are for a model of text with latents, not {kind}.")
     data = list(data) if isinstance(data, Iterator) else data  # it is read twice
     kept = kept_by(run.model, data)
-    if len(kept) < 2 or parsed.guide_documents == 1:
+    if sources_of(kept).count < 2 or parsed.guide_documents == 1:
         raise InputError("A report takes 2 documents or more, and so does guide_documents.")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="(matplotlib|nltk|numpy|pandas|scipy|sklearn)")
@@ -103,9 +104,9 @@ def report(
 def _about(run: Run, kept: Any) -> str:
     if isinstance(run.model, ModelsVectors):
         return f"On {counted(len(kept), 'vector')}."
-    seen = count_trained_on(run.model, kept)
+    seen = documents_trained_on(run.model, kept)
     return (
-        f"On {counted(len(kept), 'document')}"
+        f"On {counted_documents(kept)}"
         + f"; {len(kept.skipped):,} more were skipped" * bool(kept.skipped)
         + f". The run trained on {seen:,} of them, which flatters it" * bool(seen)
         + ". A figure after ± is a standard error."
@@ -141,7 +142,7 @@ def _of_a_text_model(
         first.draw("The KL of each dimension", plots.plot_kl_by_dimension, found)
     if found.by_position.kl.count():
         first.draw("The KL at each sentence", plots.plot_kl_by_position, found)
-    next_steps = advice(run, found, count_trained_on(run.model, corpus))
+    next_steps = advice(run, found, documents_trained_on(run.model, corpus))
     return holds, [
         first,
         *_training(run),
@@ -165,7 +166,7 @@ def _guide(run: Run, data: Any, options: ReportConfig) -> Section:
     title = "Is the guide good?"
     if not options.guide_documents:
         return Section(title, note="Not measured, since it is slow. Pass --guide-documents 8.")
-    _, some = some_of(data, options.guide_documents, options.seed)
+    some = data.sample(options.guide_documents, options.seed)
     found = guide_quality(run, some, seed=options.seed, progress=options.progress)
     section = Section(
         title,

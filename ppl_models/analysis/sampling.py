@@ -1,13 +1,16 @@
 """What the diagnostics share: a run's batches, with its guide's draws and the prior at those."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
+from ppl_models.data.corpus import sources_of
 from ppl_models.distributions.forms import by_sentence
 from ppl_models.errors import InputError, counted
 from ppl_models.infer.check.guide import require_valid
@@ -30,9 +33,20 @@ class Mean(NamedTuple):
     se: float
 
     @classmethod
-    def of(cls, values: Any) -> "Mean":
-        values = np.asarray(values, dtype=float)
-        return cls(float(values.mean()), float(values.std(ddof=1) / len(values) ** 0.5))
+    def of(cls, values: ArrayLike, sources: ArrayLike | None = None) -> "Mean":
+        """Values that share a number in `sources` are of one document, and so are one draw.
+
+        The error is the cluster-robust one. A single document leaves it infinite.
+        """
+        each = np.asarray(values, dtype=float)
+        numbers = (
+            np.arange(len(each)) if sources is None else np.unique(sources, return_inverse=True)[1]
+        )
+        residuals = np.bincount(numbers, each - each.mean())
+        if (count := len(residuals)) < 2:
+            return cls(float(each.mean()), math.inf)
+        error = math.sqrt(count / (count - 1) * (residuals @ residuals)) / len(each)
+        return cls(float(each.mean()), error)
 
     def __str__(self) -> str:
         digits = 1 if self.se >= 0.5 else 2
@@ -49,8 +63,8 @@ def kept_documents(run: Run, texts: Any, least: int) -> Any:
     first = collated(model, documents[:1], device_of(model, guide))
     if isinstance(model, ScoresItself) or not sampled_latents(model, guide, first):
         raise InputError(f"A model of the kind {kind_of(model)} has no guide's latents to study.")
-    if len(documents) < least:
-        raise InputError(f"This takes {counted(least, 'document')} or more, not {len(documents)}.")
+    if (count := sources_of(documents).count) < least:
+        raise InputError(f"This takes {counted(least, 'document')} or more, not {count}.")
     with evaluating(model, guide, 0):
         require_valid(model, guide, first)
     return documents
@@ -77,7 +91,7 @@ def latent_draws(run: Run, documents: Any, count: int, seed: int) -> Iterator[li
 
 
 def some_of(documents: Any, most: int, seed: int) -> tuple[list[int], Any]:
-    """A seeded sample, with its places."""
+    """A seeded sample of documents or pieces, with its places."""
     places = sample_places(len(documents), most, seed).tolist()
     return places, documents.take(places)[:]
 

@@ -19,6 +19,7 @@ from ppl_models.analysis.sampling import (
     studying,
 )
 from ppl_models.analysis.words import words_of
+from ppl_models.data.corpus import sources_of
 from ppl_models.errors import InputError
 from ppl_models.infer.importance import log_mean
 from ppl_models.infer.terms import TEXT
@@ -31,7 +32,7 @@ from ppl_models.text.model import TextModel, word_table_of
 
 _DRAWS = 128
 _PLANS, _PRIOR_PLANS = 4, 64  # draws: from each posterior, and from the prior for all documents
-_SHOWN = 3  # documents from each end
+_SHOWN, _SHOWN_SENTENCES = 3, 60  # documents from each end, and from the start of each
 
 
 @dataclass(frozen=True, repr=False)
@@ -39,7 +40,8 @@ class Surprise(Shown):
     """sentences: each one's `row`, `position`, `text`, `surprise` and `cross_entropy`, in nats.
 
     surprise = E log q(z_i | ...) - log p(z_i | z_{i-1}, z_t), and cross_entropy its second term.
-    The table's index is the document's place among those that were kept.
+    The table's index is the document's place among those that were kept. A long document's
+    sentences are numbered through all its pieces.
     """
 
     sentences: pd.DataFrame
@@ -62,18 +64,22 @@ class Surprise(Shown):
         mean = Mean.of(each) if len(each) > 1 else f"{each.iloc[0]:.2f}"
         return {"surprise": f"{mean} nats a sentence, over {len(self.sentences):,}"}
 
-    def shaded(self) -> dict[int, list[tuple[str, float, float]]]:
-        """The most and the least coherent documents, with each sentence's shade from 0 to 1."""
+    def shaded(self) -> list[tuple[int, list[tuple[str, float, float]], int]]:
+        """The most and the least coherent documents.
+
+        Each has its row, its first sentences with a shade from 0 to 1, and how many more follow.
+        """
         order = self.coherence.reset_index(drop=True).sort_values(ascending=False).index
         low, high = self.sentences.surprise.quantile([0.1, 0.98])
         table = self.sentences.assign(
             shade=((self.sentences.surprise - low) / max(high - low, 1.0)).clip(0, 1)
         )
-        chosen = (table.loc[[at]] for at in dict.fromkeys([*order[:_SHOWN], *order[-_SHOWN:]]))
-        return {
-            own.row.iloc[0]: list(zip(own.text, own.surprise, own.shade, strict=True))
-            for own in chosen
-        }
+        documents = []
+        for at in dict.fromkeys([*order[:_SHOWN], *order[-_SHOWN:]]):
+            own = table.loc[[at]]
+            sentences = list(zip(own.text, own.surprise, own.shade, strict=True))[:_SHOWN_SENTENCES]
+            documents.append((own.row.iloc[0], sentences, len(own) - len(sentences)))
+        return documents
 
 
 def surprise(run: Run, texts: Any, *, seed: int = 0) -> Surprise:
@@ -94,6 +100,7 @@ def surprise(run: Run, texts: Any, *, seed: int = 0) -> Surprise:
         3
     """
     documents = kept_documents(run, texts, least=1)
+    documents = documents.take(sources_of(documents).order)
     found, is_text = [], isinstance(run.model, TextModel)
     with studying(run, seed):
         for draws in latent_draws(run, documents, _DRAWS, seed):
@@ -109,8 +116,9 @@ def surprise(run: Run, texts: Any, *, seed: int = 0) -> Surprise:
             found.append(torch.stack([log_q - log_p, -log_p], -1))
         explained = [*_explained(run, documents, seed)] if is_text else [0.0] * len(documents)
     kl, cross_entropy = torch.cat(found).T.numpy()
-    labels = run.posterior(documents, draws=1).labels("z")
-    return Surprise(labels.assign(surprise=kl, cross_entropy=cross_entropy), np.array(explained))
+    labels = run.posterior(documents, draws=1).whole().labels("z")
+    sentences = labels.assign(surprise=kl, cross_entropy=cross_entropy)
+    return Surprise(sentences, sources_of(documents).total(explained))
 
 
 def _explained(run: Run, documents: Any, seed: int) -> Iterator[float]:
@@ -136,7 +144,7 @@ def _explained(run: Run, documents: Any, seed: int) -> Iterator[float]:
     if table is not None:
         some = (model.collate([each]) for each in islice(cycle(documents), _PRIOR_PLANS))
         usual = log_mean(torch.stack([log_tilts(batch, False, 1) for batch in some]))
-    uses = Counter(word for text in {*documents.texts} for word in {*words_of(text)})
+    uses = Counter(word for text in {*documents.whole().texts} for word in {*words_of(text)})
     for document in documents:
         batch, words = model.collate([document]), sorted({*words_of(document.text)})
         with seeded_by(document, seed, model.device):

@@ -15,7 +15,8 @@ from ppl_models.analysis.words import Vocabulary
 from ppl_models.data.fields import is_date, label_of, number_of
 from ppl_models.errors import InputError, counted
 from ppl_models.infer.mode import device_of
-from ppl_models.run.clusters import mixture_prior
+from ppl_models.run.clusters import clusters_by_piece, mixture_prior
+from ppl_models.run.posterior import lengths_of
 from ppl_models.run.run import Run
 from ppl_models.run.views import Shown
 from ppl_models.seeding import seeded
@@ -32,11 +33,14 @@ class Topics(Shown):
         table: A row for each topic: its `share` of the documents, its `words`, and the rows of its
             most typical documents, as `examples`.
         probabilities: [documents, k], with a row for each document that was given.
+        quotes: For each topic, the text of its most typical document. Of a long one it is the
+            piece that is most typical.
         held_out: If k was chosen, each size's held-out log-likelihood over that of two topics.
     """
 
     table: pd.DataFrame
     probabilities: np.ndarray
+    quotes: list[str]
     held_out: dict[int, float]
     texts: Texts = field(compare=False)
     vocabulary: Vocabulary = field(compare=False)
@@ -61,8 +65,8 @@ class Topics(Shown):
         return f"The {documents} fall into {counted(self.k, 'topic')}. The largest are: {named}."
 
     def tables(self) -> dict[str, pd.DataFrame]:
-        by_row = dict(zip(self.texts.rows.tolist(), self.texts.texts, strict=True))
-        typical = [f"Row {e[0]}. {excerpt(by_row[e[0]])}" if e else "" for e in self.table.examples]
+        pairs = zip(self.table.examples, self.quotes, strict=True)
+        typical = [f"Row {rows[0]}. {excerpt(text)}" if rows else "" for rows, text in pairs]
         shown = {
             "topic": self.table.index,
             "share": self.table.share.map("{:.1%}".format),
@@ -188,23 +192,24 @@ def topics_of(texts: Texts, k: int | None, seed: int) -> Topics:
             return MultivariateNormal(means[topic], torch.from_numpy(covariance))
 
     vocabulary = Vocabulary.of(texts.texts)
+    typical = [_typical(texts, probabilities, at) for at in range(probabilities.shape[1])]
     table = pd.DataFrame(
         {
             "share": probabilities.mean(0),
             "words": [vocabulary.marking(each, _WORDS) for each in probabilities.T],
-            "examples": [
-                _typical(texts, probabilities, at) for at in range(probabilities.shape[1])
-            ],
+            "examples": [rows for rows, _ in typical],
         }
     ).rename_axis("topic")
-    return Topics(table, probabilities, held_out, texts, vocabulary, components)
+    quotes = [quote for _, quote in typical]
+    return Topics(table, probabilities, quotes, held_out, texts, vocabulary, components)
 
 
 def _of_the_prior(texts: Texts, prior: MixtureSameFamily, seed: int) -> tuple[np.ndarray, Any]:
     inputs, shares = texts.inputs, prior.mixture_distribution.probs.flatten().cpu().numpy()
-    total = np.zeros((len(inputs.documents), len(shares)))
-    np.add.at(total, inputs.owners, texts.run.clusters(inputs.kept, seed=seed).numpy())
-    total[~texts.codes.is_read] = shares
+    total = np.tile(shares.astype(float), (len(inputs.documents), 1))
+    model, guide = texts.run.model, texts.run.guide
+    by_piece = clusters_by_piece(model, guide, inputs.kept, seed).numpy()
+    total[texts.codes.is_read] = inputs.sources.mean(by_piece, lengths_of(model, inputs.kept))
     each = prior.component_distribution
     loc, scale = (part.reshape(len(shares), -1) for part in (each.mean, each.stddev))
 
@@ -214,10 +219,17 @@ def _of_the_prior(texts: Texts, prior: MixtureSameFamily, seed: int) -> tuple[np
     return total / total.sum(1, keepdims=True), components
 
 
-def _typical(texts: Texts, probabilities: np.ndarray, topic: int) -> list[int]:
-    """The rows of its own documents that point most nearly where the whole topic does."""
+def _typical(texts: Texts, probabilities: np.ndarray, topic: int) -> tuple[list[int], str]:
+    """The rows of its own documents that point most nearly where the whole topic does, and the
+    text of that piece of the first which does so."""
     directions, weights = texts.directions, probabilities[:, topic]
-    scores = weights * (1 + directions @ (weights @ directions) / max(weights.sum(), 1e-9))
+    heading = weights @ directions / max(weights.sum(), 1e-9)
+    scores = weights * (1 + directions @ heading)
     is_own = (probabilities.argmax(1) == topic) & texts.codes.is_read & texts.is_first_copy
     own = np.flatnonzero(is_own)
-    return texts.rows[own[np.argsort(-scores[own], kind="stable")[:_EXAMPLES]]].tolist()
+    best = own[np.argsort(-scores[own], kind="stable")[:_EXAMPLES]]
+    if not len(best):
+        return [], ""
+    pieces = np.flatnonzero(texts.inputs.owners == best[0])
+    quoted = texts.inputs.kept[int(pieces[(texts.piece_directions[pieces] @ heading).argmax()])]
+    return texts.rows[best].tolist(), getattr(quoted, "text", quoted)

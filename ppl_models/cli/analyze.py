@@ -23,7 +23,7 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
         data = data.sample(most, options.seed)
     found = report(loaded, data, out.path, lm=lm, overwrite=out.overwrite, **options.model_dump())
     tables = {name: records(table) for name, table in found.tables.items()}
-    return {"verdicts": found, **tables, "documents": len(data), "out": str(out.path)}
+    return {"verdicts": found, **tables, "documents": data.source_count, "out": str(out.path)}
 
 
 def show(result: dict[str, Any]) -> str:

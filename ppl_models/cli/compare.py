@@ -52,7 +52,12 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
     del scoring["progress"]
     scoring |= table.attrs
     rows = records(table.reset_index())
-    return {"guides": rows, "documents": len(corpus), "skipped": len(corpus.skipped), **scoring}
+    return {
+        "guides": rows,
+        "documents": corpus.source_count,
+        "skipped": len(corpus.skipped),
+        **scoring,
+    }
 
 
 def _files_by_run(abouts: dict[str, Any], choices: list[str]) -> dict[str, str]:
@@ -80,14 +85,17 @@ def _same_model(one: Run, other: Run) -> bool:
 def show(result: dict[str, Any]) -> str:
     table = pd.DataFrame(result["guides"]).set_index("guide").astype(float)
     is_annealed = result["estimator"] == "ais"
-    table = table.drop(columns=["se", "gap"] if is_annealed else [])
+    table = table.drop(columns=["gap"] if is_annealed else [])
+    # The first row does not differ from itself, and a 0 would read as an exact figure.
+    table.loc[table.index[0], ["elbo_se"] if is_annealed else ["elbo_se", "se"]] = None
     text = (
         table.rename_axis(None)
         .rename(columns=_HEADINGS)
         .to_string(float_format="{:.2f}".format, formatters={"loose": "{:.0%}".format}, na_rep="")
     )
     about = (
-        "log p(x) is by annealing, and ESS is that of the guide's own draws."
+        "log p(x) is by annealing, and se is its Monte Carlo error. ESS is that of the guide's own "
+        "draws."
         if is_annealed
         else "se is the same for log p(x). Unless that is exact, the KL is from the highest bound, "
         "and may be too low: try --estimator ais."

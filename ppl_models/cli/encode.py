@@ -13,7 +13,7 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
     loaded.encode(corpus, out.path, overwrite=out.overwrite, **options.model_dump())
     count = getattr(loaded.model, "sentence_count", None)
     return {
-        "documents": len(corpus),
+        "documents": corpus.source_count,
         **({} if count is None else {"sentences": sum(map(count, corpus))}),
         "skipped": len(corpus.skipped),
         "out": str(out.path),

@@ -16,7 +16,6 @@ from ppl_models.data.config import LengthConfig, ReadConfig
 from ppl_models.data.corpus import Corpus, Fingerprint, split_places, stream
 from ppl_models.data.document import Document, Skip, blocks
 from ppl_models.data.lengths import report_skips
-from ppl_models.data.pieces import first_pieces
 from ppl_models.data.prepared import PreparedWriter, is_prepared, part_names, read_prepared
 from ppl_models.errors import InputError
 from ppl_models.text.checkpoints import context_length
@@ -59,22 +58,24 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
         for block in blocks(kept):
             bar.update(len(block))
             for document in block:
-                digests.append(document.digest)
+                digests.append(document.source_digest)
                 rows.append(document.row)
                 tokens, _, breaks, _ = tokenizer.encoding(document)
-                sizes.update(documents=1, sentences=len(breaks) + 1, tokens=len(tokens) + 1)
+                sizes.update(pieces=1, sentences=len(breaks) + 1, tokens=len(tokens) + 1)
             if file is not None:
                 file.append(block)
         skipped.sort()
-        report_skips(len(rows), skipped)
-        parts = _parts(data, rows, np.array(digests)[first_pieces(rows)], given)
+        documents = len({*rows})  # within one file, a row tells a piece's source
+        report_skips(documents, skipped)
+        parts = _parts(data, rows, np.array(digests), given)
         if file is not None:
             file.finish(parts, skipped)
     return {
+        "documents": documents,
         **sizes,
         "skipped": len(skipped),
         "skipped_reasons": dict(Counter(skip.reason for skip in skipped)),
-        "parts": {name: len(part) for name, part in parts.items()},
+        "parts": {name: len({rows[at] for at in part}) for name, part in parts.items()},
         "splitter": tokenizer.splitter,
         "fingerprint": str(fingerprint),
     }
@@ -111,5 +112,7 @@ def _parts(
 
 def show(result: dict[str, Any]) -> str:
     counts = {name: f"{result[name]:,}" for name in ("documents", "sentences", "tokens", "skipped")}
+    if result["pieces"] > result["documents"]:
+        counts["documents"] += f", in {result['pieces']:,} pieces"
     parts = {f"in {name}": f"{size:,}" for name, size in result["parts"].items() if name != "all"}
     return table({**counts, **parts, "fingerprint": result["fingerprint"]})

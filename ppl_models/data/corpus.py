@@ -5,7 +5,7 @@ import json
 import math
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from itertools import accumulate, chain, islice
 from pathlib import Path
 from typing import Any, Literal, Self, overload
@@ -18,7 +18,7 @@ from ppl_models.data.document import Document, Origin, Skip
 from ppl_models.data.files import PathLike
 from ppl_models.data.formats import read_records
 from ppl_models.data.headers import find_column
-from ppl_models.data.pieces import first_pieces
+from ppl_models.data.joining import WHOLE, Sources
 from ppl_models.data.prepared import StoredDocuments, is_prepared, read_prepared
 from ppl_models.data.records import to_documents
 from ppl_models.data.sources import Record
@@ -30,7 +30,8 @@ class Corpus(Sequence[Document]):
     """A sequence of documents, each with `text`, `title`, `fields` and `row`.
 
     `Corpus.read` reads one from a file. An empty or missing text is left out and listed in
-    `skipped`.
+    `skipped`. After `model.keep` or `prepare`, a long document is there as several pieces. Each
+    knows its source, so splits and results still treat them as one document.
 
     Args:
         texts: Strings, lists of sentences, or documents of other corpora, which keep their titles,
@@ -204,7 +205,7 @@ class Corpus(Sequence[Document]):
         """Parts of about these relative sizes.
 
         A hash of its text places each document, so duplicates stay together, and a document
-        stays in its part when others are added. So do the pieces of a split document.
+        stays in its part when others are added. A piece goes where its whole document would.
 
         Args:
             shares: Two or more numbers, such as 90, 5, 5.
@@ -215,25 +216,41 @@ class Corpus(Sequence[Document]):
         Examples:
             >>> train, test = corpus.split(0.9, 0.1)
         """
-        digests = self.digests[first_pieces(self.rows)]
-        return tuple(map(self.take, split_places(digests, shares)))
+        return tuple(map(self.take, split_places(self.source_digests, shares)))
 
     def head(self, n: int) -> Self:
         """The first `n` documents, each with all its pieces, and what was skipped on the way."""
-        size = int((self._source_numbers < n).sum())
-        end = self.documents[size - 1].row if 0 < size < len(self) else math.inf
-        return self._of(self.documents[:size], (skip for skip in self.skipped if skip.row < end))
+        places = np.flatnonzero(self.sources.numbers < n)
+        end = self.rows[places].max() if 0 < len(places) < len(self) else math.inf
+        return self.take(places, (skip for skip in self.skipped if skip.row <= end))
 
     def sample(self, n: int, seed: int) -> Self:
         """Up to `n` documents at random, each with all its pieces, in their order."""
-        numbers = self._source_numbers
-        chosen = sample_places(self.source_count, n, seed)
-        return self.take(np.flatnonzero(np.isin(numbers, chosen)), self.skipped)
+        sources = self.sources
+        chosen = sample_places(sources.count, n, seed)
+        return self.take(np.flatnonzero(np.isin(sources.numbers, chosen)), self.skipped)
+
+    def whole(self) -> Self:
+        """The same documents, with the pieces of each long one joined again.
+
+        Returns:
+            A corpus in memory. Its documents line up with the rows of `embed` and `per_document`.
+
+        Examples:
+            >>> long = " ".join(corpus.texts)
+            >>> model.keep([long], max_tokens=50, split_long=True).whole().texts == [long]
+            True
+        """
+        return self._of(self.sources.documents(self), self.skipped)
+
+    @property
+    def sources(self) -> Sources:
+        return Sources.of(self.rows, *self._cuts)
 
     @property
     def source_count(self) -> int:
         """The number of documents, where all the pieces of a split one count as one."""
-        return int(self._source_numbers.max(initial=-1)) + 1
+        return self.sources.count
 
     @property
     def origin(self) -> Origin:
@@ -281,8 +298,18 @@ class Corpus(Sequence[Document]):
         return np.array([document.row for document in self.documents], dtype=np.int64)
 
     @property
-    def _source_numbers(self) -> np.ndarray:
-        return np.unique(first_pieces(self.rows), return_inverse=True)[1]
+    def source_digests(self) -> np.ndarray:
+        """For each document or piece, the digest of its whole text."""
+        cut_from, _ = self._cuts
+        return np.where(cut_from == WHOLE, self.digests, cut_from)
+
+    @property
+    def _cuts(self) -> tuple[np.ndarray, np.ndarray]:
+        if isinstance(self.documents, StoredDocuments):
+            return self.documents.cuts
+        cuts = [each.piece[:2] if each.piece else (WHOLE, 0) for each in self.documents]
+        cut_from, starts = np.array(cuts, dtype=np.int64).reshape(-1, 2).T
+        return cut_from, starts
 
     def __iter__(self) -> Iterator[Document]:
         return iter(self.documents)
@@ -300,7 +327,7 @@ class Corpus(Sequence[Document]):
         return self.documents[index]
 
     def __repr__(self) -> str:
-        return f"<Corpus of {counted(len(self), 'document')}, {len(self.skipped):,} skipped>"
+        return f"<Corpus of {counted_documents(self)}, {len(self.skipped):,} skipped>"
 
 
 class Fingerprint:
@@ -315,6 +342,17 @@ class Fingerprint:
 
     def __str__(self) -> str:
         return self._hash.hexdigest()
+
+
+def sources_of(kept: Sized) -> Sources:
+    """Of any data that a model keeps. Only a corpus can hold pieces."""
+    return kept.sources if isinstance(kept, Corpus) else Sources.unsplit(len(kept))
+
+
+def counted_documents(kept: Sized) -> str:
+    sources = sources_of(kept)
+    documents = counted(sources.count, "document")
+    return f"{documents} in {len(kept):,} pieces" if sources.has_pieces else documents
 
 
 def stream(path: Path, reading: ReadConfig) -> Iterator[Document | Skip]:

@@ -33,6 +33,18 @@ class Skip(NamedTuple):
     reason: str
 
 
+class SkippedPiece(Skip):
+    """A piece that was left out. Other pieces of its record may have been kept."""
+
+
+class Piece(NamedTuple):
+    """Where a text lies in the longer one that it was cut from."""
+
+    source: int  # the digest of that whole text
+    start: int  # in characters
+    gap: str  # the white space just before it
+
+
 class Origin(NamedTuple):
     """Where documents were read from, and how."""
 
@@ -45,7 +57,8 @@ class Origin(NamedTuple):
 class Document:
     """`row` is the record's place in its source, from 0; `fields` are its other columns.
 
-    `breaks` are where its sentences end, if it was given as a list of them.
+    `breaks` are where its sentences end, if it was given as a list of them. `piece` is set if it
+    was cut from a longer document, whose title, fields and row it then has.
     """
 
     text: str
@@ -54,7 +67,7 @@ class Document:
     row: int = 0
     breaks: tuple[int, ...] | None = field(default=None, repr=False)
     origin: Origin = field(default=Origin(), repr=False, compare=False)
-    source_digest: int | None = field(default=None, repr=False, compare=False)  # of a piece
+    piece: Piece | None = field(default=None, repr=False, compare=False)
     # By tokenizer and splitter, so that slices and epochs tokenise a text only once.
     encodings: dict[tuple[str, Splitter], Encoding] = field(
         default_factory=dict, init=False, repr=False, compare=False
@@ -65,9 +78,14 @@ class Document:
         return text_digest(self.text)
 
     @property
+    def source_digest(self) -> int:
+        """That of the whole document, which all its pieces share."""
+        return self.digest if self.piece is None else self.piece.source
+
+    @property
     def digests(self) -> list[int]:
         """Its own, and for a piece also that of the whole document."""
-        return [self.digest] if self.source_digest is None else [self.digest, self.source_digest]
+        return [self.digest] if self.piece is None else [self.digest, self.piece.source]
 
     def sentence_breaks(self, splitter: Splitter) -> Sequence[int]:
         return sentence_breaks(self.text, splitter) if self.breaks is None else self.breaks

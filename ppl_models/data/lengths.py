@@ -7,7 +7,7 @@ from typing import Protocol
 
 from ppl_models.data.config import LengthConfig, Splitter
 from ppl_models.data.corpus import Corpus
-from ppl_models.data.document import Document, Skip
+from ppl_models.data.document import Document, Skip, SkippedPiece
 from ppl_models.data.pieces import pieces
 from ppl_models.errors import InputError, counted
 
@@ -53,11 +53,16 @@ def fitted(
         parts = pieces(document, too_long, measure.splitter, not lengths.skip_long)
     for part in parts:
         reason = (filtered(part) if lengths.split_long else None) or measure.reason_to_skip(part)
-        yield Skip(part.row, reason) if reason else part
+        if not reason:
+            yield part
+        elif part.piece is None:
+            yield Skip(part.row, reason)
+        else:
+            yield SkippedPiece(part.row, reason)
 
 
 def report_skipped(corpus: Corpus) -> None:
-    report_skips(len(corpus), corpus.skipped)
+    report_skips(corpus.source_count, corpus.skipped)
 
 
 def report_skips(kept: int, skipped: Sequence[Skip]) -> None:
@@ -66,16 +71,21 @@ def report_skips(kept: int, skipped: Sequence[Skip]) -> None:
     reasons = "; ".join(f"{count:,} {reason}" for reason, count in counts.items())
     if not kept:
         raise InputError(f"There is no document to use{f' (skipped: {reasons})' * bool(reasons)}.")
-    if reasons:
-        total = counted(kept + len(skipped), "document")
-        warnings.warn(f"Skipped {len(skipped):,} of {total}: {reasons}.", stacklevel=4)
+    of_pieces = sum(isinstance(skip, SkippedPiece) for skip in skipped)
+    lost = []
+    if whole := len(skipped) - of_pieces:
+        lost.append(f"{whole:,} of {counted(kept + whole, 'document')}")
+    if of_pieces:
+        lost.append(f"{counted(of_pieces, 'piece')} of long documents")
+    if lost:
+        warnings.warn(f"Skipped {' and '.join(lost)}: {reasons}.", stacklevel=4)
 
 
 def report_splits(sizes: Sequence[int]) -> None:
     """`sizes` has the number of pieces of each document that was split."""
     if sizes:
         warnings.warn(
-            f"Split {counted(len(sizes), 'long document')} into {sum(sizes):,} pieces. Each piece "
-            "counts as a document, and has its source's row.",
+            f"Split {counted(len(sizes), 'long document')} into {sum(sizes):,} pieces. The model "
+            "reads each piece alone, and results join them again.",
             stacklevel=4,
         )

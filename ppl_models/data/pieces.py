@@ -8,7 +8,7 @@ import regex
 from numpy.typing import ArrayLike
 
 from ppl_models.data.config import Splitter
-from ppl_models.data.document import Document
+from ppl_models.data.document import Document, Piece
 
 _WORD_END, _CHARACTER = regex.compile(r"\S(?=\s)"), regex.compile(r"\X")
 
@@ -25,7 +25,7 @@ def pieces(
     splitter: Splitter,
     inside_sentences: bool,
 ) -> Iterator[Document]:
-    """Halve a document until each piece fits. The pieces keep its title, fields and row.
+    """Halve a document until each piece fits. Each knows its source, and where it lies there.
 
     It is cut between sentences where it can be. With `inside_sentences`, a sentence that is too
     long by itself is cut between words, and such a word between characters.
@@ -35,7 +35,7 @@ def pieces(
         text = whole.text[begin:end].lstrip()
         start = end - len(text)
         own = None if whole.breaks is None else tuple((breaks - start).tolist())
-        piece = replace(whole, text=text.rstrip(), breaks=own, source_digest=whole.digests[-1])
+        piece = replace(whole, text=text.rstrip(), breaks=own, piece=_piece_at(whole, start))
         cuts = breaks
         if len(piece.text) < len(whole.text) and not too_long(piece):
             cuts = breaks[:0]
@@ -49,6 +49,16 @@ def pieces(
             yield piece
 
     return halve(0, np.array(whole.sentence_breaks(splitter), dtype=int), len(whole.text))
+
+
+def _piece_at(whole: Document, start: int) -> Piece:
+    """`whole` may itself be a piece, such as one that was prepared for a longer context."""
+    outer = whole.piece or Piece(whole.digest, 0, "")
+    gap_start = start
+    while gap_start and whole.text[gap_start - 1].isspace():
+        gap_start -= 1
+    gap = whole.text[gap_start:start] if start else outer.gap
+    return Piece(outer.source, outer.start + start, gap)
 
 
 def _cuts_in_a_sentence(text: str) -> np.ndarray:

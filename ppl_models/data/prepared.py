@@ -11,12 +11,21 @@ import h5py
 import numpy as np
 
 from ppl_models.data.config import ReadConfig, Splitter
-from ppl_models.data.document import Document, Encoding, Origin, Skip
+from ppl_models.data.document import (
+    Document,
+    Encoding,
+    Origin,
+    Piece,
+    Skip,
+    SkippedPiece,
+    text_digest,
+)
 from ppl_models.data.files import append_rows
+from ppl_models.data.joining import WHOLE
 from ppl_models.errors import InputError, first_line
 
 KIND = "ppl-models corpus"
-FORMAT = 2
+FORMAT = 3
 _BLOCK = 256  # documents
 _NEAR = 16  # one read of this many documents is as quick as a read of each one that is wanted
 
@@ -33,10 +42,16 @@ class PreparedWriter:
         file.attrs.update(kind=KIND, format=FORMAT, tokenizer=key[0], splitter=key[1])
 
     def append(self, documents: Sequence[Document]) -> None:
+        pieces = [document.piece or Piece(WHOLE, 0, "") for document in documents]
         append_rows(self.file, "row", np.array([document.row for document in documents]))
         self.file.attrs["columns"] = json.dumps(documents[0].origin.columns)
-        lines = _as_json([(d.text, d.title, d.fields, d.breaks) for d in documents])
-        append_rows(self.file, "documents", lines)
+        append_rows(self.file, "source", np.array([piece.source for piece in pieces]))
+        append_rows(self.file, "start", np.array([piece.start for piece in pieces]))
+        lines = [
+            (d.text, d.title, d.fields, d.breaks, piece.gap)
+            for d, piece in zip(documents, pieces, strict=True)
+        ]
+        append_rows(self.file, "documents", _as_json(lines))
         encodings = [document.encodings[self.key] for document in documents]
         for name, arrays in zip(Encoding._fields, zip(*encodings, strict=True), strict=True):
             before = len(self.file.get(f"{name}/values", ()))
@@ -49,7 +64,8 @@ class PreparedWriter:
         for label, places in enumerate(parts.values()):
             labels[places] = label
         self.file.attrs["parts"] = list(parts)
-        self.file["part"], self.file["skipped"] = labels, _as_json(skipped)
+        self.file["part"] = labels
+        self.file["skipped"] = _as_json([(*e, isinstance(e, SkippedPiece)) for e in skipped])
 
 
 class _Store:
@@ -69,7 +85,11 @@ class _Store:
             self.origin = Origin(path.absolute(), columns, self.key[1])
             self.parts, self.labels = list(file.attrs["parts"]), file["part"][:]
             self.rows, self.lines = file["row"][:], file["documents"]
-            self.skipped = [Skip(*json.loads(line)) for line in file["skipped"][:]]
+            self.skipped = [_skip(*json.loads(line)) for line in file["skipped"][:]]
+            if file.attrs["format"] < 3:
+                self.cut_from, self.starts = _sources_by_row(self.rows, self.lines)
+            else:
+                self.cut_from, self.starts = file["source"][:], file["start"][:]
             self.edges = [np.append(0, file[f"{name}/ends"]) for name in Encoding._fields]
             tokens, *small = (file[f"{name}/values"] for name in Encoding._fields)
             self.values = [tokens, *(each[:] for each in small)]
@@ -88,18 +108,48 @@ class _Store:
                 for values, edges in zip(self.values, self.edges, strict=True)
             ]
             for at in (places - first).tolist():
-                text, title, fields, *more = json.loads(lines[at])
-                given = more[0] if more else None  # format 1 has no given sentences
-                row, breaks = int(self.rows[first + at]), None if given is None else tuple(given)
-                documents.append(Document(text, title, fields, row, breaks, self.origin))
+                documents.append(self._document(first + at, *json.loads(lines[at])))
                 arrays = (values[edges[at] : edges[at + 1]].copy() for values, edges in columns)
                 documents[-1].encodings[self.key] = Encoding(*arrays)
         return documents
+
+    def _document(
+        self,
+        place: int,
+        text: str,
+        title: str | None,
+        fields: dict[str, Any],
+        breaks: list[int] | None = None,  # format 1 has no given sentences
+        gap: str = " ",  # and formats 1 and 2 lack this
+    ) -> Document:
+        row, source, start = (int(each[place]) for each in (self.rows, self.cut_from, self.starts))
+        piece = None if source == WHOLE else Piece(source, start, gap)
+        given = None if breaks is None else tuple(breaks)
+        return Document(text, title, fields, row, given, self.origin, piece)
 
     @cached_property
     def digests(self) -> np.ndarray:
         every = StoredDocuments(self, np.arange(len(self.rows)))
         return np.fromiter((document.digest for document in every), np.int64)
+
+
+def _skip(row: int, reason: str, is_piece: bool = False) -> Skip:
+    return SkippedPiece(row, reason) if is_piece else Skip(row, reason)
+
+
+def _sources_by_row(rows: np.ndarray, lines: h5py.Dataset) -> tuple[np.ndarray, np.ndarray]:
+    """The datasets "source" and "start" for formats 1 and 2, in which pieces share only a row.
+
+    The whole text is lost. Its first piece's digest stands for it, as it did in the file's parts.
+    """
+    sources, starts = np.full(len(rows), WHOLE), np.zeros(len(rows), dtype=int)
+    _, firsts, sizes = np.unique(rows, return_index=True, return_counts=True)
+    for first, size in zip(firsts[sizes > 1], sizes[sizes > 1], strict=True):
+        own = slice(first, first + size)
+        texts = [json.loads(line)[0] for line in lines[own]]
+        sources[own] = text_digest(texts[0])
+        starts[own] = np.cumsum([0, *(len(text) + 1 for text in texts[:-1])])
+    return sources, starts
 
 
 class StoredDocuments(Sequence[Document]):
@@ -133,6 +183,11 @@ class StoredDocuments(Sequence[Document]):
     @property
     def digests(self) -> np.ndarray:
         return self._store.digests[self._places]
+
+    @property
+    def cuts(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each, its source's digest or else `WHOLE`, and its start there."""
+        return self._store.cut_from[self._places], self._store.starts[self._places]
 
     @property
     def token_counts(self) -> np.ndarray:

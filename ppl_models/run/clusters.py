@@ -7,6 +7,7 @@ import torch
 from pyro.distributions import MixtureSameFamily
 from torch import Tensor
 
+from ppl_models.data.corpus import sources_of
 from ppl_models.data.vectors import Vectors
 from ppl_models.errors import InputError
 from ppl_models.infer.mode import collated, device_of, evaluating
@@ -18,15 +19,23 @@ from ppl_models.infer.traces import (
 )
 from ppl_models.run.job import sampled_latents
 from ppl_models.run.latents import FOR_MOMENTS, seeded_by
+from ppl_models.run.posterior import lengths_of
 from ppl_models.run.protocol import Model, kept_by
 from ppl_models.seeding import seeded
 
 _VECTORS_AT_ONCE, _VECTOR_DRAWS = 256, 16
 
 
-@torch.no_grad()
 def clusters(model: Model, guide: Guide | None, data: Any, seed: int) -> Tensor:
-    kept, device, found = kept_by(model, data), device_of(model, guide), []
+    kept = kept_by(model, data)
+    by_piece = clusters_by_piece(model, guide, kept, seed)
+    joined = sources_of(kept).mean(by_piece.double().numpy(), lengths_of(model, kept))
+    return torch.from_numpy(joined).to(by_piece)
+
+
+@torch.no_grad()
+def clusters_by_piece(model: Model, guide: Guide | None, kept: Any, seed: int) -> Tensor:
+    device, found = device_of(model, guide), []
     of_vectors = isinstance(kept, Vectors)
     with evaluating(model, guide, seed):
         sampled_latents(model, guide, collated(model, kept[:1], device))

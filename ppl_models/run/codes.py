@@ -14,13 +14,14 @@ from torch import Tensor
 from ppl_models.data.config import MatrixConfig
 from ppl_models.data.corpus import Corpus, as_corpus, listed
 from ppl_models.data.document import Document, blocks
+from ppl_models.data.joining import Sources
 from ppl_models.data.vectors import Vectors
 from ppl_models.errors import InputError, counted
 from ppl_models.infer.mode import collated, device_of, evaluating
 from ppl_models.infer.traces import Moments, guide_moments, is_flat, run_sites, site_moments
 from ppl_models.run.latents import draws_for, seeded_by
+from ppl_models.run.posterior import lengths_of
 from ppl_models.run.protocol import (
-    CountsTokens,
     Encodes,
     FiltersByLength,
     Model,
@@ -35,9 +36,14 @@ _AT_ONCE = 64  # documents
 class Inputs(NamedTuple):
     """What a model keeps of some inputs, and whose each kept document or piece is."""
 
-    documents: list[Any]  # one for each input. That of an empty text has no text
+    documents: list[Any]  # one for each input, with its pieces joined. An empty one has no text
     kept: Any
     owners: np.ndarray  # for each of `kept`, its input's place
+
+    @property
+    def sources(self) -> Sources:
+        """Those of `kept`, which are the inputs that have something to read."""
+        return Sources(np.unique(self.owners, return_inverse=True)[1], np.arange(len(self.owners)))
 
     @property
     def rows(self) -> np.ndarray:
@@ -51,6 +57,7 @@ class Codes(NamedTuple):
     mean: np.ndarray
     variance: np.ndarray
     is_read: np.ndarray
+    piece_means: np.ndarray  # [kept, dimensions]
 
 
 def inputs_of(model: Model, data: Any) -> Inputs:
@@ -68,12 +75,17 @@ def inputs_of(model: Model, data: Any) -> Inputs:
             kept,
             np.arange(len(kept)),
         )
-    documents = list(corpus := as_corpus(data))
+    corpus = as_corpus(data)
+    items = list(corpus)
     if not isinstance(data, Corpus) and corpus.skipped:
         blanks = (Document("", row=skip.row) for skip in corpus.skipped)
-        documents = sorted([*documents, *blanks], key=lambda each: each.row)
+        items = sorted([*items, *blanks], key=lambda each: each.row)
+    sources = Corpus._of(items).sources
+    documents, numbers = sources.documents(items), sources.numbers.tolist()
     title = "" if getattr(model, "conditional", False) else None  # a guide reads the text alone
-    numbered = Corpus._of(_at_row(d, at, title) for at, d in enumerate(documents) if d.text)
+    numbered = Corpus._of(
+        _at_row(items[at], numbers[at], title) for at in sources.order if items[at].text
+    )
     if isinstance(model, FiltersByLength) and numbered:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Split ")  # the pieces are joined again
@@ -118,14 +130,11 @@ def codes_of(model: Model, guide: Any, inputs: Inputs, seed: int) -> Codes:
         moments = np.zeros((2, len(kept), dimensions))
         for places, found in _moments(model, guide, kept, site, is_exact, seed):
             moments[:, places] = torch.stack([*found]).reshape(2, len(places), -1).cpu().numpy()
-        # The pieces of a long text count by their lengths.
-        lengths = [model.token_count(d) if isinstance(model, CountsTokens) else 1 for d in kept]
-        weights = np.maximum(np.array(lengths, dtype=float), 1)
-        shares = (weights / np.bincount(owners, weights, size)[owners])[:, None]
-        mean, variance = np.zeros((2, size, dimensions))
-        np.add.at(mean, owners, shares * moments[0])
-        np.add.at(variance, owners, (shares * moments[1]) ** 2)
+        sources, lengths = inputs.sources, lengths_of(model, kept)
         is_read = np.bincount(owners, minlength=size) > 0
+        mean, variance = np.zeros((2, size, dimensions))
+        mean[is_read] = sources.mean(moments[0], lengths)
+        variance[is_read] = sources.variance(moments[1] ** 2, lengths)
         for at in np.flatnonzero(~is_read):
             mean[at], variance[at] = _prior(model, inputs.documents[at], site)
     if unread := int((~is_read).sum()):
@@ -134,7 +143,7 @@ def codes_of(model: Model, guide: Any, inputs: Inputs, seed: int) -> Codes:
             "text keeps its row, with the prior in place of a posterior.",
             stacklevel=4,
         )
-    return Codes(site, mean, variance, is_read)
+    return Codes(site, mean, variance, is_read, moments[0])
 
 
 def embed(model: Model, guide: Any, data: Any, seed: int) -> np.ndarray:

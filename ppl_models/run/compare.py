@@ -1,5 +1,6 @@
 """`compare`: several guides on one model, in one table."""
 
+import math
 import time
 import warnings
 from collections.abc import Mapping
@@ -44,7 +45,8 @@ def compare(
     Returns:
         A row for each guide, in nats a document. It has the `elbo`, and `kl_to_posterior`, which is
         log p(x) less the ELBO. `elbo_se` is the standard error of the difference in either from
-        the first row. docs/how-to/guides.md describes the other columns.
+        the first row. `se` is the same for `log_likelihood`, or under annealing the Monte Carlo
+        error of the one estimate that all rows share. docs/how-to/guides.md describes the rest.
 
     Examples:
         >>> guides = {"trained": guide, "new": ppl.guides.Flow(model)}
@@ -84,14 +86,17 @@ def comparison(
     first, _ = next(iter(rows.values()))
     log_p, table = best_log_likelihood([each for each, _ in rows.values()], annealed), []
     for each, seconds in rows.values():
-        own = each if annealed is None else annealed
+        if annealed is None:
+            own, error = each, (each.log_likelihood - first.log_likelihood).sem()
+        else:
+            own, error = annealed, math.hypot(*annealed.log_likelihood_se) / len(annealed)
         table.append(
             {
                 "elbo": each.elbo.mean(),
                 "elbo_se": (each.elbo - first.elbo).sem(),
                 "kl_to_posterior": (log_p - each.elbo).mean(),
                 "log_likelihood": own.log_likelihood.mean(),
-                "se": (each.log_likelihood - first.log_likelihood).sem() * (own is each),
+                "se": error,
                 **({"exact": each.exact.mean()} if "exact" in each else {}),
                 "gap": (own.log_likelihood - each.elbo).mean(),
                 "ess": each.ess.median(),

@@ -4,13 +4,14 @@ import json
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any
 
 import h5py
 import numpy as np
 
 from ppl_models import processes
-from ppl_models.data.corpus import Corpus
+from ppl_models.data.corpus import Corpus, sources_of
 from ppl_models.data.document import Skip
 from ppl_models.data.files import OutputFile, append_rows
 from ppl_models.data.items import digest_of
@@ -26,7 +27,7 @@ from ppl_models.train.logs import progress_bar
 
 KIND = "ppl-models posterior"
 FORMAT = 1
-_BLOCK = 512  # documents
+_BLOCK = 512  # documents or pieces
 
 
 def encode(
@@ -45,17 +46,26 @@ def encode(
         }
     )
 
-    def encode_block(at: int) -> dict[str, np.ndarray]:
-        options = PosteriorConfig.parse(config.model_dump())
-        return _datasets(posterior(model, guide, kept[at : at + _BLOCK], options), at)
+    sources = sources_of(kept)
+    # Each block begins with the first piece of a document, and so has all the pieces of its own.
+    edges = np.append(0, np.bincount(sources.numbers).cumsum())
+    firsts = np.unique(edges[:-1] // _BLOCK, return_index=True)[1].tolist()
+    spans = list(pairwise([*firsts, sources.count]))
 
-    starts, together, shapes = range(0, len(kept), _BLOCK), processes.count(), None
+    def encode_block(span: tuple[int, int]) -> dict[str, np.ndarray]:
+        before, end = span
+        block = kept.take(sources.order[edges[before] : edges[end]])
+        options = PosteriorConfig.parse(config.model_dump())
+        found = posterior(model, guide, block, options)
+        return _datasets(found.whole(), before) | _of_pieces(found, before)
+
+    together, shapes = processes.count(), None
     with (
         processes.on_first(lambda: _new_file(out, kept.skipped, config.seed)) as file,
-        progress_bar(total=len(kept), desc="encoding", unit="doc", disable=not progress) as bar,
+        progress_bar(total=sources.count, desc="encoding", unit="doc", disable=not progress) as bar,
     ):
-        for at in range(0, len(starts), together):
-            for block in processes.shared_map(encode_block, starts[at : at + together]):
+        for at in range(0, len(spans), together):
+            for block in processes.shared_map(encode_block, spans[at : at + together]):
                 own = {name: values.shape[1:] for name, values in block.items()}
                 for name, _ in own.items() ^ (shapes := shapes or own).items():
                     raise InputError(
@@ -90,17 +100,33 @@ def _datasets(block: Posterior, before: int) -> dict[str, np.ndarray]:
         found["sentences/position"] = sentences.position.to_numpy()
         found["sentences/text"] = _strings(sentences.text)
     for site in block.sites:
-        if site in ("documents", "sentences", "skipped"):
+        if site in ("documents", "sentences", "pieces", "skipped"):
             raise InputError(f'The file has a group "{site}" of its own. Rename that site.')
         if site in (*block.by_document, *block.by_sentence):
-            mean, scale, draws = block.joined(site)
-            parts = {"mean": mean, "scale": scale, "draws": draws.transpose(0, 1)}
-            found |= {f"{site}/{name}": values.numpy() for name, values in parts.items()}
+            found |= {f"{site}/{name}": each for name, each in _arrays(block, site).items()}
         elif not before:
             warnings.warn(
                 f'"{site}" is left out, since its shape varies between documents.', stacklevel=2
             )
     return found
+
+
+def _of_pieces(block: Posterior, before: int) -> dict[str, np.ndarray]:
+    """The own latents of each piece of a long document, which the other groups have joined."""
+    numbers = block.sources.numbers
+    places = np.flatnonzero(np.bincount(numbers)[numbers] > 1)
+    found = {
+        "pieces/document": before + numbers[places],
+        "pieces/start": block.sources.starts[places],
+    }
+    for site in block.by_document:
+        found |= {f"pieces/{site}/{name}": e[places] for name, e in _arrays(block, site).items()}
+    return found
+
+
+def _arrays(block: Posterior, site: str) -> dict[str, np.ndarray]:
+    mean, scale, draws = block.joined(site)
+    return {"mean": mean.numpy(), "scale": scale.numpy(), "draws": draws.transpose(0, 1).numpy()}
 
 
 def _strings(texts: Any) -> np.ndarray:

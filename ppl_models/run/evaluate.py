@@ -9,15 +9,15 @@ import numpy as np
 import pandas as pd
 
 from ppl_models import processes
+from ppl_models.data.corpus import sources_of
 from ppl_models.data.items import digest_of
-from ppl_models.data.pieces import first_pieces
 from ppl_models.data.vectors import Vectors
 from ppl_models.errors import InputError, counted
 from ppl_models.infer.check.guide import require_valid
 from ppl_models.infer.conditioning import conditioning_sites
 from ppl_models.infer.config import EstimatorConfig
 from ppl_models.infer.estimators import resolved, run_estimator
-from ppl_models.infer.mode import collated, count_trained_on, device_of, evaluating
+from ppl_models.infer.mode import collated, count_trained_on, device_of, evaluating, trained_on
 from ppl_models.run.comparable import hashed
 from ppl_models.run.config import EvalConfig
 from ppl_models.run.intervals import perplexity_error
@@ -32,7 +32,7 @@ from ppl_models.run.protocol import (
     kept_by,
     kl_names_of,
 )
-from ppl_models.run.scores import TOLERATED, LooseWarning, Scores, by_source
+from ppl_models.run.scores import TOLERATED, LooseWarning, Scores, joined_estimates
 from ppl_models.seeding import derive_seed, seeded
 from ppl_models.train.logs import progress_bar
 
@@ -51,7 +51,7 @@ def conditions(model: Model, guide: Any, kept: Any, config: Any) -> dict[str, An
         found = {"vectors": kept.fingerprint()}
     else:
         digests = np.fromiter(map(digest_of, kept), np.int64)
-        found = {"documents": hashed(digests.tobytes(), first_pieces(kept.rows).tobytes())}
+        found = {"documents": hashed(digests.tobytes(), sources_of(kept).numbers.tobytes())}
     if isinstance(model, CountsTokens):
         found["token counts"] = hashed(repr([int(model.token_count(d)) for d in kept]).encode())
     if isinstance(model, StatesConditions):
@@ -73,11 +73,19 @@ def with_defaults(config: Any, model: Model, guide: Any, kept: Any) -> Any:
         return resolved(config, model, guide, collated(model, kept[:1], device_of(model, guide)))
 
 
+def documents_trained_on(model: Model, kept: Any) -> int:
+    """How many of these documents the model has trained on, in whole or in part."""
+    if not trained_on(model):
+        return 0
+    by_piece = [count_trained_on(model, [each]) for each in kept]
+    return int(np.count_nonzero(sources_of(kept).total(by_piece)))
+
+
 def warn_if_trained_on(model: Model, kept: Any, consequence: str) -> int:
     """Returns how many of these documents the model has trained on."""
-    if count := count_trained_on(model, kept):
+    if count := documents_trained_on(model, kept):
         warnings.warn(
-            f"The run trained on {count:,} of these {counted(len(kept), 'document')}, "
+            f"The run trained on {count:,} of these {counted(sources_of(kept).count, 'document')}, "
             f"so {consequence} than it would be on new text.",
             stacklevel=4,
         )
@@ -107,16 +115,22 @@ def evaluate(model: Model, guide: Any, data: Any, config: Any) -> Any:
     names = kl_names_of(model, kl) | kl_names
     table = table.rename(columns={f"kl_{site}": name for site, name in names.items()})
     figures: dict[str, Any] = {names[site]: value for site, value in kl.items()}
-    figures |= _perplexity(table) if is_text else {}
+    sources = sources_of(kept)
+    if is_text:
+        table["perplexity"] = _checked_perplexities(table)
+        figures |= _perplexity(sources.table(table[["log_likelihood", "tokens"]]))
     if given := ", ".join(filter(None, (shared["given"], shared.get("fields")))):
         figures["given"] = given
     if isinstance(model, AddsScores):
         with evaluating(model, guide, config.seed):
             figures |= model.more_scores(guide, kept, table, config.seed)
+    pieces, table = table, joined_estimates(sources, table)
+    if is_text:
+        table["perplexity"] = _perplexities(table)
     noun = "vector" if isinstance(kept, Vectors) else "document"
     ess, k = table.ess.median(), table.pareto_k.dropna().median()
     error = math.hypot(*table.get("log_likelihood_se", [math.nan]))
-    _warn_if_loose(table, config, noun, smc_may_help={*kl} == {"z_t", "z"})
+    _warn_if_loose(table, pieces, config, noun, smc_may_help={*kl} == {"z_t", "z"})
     return Scores(
         documents=len(table),
         skipped=len(kept.skipped),
@@ -135,6 +149,7 @@ def evaluate(model: Model, guide: Any, data: Any, config: Any) -> Any:
         **config.model_dump(exclude={"progress"}),
         figures=figures,
         per_document=table,
+        per_piece=pieces,
         conditions=shared,
         noun=noun,
     )
@@ -189,29 +204,37 @@ def _estimates(model: Any, guide: Any, kept: Any, config: EvalConfig) -> pd.Data
             return pd.concat(processes.shared_map(score, groups)).sort_index()
 
 
-def _perplexity(table: pd.DataFrame) -> dict[str, Any]:
-    """The figures that token counts give. The table gains each document's perplexity."""
+def _perplexities(table: pd.DataFrame) -> pd.Series:
+    return np.exp(-table.log_likelihood / table.tokens.where(table.tokens > 0))
+
+
+def _checked_perplexities(table: pd.DataFrame) -> pd.Series:
     worst = table[["elbo", "log_likelihood"]].min(axis=1, skipna=False) / table.tokens.clip(lower=1)
     for each in table[~(-worst < math.log(sys.float_info.max))].itertuples():
         raise FloatingPointError(
             f"The ELBO of the document in row {each.row} is {each.elbo:.3g}: the model has "
             "diverged."
         )
-    table["perplexity"] = np.exp(-table.log_likelihood / table.tokens.where(table.tokens > 0))
+    return _perplexities(table)
+
+
+def _perplexity(table: pd.DataFrame) -> dict[str, Any]:
+    """The figures that token counts give, from a row for each whole document."""
     if not (tokens := int(table.tokens.sum())):
         raise InputError("These documents have no tokens, so they have no perplexity.")
-    whole = by_source(table)
     return {
         "perplexity": math.exp(-table.log_likelihood.sum() / tokens),
-        "perplexity_se": perplexity_error(whole.log_likelihood.to_numpy(), whole.tokens.to_numpy()),
+        "perplexity_se": perplexity_error(table.log_likelihood.to_numpy(), table.tokens.to_numpy()),
         "tokens": tokens,
     }
 
 
-def _warn_if_loose(table: pd.DataFrame, config: EvalConfig, noun: str, smc_may_help: bool) -> None:
+def _warn_if_loose(
+    table: pd.DataFrame, pieces: pd.DataFrame, config: EvalConfig, noun: str, smc_may_help: bool
+) -> None:
     # One of annealing's loose estimates is too low by a nat or two, and another's by many.
     is_annealed = config.estimator == "ais"
-    if (loose := table.loose.sum()) <= is_annealed * TOLERATED * len(table):
+    if pieces.loose.mean() <= (TOLERATED if is_annealed else 0):
         return
     ess, k = table.ess.median(), table.pareto_k.dropna().median()
     untried = {
@@ -221,8 +244,9 @@ def _warn_if_loose(table: pd.DataFrame, config: EvalConfig, noun: str, smc_may_h
         "the option refine": not (config.refine or is_annealed),
     }
     warnings.warn(
-        f"The estimate of log p(x) is loose for {loose:,} of {counted(len(table), noun)}"
-        f": the median effective sample size is {ess:.1f} of {config.particles}"
+        f"The estimate of log p(x) is loose for {table.loose.sum():,} of "
+        f"{counted(len(table), noun)}: the median effective sample size is {ess:.1f} of "
+        f"{config.particles}"
         + ("" if math.isnan(k) else f", and the median Pareto k {k:.1f}")
         + ". It is still a lower bound. To tighten it, try "
         + ", or ".join(["more particles", *filter(untried.get, untried)])

@@ -2,16 +2,21 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
-from ppl_models.data.corpus import Corpus
+from ppl_models.data.corpus import Corpus, counted_documents, sources_of
+from ppl_models.data.joining import Sources
 from ppl_models.data.vectors import Vectors
 from ppl_models.errors import InputError, counted
+from ppl_models.run.protocol import CountsTokens, Model
+from ppl_models.run.scores import joined_estimates
 from ppl_models.run.views import Shown
 
 
@@ -42,12 +47,16 @@ class Posterior(Shown):
     other has lists with a tensor for each document, such as [sentences, dim], or None where a
     document lacks the site. Draws with the same index were drawn together.
 
+    Each piece of a long document has latents of its own, and so an entry of its own. `whole` joins
+    them, and so do the tables.
+
     Attributes:
         corpus: The documents that the model kept, whose order everything has.
         sites: The guide's sites, then the model's enumerated and deterministic ones.
         sentences: Each document's, as text, if the batch has sentences.
         by_sentence: The names of the sites that have a vector for each sentence.
         weights: For each document, if the posterior is by annealing. See `diagnostics`.
+        lengths: How much each piece counts in its document.
     """
 
     corpus: Any
@@ -55,6 +64,7 @@ class Posterior(Shown):
     sentences: list[list[str]]
     by_sentence: list[str]
     weights: list[Weights] | None = None
+    lengths: ArrayLike = 1
 
     def __getitem__(self, site: str) -> Latent:
         if site not in self.sites:
@@ -78,9 +88,13 @@ class Posterior(Shown):
     @property
     def title(self) -> str:
         sentences = f" and {counted(sum(map(len, self.sentences)), 'sentence')}"
-        documents = counted(len(self.corpus), "document")
+        documents = counted_documents(self.corpus)
         noun = "True posterior" if self.weights else "Posterior"
         return f"{noun} of {documents}{sentences * bool(self.by_sentence)}"
+
+    @cached_property
+    def sources(self) -> Sources:
+        return sources_of(self.corpus)
 
     @property
     def by_document(self) -> list[str]:
@@ -95,7 +109,11 @@ class Posterior(Shown):
         """
         if self.weights is None:
             return None
-        return self.labels()[["row"]].join(pd.DataFrame(each.diagnostics for each in self.weights))
+        return joined_estimates(self.sources, self._piece_diagnostics())
+
+    def _piece_diagnostics(self) -> pd.DataFrame:
+        table = pd.DataFrame(each.diagnostics for each in self.weights or ())
+        return self.labels()[["row"]].join(table)
 
     def figures(self) -> dict[str, str]:
         if (table := self.diagnostics) is None or self.weights is None:
@@ -105,6 +123,44 @@ class Posterior(Shown):
 
     def tables(self) -> dict[str, pd.DataFrame]:
         return {"The first documents": self.to_pandas().head().iloc[:, :8]}
+
+    def whole(self) -> "Posterior":
+        """This posterior with one entry for each document, however long.
+
+        The latents of a long document's sentences lie end to end. Its own latent is the mean of its
+        pieces' by their lengths, as in `Run.embed`. Draws of whole numbers are its longest piece's.
+        """
+        if not self.sources.has_pieces:
+            return self
+        places = self.sources.places
+        sites = {
+            name: self._averaged(name) if name in self.by_document else self._gathered(name)
+            for name in self.sites
+        }
+        sentences = [
+            [text for at in own for text in self.sentences[at]] for own in places if self.sentences
+        ]
+        return Posterior(self.corpus.whole(), sites, sentences, self.by_sentence)
+
+    def _averaged(self, site: str) -> Latent:
+        sources, lengths, latent = self.sources, self.lengths, self[site]
+        mean, scale, draws = (each.double().numpy() for each in latent)
+        if latent.draws.is_floating_point():
+            draws = sources.mean(draws.swapaxes(0, 1), lengths).swapaxes(0, 1)
+        else:
+            each = np.broadcast_to(lengths, len(self.corpus))
+            draws = draws[:, [own[each[own].argmax()] for own in sources.places]]
+        joined = (sources.mean(mean, lengths), np.sqrt(sources.variance(scale**2, lengths)), draws)
+        pairs = zip(joined, latent, strict=True)
+        return Latent(*(torch.from_numpy(new).to(old) for new, old in pairs))
+
+    def _gathered(self, site: str) -> Latent:
+        places = self.sources.places
+        mean, scale, draws = ([[each[at] for at in own] for own in places] for each in self[site])
+        if site not in self.by_sentence:  # no shape says how to join it, so it stays a list
+            return Latent(mean, scale, draws)
+        joined_draws = [torch.cat(own, 1) for own in draws]
+        return Latent([*map(torch.cat, mean)], [*map(torch.cat, scale)], joined_draws)
 
     def joined(self, site: str) -> Latent:
         """Tensors with a row for each document, or for each sentence of all documents."""
@@ -118,13 +174,14 @@ class Posterior(Shown):
         return latent
 
     def to_pandas(self, site: str | None = None) -> pd.DataFrame:
-        """A row for each document or sentence, with the data's other columns.
+        """A row for each `whole` document or each sentence, with the data's other columns.
 
         Args:
             site: Whose means and scales the table has, if not the first site's.
         """
         site = next(iter(self.sites)) if site is None else site
-        latent, labels, fields = self.joined(site), self.labels(site), self.fields()
+        whole = self.whole()
+        latent, labels, fields = whole.joined(site), whole.labels(site), whole.fields()
         numbers = [
             pd.DataFrame(values.reshape(len(values), -1).numpy()).add_prefix(f"{name}_")
             for name, values in (("mean", latent.mean), ("scale", latent.scale))
@@ -160,7 +217,8 @@ class Posterior(Shown):
         dataset = xarray.Dataset(variables, coordinates)
         numbered = {name: range(size) for name, size in dataset.sizes.items() if name != "document"}
         groups: dict[str, Any] = {"posterior": dataset.as_numpy().assign_coords(numbered)}
-        if (table := self.diagnostics) is not None and self.weights is not None:
+        if self.weights is not None:
+            table = self._piece_diagnostics()
             by_draw = {
                 "source": [each.sources for each in self.weights],
                 "log_weight": [each.log_weights[each.sources] for each in self.weights],
@@ -184,10 +242,13 @@ class Posterior(Shown):
                 each if isinstance(each, str) else getattr(each, "text", "") for each in self.corpus
             ]
             return pd.DataFrame({"row": rows, "text": texts})
-        owners = np.repeat(range(len(rows)), [len(each) for each in self.sentences])
+        sizes, order = np.array([*map(len, self.sentences)]), self.sources.order
+        ends = pd.Series(sizes[order], order).groupby(self.sources.numbers[order]).cumsum()
+        spans = zip(ends.sort_index() - sizes, sizes, strict=True)  # in their whole documents
+        owners = np.repeat(range(len(rows)), sizes)
         columns = {
             "row": np.array(rows)[owners],
-            "position": [at for each in self.sentences for at in range(len(each))],
+            "position": [start + at for start, size in spans for at in range(size)],
             "text": [text for each in self.sentences for text in each],
         }
         return pd.DataFrame(columns, index=owners)
@@ -199,6 +260,13 @@ class Posterior(Shown):
         titled = self.corpus.has_titles
         rows = ({**({"title": d.title} if titled else {}), **d.fields} for d in self.corpus)
         return pd.DataFrame([{mended(k): mended(v) for k, v in row.items()} for row in rows])
+
+
+def lengths_of(model: Model, kept: Any) -> ArrayLike:
+    """How much each piece counts in its document: by its tokens, if the model counts those."""
+    if isinstance(model, CountsTokens) and isinstance(kept, Corpus):
+        return np.array([model.token_count(each) for each in kept])
+    return 1
 
 
 def mended(value: Any) -> Any:

@@ -1,12 +1,13 @@
 """What `Run.evaluate` returns for a likelihood, and how it reads."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 import pandas as pd
 
-from ppl_models.data.pieces import first_pieces
+from ppl_models.data.joining import Sources
 from ppl_models.errors import counted
 from ppl_models.run.comparable import require_comparable
 from ppl_models.run.intervals import Interval, bootstrap, perplexity_ratio
@@ -41,7 +42,9 @@ class Scores:
         ess, pareto_k: Medians over the documents.
         loose: The number of documents whose estimate those two show to be loose.
         trained_on: The number of documents whose text the model has trained on.
-        per_document: A row for each document, in their order.
+        per_document: A row for each document, in their order. A long one's is the sum over its
+            pieces, with the worst of their `ess`, `pareto_k` and `loose`.
+        per_piece: The same columns, with a row for each piece as the model read it.
     """
 
     documents: int
@@ -63,6 +66,7 @@ class Scores:
     seed: int
     figures: dict[str, Any]
     per_document: pd.DataFrame = field(compare=False)
+    per_piece: pd.DataFrame = field(compare=False)
     conditions: dict[str, Any] = field(compare=False)  # that another must share, to compare
     noun: str = field(default="document", compare=False)
 
@@ -84,7 +88,7 @@ class Scores:
         return "perplexity" if "perplexity" in self.figures else "density"
 
     def to_dict(self) -> dict[str, Any]:
-        """Every figure but the table, with no nesting."""
+        """Every figure but the tables, with no nesting."""
         own = {each.name: getattr(self, each.name) for each in fields(self) if each.compare}
         beside = {f"log_prob_{site}": value for site, value in own.pop("observed").items()}
         del own["kl"]
@@ -97,12 +101,12 @@ class Scores:
             The `estimate`, and the ends `low` and `high` of its paired 95% interval.
         """
         require_comparable(self, other)
+        ours, theirs = self.per_document, other.per_document
         if self.measures == "perplexity":
-            ours, theirs = by_source(self.per_document), by_source(other.per_document)
             columns = (ours.log_likelihood, theirs.log_likelihood, ours.tokens)
             log_p, other_log_p, tokens = (column.to_numpy() for column in columns)
             return perplexity_ratio(log_p, other_log_p, tokens, self.seed)
-        gaps = (self.per_document.log_likelihood - other.per_document.log_likelihood).to_numpy()
+        gaps = (ours.log_likelihood - theirs.log_likelihood).to_numpy()
         return bootstrap(lambda at: gaps[at].mean(), len(gaps), self.seed)
 
     def versus(self, other: "Scores") -> dict[str, Any]:
@@ -117,9 +121,11 @@ class Scores:
         """The figures in words, by their labels."""
         n, each = self.documents, f"nats a {self.noun}"
         bound = "an upper" if self.measures == "perplexity" else "a lower"
-        is_known = self.estimator == "ais" and not self.loose > TOLERATED * n
+        is_known = self.estimator == "ais" and self.per_piece.loose.mean() <= TOLERATED
         method = f" ({f'{bound} bound, ' * (not is_known)}by {self._method})" if self.kl else ""
         log_p, count = f"{self.log_likelihood / n:.2f} {each}", f"{n:,}"
+        if len(self.per_piece) > n:
+            count += f" in {len(self.per_piece):,} pieces"
         if self.log_likelihood_se is not None:
             log_p += f", with a Monte Carlo error of {self.log_likelihood_se / n:.2f}"
         rows = {"log p(x)": log_p + method}
@@ -172,9 +178,10 @@ class Scores:
         return f"{name} with {counted(self.particles, 'particle')}{refined}"
 
 
-def by_source(table: pd.DataFrame) -> pd.DataFrame:
-    """The pieces of a split document are not independent, so for a spread they count as one."""
-    return table[["log_likelihood", "tokens"]].groupby(first_pieces(table.row)).sum()
+def joined_estimates(sources: Sources, pieces: pd.DataFrame) -> pd.DataFrame:
+    """Estimates of log p(x) for whole documents, from the independent ones of their pieces."""
+    errors = dict.fromkeys(("log_likelihood_se", "se"), lambda own: math.hypot(*own))
+    return sources.table(pieces, ess="min", pareto_k="max", loose="any", **errors)
 
 
 def in_words(interval: list[float], style: str) -> str:

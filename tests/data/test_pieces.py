@@ -29,7 +29,7 @@ def test_pieces_fit_and_make_up_their_document(model, sizes, most):
 
 def test_pieces_count_as_one_document_in_a_standard_error(model):
     scores = ppl.Run(model).evaluate(model.keep([" ".join(stories(20))], split_long=True))
-    assert scores.documents > 2 and scores.perplexity_se is None
+    assert len(scores.per_piece) > 2 and scores.documents == 1 and scores.perplexity_se is None
 
 
 @given(
@@ -80,9 +80,9 @@ def test_training_and_scoring_use_every_long_document(tmp_path, command, decoder
     scoring = ["evaluate", run, data, "--out", out, "--overwrite"]
     scoring += ["--particles", 1, "--estimator", "is"] * (kind == "ht-hvae")
     assert command(*scoring)["skipped"] == 0
-    rows = pd.read_csv(out).row.tolist()
-    assert {*rows} == {0, 1, 2, 3}
-    assert command(*scoring, "--limit", 2)["documents"] == rows.index(2) > 2
+    table, limited = pd.read_csv(out), command(*scoring, "--limit", 2)
+    assert table.row.tolist() == [0, 1, 2, 3] and table.tokens[0] > 128
+    assert (limited["documents"], limited["tokens"]) == (2, table.tokens[:2].sum())
     assert command(*scoring, "--skip-long")["skipped"] == 3
 
 
@@ -101,11 +101,12 @@ def test_prepare_keeps_a_documents_pieces_in_one_part(tmp_path, command, decoder
 
 
 @pytest.mark.parametrize("documents", [1, 60])
-def test_held_out_validation_divides_one_document_at_most(model, documents):
+def test_held_out_validation_divides_a_document_only_if_it_has_no_other(model, documents):
     texts = [" ".join(stories(10, n)) for n in range(documents)]
     _, train, valid, _ = split_for_training(model, model.keep(texts, split_long=True), None, 9)
-    assert len({*valid.texts}) == min(documents, 9)
-    assert len({d.row for d in valid} & {d.row for d in train}) <= 1
+    assert len({d.row for d in valid}) == min(documents, 3)  # a twentieth
+    assert len(valid) <= 9 and len(train) + len(valid) == len(model.keep(texts))
+    assert len({d.row for d in valid} & {d.row for d in train}) == (documents == 1)
 
 
 def test_odd_texts_train_and_score_or_are_counted(tmp_path, command, decoder):
@@ -118,7 +119,7 @@ def test_odd_texts_train_and_score_or_are_counted(tmp_path, command, decoder):
     assert trained["skipped"] == scores["skipped"] == 1
     assert [*scores["skipped_reasons"]] == ["empty"]
     table = pd.read_csv(out)
-    assert table.row.unique().tolist() == [0, 1, 3, 4, 5, 6, 7, 8] and (table.perplexity > 1).all()
+    assert table.row.tolist() == [0, 1, 3, 4, 5, 6, 7, 8] and (table.perplexity > 1).all()
 
 
 def test_a_run_knows_a_document_that_it_trained_on_in_other_pieces(decoder):

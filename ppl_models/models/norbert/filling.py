@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ppl_models.data.corpus import Texts, as_corpus
 from ppl_models.data.document import Document
+from ppl_models.data.joining import joined_text
 from ppl_models.data.lengths import report_skipped
 from ppl_models.errors import InputError
 from ppl_models.infer.mode import in_mode
@@ -149,10 +150,11 @@ class Imputation:
 
 def impute(model: "Imputer", texts: Texts, options: ImputeConfig) -> list[Imputation]:
     report_skipped(corpus := as_corpus(texts))
+    documents, samples = list(corpus), options.samples or 1
     pairs = [
         (document.row, _template(model, document, options, sample))
-        for document in corpus
-        for sample in range(options.samples or 1)
+        for document in documents
+        for sample in range(samples)
     ]
     if not (options.masking or options.rewrite or any(each.places for _, each in pairs)):
         raise InputError(f"No text has a {MASK}. Write some, or choose a masking, such as b1.")
@@ -180,10 +182,24 @@ def impute(model: "Imputer", texts: Texts, options: ImputeConfig) -> list[Imputa
                 new = [each.joined(each.words) for each in templates]
             written.update(zip(indices, new, strict=True))
             bar.update(len(indices))
-    return [
+    filled = [
         Imputation(row, each.joined([MASK] * len(each.places)), written[index], each.alternatives)
         for index, (row, each) in enumerate(pairs)
     ]
+    return [
+        _joined([documents[at] for at in own], [filled[at * samples + sample] for at in own])
+        for own in corpus.sources.places
+        for sample in range(samples)
+    ]
+
+
+def _joined(pieces: Sequence[Document], filled: Sequence[Imputation]) -> Imputation:
+    return Imputation(
+        filled[0].row,
+        joined_text(pieces, (each.template for each in filled)),
+        joined_text(pieces, (each.text for each in filled)),
+        [words for each in filled for words in each.alternatives],
+    )
 
 
 def _template(model: "Imputer", document: Document, options: ImputeConfig, sample: int) -> Template:

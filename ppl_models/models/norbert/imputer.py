@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from typing import Any, ClassVar, Self, cast
 
 import numpy as np
-import pandas as pd
 import pyro
 import torch
 from torch import Tensor, nn
@@ -222,14 +221,15 @@ class Imputer(SelfRegistering):
 
     def log_density(self, texts: Texts, seed: int) -> LogDensity:
         layer, kept, tokenizer = self._layer_in_use(), self.keep(texts), self.tokenizer
+        kept = kept.take(kept.sources.order)
         batches = (self.collate(MaskedGroup(some, None, 0)) for some in blocks(kept, _AT_ONCE))
         table = log_density(layer, self.network, batches, self.states, seed).tokens
         if self.layer_tokens(self.collate(kept[:1])) is not None:
             at, own = table.position - len(tokenizer.before), [*map(tokenizer.tokens, kept)]
             table = table[(at >= 0) & (at < np.array([*map(len, own)])[table.row])]
             table.insert(2, "token", [tokenizer.words[token] for token in np.concatenate(own)])
-        rows = pd.Series(kept.rows[table.row], table.index)  # the pieces of a text share its row
-        table = table.assign(row=rows, position=rows.groupby(rows).cumcount())
+        position = table.groupby(kept.sources.numbers[table.row]).cumcount()
+        table = table.assign(row=kept.rows[table.row], position=position)
         return LogDensity(table.reset_index(drop=True))
 
     def _layer_in_use(self) -> StochasticLayer:

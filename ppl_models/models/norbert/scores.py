@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 _AT_ONCE = 64
 _FOR_HEALTH = 512  # documents
+_TEXTS = ["reference", "given", "written"]
 _MEASURES = {"accuracy": share, "masked_accuracy": share, "bleu": bleu, "masked_bleu": bleu}
 _LABELS = {
     "accuracy": ("accuracy", ".2%"),
@@ -44,7 +45,8 @@ class ImputationScores:
     """Accuracies are from 0 to 1 and BLEU from 0 to 100. With no mask, the masked ones are None.
 
     `per_document` has a row of counts for each document, and `texts` its `reference`, what was
-    `given` and what was `written`, as the tokenizer spells them.
+    `given` and what was `written`, as the tokenizer spells them. A long document's pieces are
+    joined in both.
     """
 
     accuracy: float
@@ -143,11 +145,14 @@ def score_imputation(model: "Imputer", texts: Texts, scoring: MaskEvalConfig) ->
     ):
         found = [row for rows in processes.shared_map(score, groups) for row in rows]
         about_layer = _layer_health(model, corpus, scoring)
-    table = pd.DataFrame([found[at] for at in np.argsort(order)])
+    pieces, sources = pd.DataFrame([found[at] for at in np.argsort(order)]), corpus.sources
+    table = sources.table(
+        pieces.drop(columns=["bleu", "masked_bleu"]), **dict.fromkeys(_TEXTS, " ".join)
+    )
     counts = {
         "accuracy": table[["correct", "tokens"]].to_numpy(),
         "masked_accuracy": table[["masked_correct", "masked"]].to_numpy(),
-        **{name: np.array(table[name].tolist()) for name in ("bleu", "masked_bleu")},
+        **{name: sources.total(pieces[name].tolist()) for name in ("bleu", "masked_bleu")},
     }
     figures: dict[str, Any] = {name: of(counts[name]) for name, of in _MEASURES.items()}
     figures = {name: None if math.isnan(value) else value for name, value in figures.items()}
@@ -155,7 +160,7 @@ def score_imputation(model: "Imputer", texts: Texts, scoring: MaskEvalConfig) ->
         **figures,
         copy_accuracy=share(table[["copied", "tokens"]].to_numpy()),
         **about_layer,
-        documents=len(corpus),
+        documents=sources.count,
         skipped=len(corpus.skipped),
         tokens=int(table.tokens.sum()),
         masked=int(table.masked.sum()),
@@ -163,7 +168,7 @@ def score_imputation(model: "Imputer", texts: Texts, scoring: MaskEvalConfig) ->
         masking=scoring.masking,
         seed=scoring.seed,
         per_document=table[["row", "tokens", "correct", "masked", "masked_correct"]],
-        texts=table[["reference", "given", "written"]],
+        texts=table[_TEXTS],
         _counts=counts,
         conditions=conditions(model, None, corpus, scoring),
     )
