@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from ppl_models.cli.columns import read_second_file
 from ppl_models.cli.printing import table
-from ppl_models.cli.second_file import read_second_file
 from ppl_models.data.config import ReadConfig
 from ppl_models.data.corpus import Corpus
 from ppl_models.data.lengths import report_skipped

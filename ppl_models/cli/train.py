@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from ppl_models import processes
+from ppl_models.cli.columns import defaults_for, read_second_file
 from ppl_models.cli.opening import inputs_of, read_by_default, read_data, trained_columns
 from ppl_models.cli.origins import build_pair, reopen, start_from
 from ppl_models.cli.printing import table
-from ppl_models.cli.second_file import read_second_file
 from ppl_models.cli.settings import training_settings
 from ppl_models.data.config import LengthConfig
 from ppl_models.data.lengths import report_skips
@@ -99,7 +99,9 @@ def _read(
     part = (defaults | given).get("part") or ("train" if part_names(Path(data)) else None)
     if valid is None and part == "train" and "valid" in part_names(Path(data)):
         valid = data
-    train, settings = read_by_default(partial(read, data, part), defaults, given)
+    train, settings = read_by_default(
+        partial(read, data, part), defaults_for(data, defaults), given
+    )
     if valid is None:
         return train, None, settings
     if Path(settings.get("condition") or "").expanduser().is_file():
@@ -108,7 +110,9 @@ def _read(
             "conditions of each in one HDF5 file, or leave out --valid."
         )
     read_valid = partial(read, valid, "valid" if part_names(Path(valid)) else None)
-    held_out, _ = read_by_default(partial(read_second_file, read_valid), defaults, given)
+    held_out, _ = read_by_default(
+        partial(read_second_file, read_valid), defaults_for(valid, defaults), given
+    )
     return train, held_out, settings
 
 
