@@ -61,7 +61,12 @@ class EncoderGuide(SelfRegistering):
         self.register_forward_pre_hook(_follow_the_model, prepend=True)
 
     def head(self, dim: int, extra: int = 0) -> GaussianHead:
-        """A new head of the kind that suits the encoder, for its features and `extra` more."""
+        """A new head of the kind that suits the encoder.
+
+        Args:
+            dim: The dimensions of the latent that it gives a mean and a scale for.
+            extra: How many inputs it takes after the encoder's features.
+        """
         shortcut = self.options["encoder"] in BAGS
         return GaussianHead(self.encoder.width + extra, dim, shortcut=shortcut)
 

@@ -1,9 +1,13 @@
-"""Every public name has a docstring with an example, and all examples give what they show."""
+"""Every public name has a docstring with its arguments, and an example that gives what it shows."""
 
+import dataclasses
 import doctest
 import inspect
+import re
 import shutil
+from pathlib import Path
 
+import griffe
 import pandas as pd
 import pyro
 import pytest
@@ -17,6 +21,7 @@ PUBLIC = {
     for package in (ppl, ppl.guides, ppl.analysis)
     for name in package.__all__
 }
+ROOT = Path(__file__).parent.parent
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
@@ -55,11 +60,71 @@ def test_the_examples_of(name, folder, tmp_path, monkeypatch):
             assert not doctest.DocTestRunner().run(test, out=lines.append).failed, "".join(lines)
 
 
-@pytest.mark.parametrize("name", PUBLIC)
-def test_a_docstring_names_each_argument(name):
-    owner = PUBLIC[name]
-    function = owner.__init__ if inspect.isclass(owner) else owner
-    if (getattr(function, "__module__", None) or "").startswith("ppl_models"):
-        parents = getattr(owner, "__mro__", [owner])
-        words = " ".join(f"{each.__doc__} {each.__init__.__doc__}" for each in parents)
-        assert [each for each in inspect.signature(owner).parameters if each not in words] == []
+def public_methods():
+    """The reference lists them under their classes."""
+    page = (ROOT / "docs/reference/python.md").read_text(encoding="utf-8")
+    for owner, members in re.findall(r"^::: .*\.(\w+)\n(?: .*\n)* +members: \[(.*)\]", page, re.M):
+        for name in members.split(", "):
+            if inspect.isroutine(method := getattr(PUBLIC[owner], name)):
+                yield f"{owner}.{name}", method
+
+
+CALLABLES = PUBLIC | dict(public_methods())
+
+
+def names_in(section, docstring):
+    """Several may share a line."""
+    sections = griffe.Docstring(docstring or "").parse("google", warnings=False)
+    lines = [line for each in sections if each.kind == section for line in each.value]
+    return [name.strip(" *") for line in lines for name in line.name.split(",")]
+
+
+def faults_of(subject):
+    """The arguments that its `Args:` leaves out, and the names there that are no arguments."""
+    described, function = names_in("parameters", subject.__doc__), subject
+    is_record = dataclasses.is_dataclass(subject) or hasattr(subject, "_fields")
+    if is_record:
+        described = described or names_in("attributes", subject.__doc__)
+    elif inspect.isclass(subject):
+        function = subject.__init__
+        described += names_in("parameters", function.__doc__)
+    arguments = [name for name in inspect.signature(function).parameters if name != "self"]
+    # A constructor that comes from a library, such as an exception's, is described there.
+    is_ours = getattr(function, "__module__", "").startswith(("ppl_models", __name__))
+    return (
+        [name for name in arguments if is_ours and name not in described],
+        [name for name in described if name not in arguments],
+    )
+
+
+@pytest.mark.parametrize("name", CALLABLES)
+def test_a_docstring_describes_exactly_the_arguments(name):
+    assert faults_of(CALLABLES[name]) == ([], [])
+
+
+def test_the_check_of_arguments_can_fail():
+    class Sampler:
+        """Draws `n` times with a seed.
+
+        Args:
+            seeds: One for each draw.
+        """
+
+        def __init__(self, n, seed): ...
+
+        def draw(self, n, low, high, *, top_k, **options):
+            """Draw `n` numbers.
+
+            Args:
+                low, high: The range, which holds
+                    top_k: this line only goes on from the last.
+                options: Any others.
+
+            Returns:
+                n: The numbers.
+            """
+
+    assert faults_of(Sampler) == (["n", "seed"], ["seeds"])
+    assert faults_of(Sampler.draw) == (["n", "top_k"], [])
+    assert faults_of(lambda undocumented: None) == (["undocumented"], [])
+    assert {"fit", "HTHVAE", "Corpus.read", "HTHVAE.keep", "Run.evaluate"} <= CALLABLES.keys()

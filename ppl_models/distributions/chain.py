@@ -51,7 +51,12 @@ class MarkovChain(TorchDistribution):
 
     @staticmethod
     def join(*parts: Tensor) -> Tensor:
-        """One context from several: concatenated, after their other dimensions are broadcast."""
+        """One context from several.
+
+        Args:
+            parts: Tensors, which are concatenated along their last dimension after the others
+                are broadcast.
+        """
         shape = torch.broadcast_shapes(*(part.shape[:-1] for part in parts))
         return torch.cat([part.expand(*shape, -1) for part in parts], -1)
 

@@ -62,7 +62,11 @@ class HiddenMarkovChain(TorchDistribution):
         return Padded(_Mixtures(predicted, self.emission), self.sentence_mask)
 
     def state_probs(self, value: Tensor) -> Tensor:
-        """p(s_i | z_1..n) for `value`, as [..., documents, sentences, states]."""
+        """p(s_i | z_1..n), as [..., documents, sentences, states].
+
+        Args:
+            value: The z_i, as [..., documents, sentences, dim].
+        """
         emissions = self._log_emissions(value) * self.sentence_mask[..., None]
         later = [torch.zeros_like(emissions[..., 0, :])]  # log p(z_{i+1}..n | s_i)
         for emission in emissions.unbind(-2)[:0:-1]:
