@@ -1,7 +1,8 @@
 """A run as a scikit-learn transformer."""
 
+import copy
 import os
-from functools import cached_property
+from functools import cache
 from typing import Any, Self
 
 import numpy as np
@@ -28,6 +29,7 @@ class Embedder(TransformerMixin, BaseEstimator):
 
     def __init__(self, run: Run | str | os.PathLike[str], *, seed: int = 0) -> None:
         self.run, self.seed = run, seed
+        self._load = cache(load)
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """It learns nothing from the texts `X` or their labels `y`."""
@@ -46,22 +48,33 @@ class Embedder(TransformerMixin, BaseEstimator):
         size = self._opened.embed([]).shape[1]
         return np.array([f"z_{number}" for number in range(size)], dtype=object)
 
-    def set_params(self, **params: Any) -> Self:
-        self.__dict__.pop("_opened", None)
-        return super().set_params(**params)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "_opened"}
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.requires_fit = False
+        tags.no_validation = True  # the input is no matrix of features
+        tags.input_tags.string = tags.input_tags.one_d_array = True
+        tags.input_tags.two_d_array = False
+        tags.input_tags.allow_nan = True  # a missing text gets the prior's mean
+        tags.transformer_tags.preserves_dtype = []
+        return tags
 
     def __sklearn_is_fitted__(self) -> bool:
         return True
 
     def __sklearn_clone__(self) -> Self:
-        """Cross-validation would otherwise copy the networks for each fold."""
-        clone = type(self)(self.run, seed=self.seed)
-        clone.__dict__.update(self.__dict__)
+        """A clone shares the networks, which would otherwise be copied or loaded for each fold."""
+        without_run = copy.copy(self).set_params(run=None)
+        clone = BaseEstimator.__sklearn_clone__(without_run)
+        clone.run, clone._load = self.run, self._load
         return clone
 
-    @cached_property
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_load"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._load = cache(load)
+
+    @property
     def _opened(self) -> Run:
-        return self.run if isinstance(self.run, Run) else load(self.run)
+        return self.run if isinstance(self.run, Run) else self._load(os.fspath(self.run))
