@@ -1,7 +1,9 @@
 """Runs on the Hugging Face Hub: finding one by its name, and what is shared of one."""
 
+import hashlib
 import json
 import re
+import warnings
 from collections.abc import Mapping
 from pathlib import Path, PurePath, PureWindowsPath
 from typing import Any
@@ -12,13 +14,14 @@ from ppl_models.train.snapshots import INDEX
 
 _NAME = re.compile(r"(?P<sure>hf://)?(?P<name>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>\S+))?")
 _FILES = [INDEX, "snapshot-*/*"]
+_README, _CARD = "README.md", "run-card.md"
+_SIGNATURE = "\n<!-- A push by ppl-models renews this card, unless you have edited it. "
 _OF_THE_MACHINE = ("device", "track")
 
 
 def located(path: Any, revision: str | None = None) -> Path:
-    """The run's folder. A name such as user/run is the Hub's, unless there is a folder user."""
-    local, found = Path(path).expanduser(), _NAME.fullmatch(Path(path).as_posix())
-    found = _NAME.fullmatch(path) if isinstance(path, str) else found
+    """The run's folder. A string such as user/run is the Hub's, unless there is a folder user."""
+    local, found = Path(path).expanduser(), _NAME.fullmatch(path) if isinstance(path, str) else None
     # With its parent here, a missing run is a mistyped path, and not a stranger's upload.
     if found is None or (not found["sure"] and local.parent.is_dir()):
         if revision is not None:
@@ -38,7 +41,8 @@ def located(path: Any, revision: str | None = None) -> Path:
         ) from error
 
 
-def upload(folder: Path, name: str, private: bool) -> str:
+def upload(folder: Path, name: str, private: bool, card: str) -> str:
+    """Make `folder` the repository's run. Returns the address of the commit."""
     from huggingface_hub import HfApi
 
     api = HfApi()
@@ -47,15 +51,20 @@ def upload(folder: Path, name: str, private: bool) -> str:
         about = api.model_info(name)
         if private and not about.private:
             raise InputError(f"{name} exists and is public. To push to it, pass private=False.")
-        files = {each.rfilename for each in about.siblings or ()} - {".gitattributes", "README.md"}
-        if files and INDEX not in files:
+        files = {each.rfilename for each in about.siblings or ()}
+        if files - {".gitattributes", _README} and INDEX not in files:
             raise InputError(f"{name} holds files that are not a run's. Choose another name.")
-        return api.upload_folder(
+        keeps_readme = _README in files and not _has_our_card(name)
+        (folder / (_CARD if keeps_readme else _README)).write_text(_signed(card), encoding="utf-8")
+        commit = api.upload_folder(
             repo_id=name,
             folder_path=folder,
-            delete_patterns=_FILES,
+            delete_patterns=[*_FILES, _CARD],
             commit_message="Upload a run of ppl-models",
-        ).commit_url
+        )
+        # `create_repo` leaves an existing one as it is. Last, so that a failed push opens nothing.
+        if about.private and not private:
+            api.update_repo_settings(name, private=False)
     except InputError:
         raise
     except Exception as error:
@@ -63,20 +72,42 @@ def upload(folder: Path, name: str, private: bool) -> str:
             f"Cannot push to {name}: {first_line(error)}. To push, log in with `hf auth login` and "
             "a token that has write access."
         ) from error
+    if keeps_readme:
+        warnings.warn(
+            f"{name} keeps its {_README}, which may hold your own words. This run's model card is "
+            f"in {_CARD} beside it.",
+            stacklevel=3,
+        )
+    return commit.commit_url
+
+
+def _signed(card: str) -> str:
+    """The last line shows whether anyone has edited the others since."""
+    digest = hashlib.sha256(card.encode()).hexdigest()[:16]
+    return f"{card}{_SIGNATURE}{digest} -->\n"
+
+
+def _has_our_card(name: str) -> bool:
+    """Whether the repository's README is just as a push left it."""
+    from huggingface_hub import hf_hub_download
+
+    text = Path(hf_hub_download(name, _README)).read_text(encoding="utf-8", errors="replace")
+    return text == _signed(text.rpartition(_SIGNATURE)[0])
 
 
 def make_shareable(folder: Path) -> dict[str, Any]:
     """Take local paths and the data's fingerprints out of a run's files. Returns its index."""
-    index = json.loads((folder / INDEX).read_text())
+    index = json.loads((folder / INDEX).read_text(encoding="utf-8"))
     local = [source for source in index["networks"] if not _is_on_the_hub(source)]
     names = {source: f"network-{index['networks'].index(source)}" for source in local}
     settings = {k: value for k, value in index["settings"].items() if k not in _OF_THE_MACHINE}
-    if "data" in settings:
+    if isinstance(settings.get("data"), dict):
         settings["data"] = {k: value for k, value in settings["data"].items() if k != "identity"}
     index = _without_paths(index | {"settings": settings}, names)
-    (folder / INDEX).write_text(json.dumps(index, indent=2))
+    (folder / INDEX).write_text(json.dumps(index, indent=2), encoding="utf-8")
     for file in folder.glob("snapshot-*/network-*/*config.json"):
-        file.write_text(json.dumps(_without_paths(json.loads(file.read_text()), names), indent=2))
+        config = _without_paths(json.loads(file.read_text(encoding="utf-8")), names)
+        file.write_text(json.dumps(config, indent=2), encoding="utf-8")
     return index
 
 

@@ -537,12 +537,14 @@ class Run:
     def push_to_hub(self, name: str, *, private: bool = True, scores: Any = None) -> str:
         """Share the run on the Hugging Face Hub, from where `load(name)` opens it.
 
-        It gets a model card. The optimiser's state, local paths and the hashes of the training
-        texts are left out. An earlier run of that name stays in the repository's history.
+        It gets a model card, which never replaces a README that you have written or edited. The
+        optimiser's state, local paths and the hashes of the training texts are left out. An
+        earlier run of that name stays in the repository's history.
 
         Args:
             name: Such as "user/name".
-            private: Whether a new repository is private. If so, a public one is refused.
+            private: Whether the repository is to be private. If so, a public one is refused. If
+                not, a private one becomes public, with its whole history.
             scores: A result of `evaluate`, to show on the card.
 
         Returns:
@@ -558,8 +560,7 @@ class Run:
             folder, pair = Path(temporary), (self.model, self.guide)
             write_run(folder, *pair, self.settings, self.history, with_digests=False)
             card = model_card(name, make_shareable(folder), self.history, scores)
-            (folder / "README.md").write_text(card, encoding="utf-8")
-            return upload(folder, name, private)
+            return upload(folder, name, private, card)
 
     def _require_whole(self) -> None:
         if self.lacks_its_guide and self.guide is None:
@@ -587,8 +588,9 @@ def load(
     """Open a saved run, in evaluation mode. It runs no code from the run's files.
 
     Args:
-        path: The run's folder, or a name such as "user/name" on the Hugging Face Hub. That is taken
-            for a path if there is a folder "user", unless it begins with "hf://".
+        path: The run's folder, or a string such as "user/name" for the Hugging Face Hub. That is
+            taken for a path if there is a folder "user", unless it begins with "hf://". A `Path`
+            is always local.
         revision: A branch, tag or commit of a run on the Hub.
         model: For a model of your own, or one with custom parts: one that is built as it was for
             training, or its class if that can be built from the run's options.

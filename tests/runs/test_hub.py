@@ -1,7 +1,9 @@
 """Sharing a run. A stand-in for the Hub fills a cache, which the real client reads offline."""
 
 import hashlib
+import io
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -11,7 +13,15 @@ import pytest
 from safetensors.torch import load_file
 
 import ppl_models as ppl
-from helpers import SMALL, SMALL_GUIDE, same_weights, snapshot, stories
+from helpers import (
+    SMALL,
+    SMALL_GUIDE,
+    byte_tokenizer,
+    same_weights,
+    save_network,
+    snapshot,
+    stories,
+)
 from ppl_models.guides import MeanField
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -25,16 +35,24 @@ def hub(tmp_path, monkeypatch):
         repos.setdefault(name, SimpleNamespace(private=private, siblings=[], commits=[]))
         return SimpleNamespace(repo_id=name)
 
-    def upload(repo_id, folder_path, **_):
+    def upload(repo_id, folder_path, delete_patterns=(), **_):
         commits, cache = repos[repo_id].commits, tmp_path / "cache"
         commit = hashlib.sha1(bytes([len(commits)])).hexdigest()
         root = cache / f"models--{repo_id.replace('/', '--')}"
-        commits.append(shutil.copytree(folder_path, root / "snapshots" / commit))
+        snapshot = root / "snapshots" / commit
+        if commits:
+            shutil.copytree(commits[-1], snapshot)
+        for old in [each for pattern in delete_patterns for each in snapshot.glob(pattern)]:
+            shutil.rmtree(old) if old.is_dir() else old.unlink()
+        commits.append(shutil.copytree(folder_path, snapshot, dirs_exist_ok=True))
+        names = (each.relative_to(snapshot) for each in snapshot.rglob("*") if each.is_file())
+        repos[repo_id].siblings = [SimpleNamespace(rfilename=each.as_posix()) for each in names]
         (root / "refs").mkdir(exist_ok=True)
         (root / "refs" / "main").write_text(commit)
         return SimpleNamespace(commit_url=commit)
 
     api.create_repo.side_effect, api.upload_folder.side_effect = create, upload
+    api.update_repo_settings.side_effect = lambda name, **new: vars(repos[name]).update(new)
     api.model_info.side_effect = repos.__getitem__
     monkeypatch.setattr(huggingface_hub, "HfApi", lambda: api)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
@@ -100,6 +118,60 @@ def test_a_public_repository_or_another_models_is_not_written_by_accident(hub, m
     with pytest.raises(ppl.InputError, match="not a run's"):
         run.push_to_hub("someone/open", private=False)
     assert len(hub["someone/open"].commits) == 1
+
+
+def test_a_path_is_never_looked_up_on_the_hub(hub, make_pair):
+    ppl.Run(*make_pair(ppl.LM)).push_to_hub("runs/a")
+    assert ppl.load("runs/a").model.kind == "lm"
+    with pytest.raises(ppl.InputError, match=r"is not a run: it does not exist\.$"):
+        ppl.load(Path("runs/a"))
+
+
+def test_a_private_repository_becomes_public_once_that_push_has_worked(hub, make_pair):
+    run, api = ppl.Run(*make_pair(ppl.LM)), huggingface_hub.HfApi()
+    for _ in range(2):
+        run.push_to_hub("someone/lm")
+    failing = mock.patch.object(api, "upload_folder", side_effect=OSError("no room"))
+    with failing, pytest.raises(ppl.InputError, match="no room"):
+        run.push_to_hub("someone/lm", private=False)
+    assert hub["someone/lm"].private
+    run.push_to_hub("someone/lm", private=False)
+    assert not hub["someone/lm"].private
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda _: "# Mój model\n".encode(),
+        lambda _: "# Modèle\n".encode("cp1252"),
+        lambda card: card + b"Please cite me.\n",
+        lambda card: card.replace(b"tags:", b"license: mit\ntags:"),
+    ],
+)
+def test_a_push_renews_its_own_card_and_keeps_a_users_words(hub, make_pair, recwarn, edit):
+    ppl.Run(*make_pair()).push_to_hub("someone/run")
+    commits, run = hub["someone/run"].commits, ppl.Run(*make_pair(ppl.LM))
+    run.push_to_hub("someone/run")
+    card = (commits[-1] / "README.md").read_bytes()
+    assert b"`lm`" in card
+    assert not [each for each in recwarn if "README" in str(each.message)]
+
+    (commits[-1] / "README.md").write_bytes(edit(card))
+    with pytest.warns(UserWarning, match="keeps its README.md"):
+        run.push_to_hub("someone/run")
+    assert (commits[-1] / "README.md").read_bytes() == edit(card)
+    assert (commits[-1] / "run-card.md").read_bytes() == card
+
+
+def test_a_tokenizer_survives_a_machine_whose_encoding_is_not_utf_8(hub, tmp_path, monkeypatch):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_special_tokens({"eos_token": (end := "<\uff5cend\u2581of\u2581text\uff5c>")})
+    run = ppl.Run(ppl.LM(save_network(tmp_path / "decoder", "gpt2", tokenizer)))
+    monkeypatch.setattr(io, "text_encoding", lambda given, *_: given or "cp1252")  # as on Windows
+    run.push_to_hub("someone/lm")
+    shared = ppl.load("someone/lm").model.decoder.tokenizer
+    assert shared.backend.eos_token == end
+    assert shared.fingerprint == run.model.decoder.tokenizer.fingerprint
 
 
 def test_a_corpus_takes_a_dataset():
