@@ -48,7 +48,7 @@ def score(args: argparse.Namespace, name: str, run: ppl.Run, **options: object) 
     settings = {"run": args.run, "data": args.test, "limit": args.limit, **options}
     file = args.out / "scores.jsonl"
     file.touch()
-    for saved in map(json.loads, file.read_text().splitlines()):
+    for saved in map(json.loads, file.read_text(encoding="utf-8").splitlines()):
         if (saved["name"], saved["settings"]) == (name, settings):
             return pd.DataFrame(saved["documents"]), saved["seconds"]
     lengths = {"min_tokens": args.min_tokens, "max_tokens": args.max_tokens}
@@ -58,7 +58,7 @@ def score(args: argparse.Namespace, name: str, run: ppl.Run, **options: object) 
     documents = run.evaluate(corpus, progress=False, **{"estimator": "is"} | options).per_document
     seconds = time.perf_counter() - began
     saved = {"name": name, "settings": settings, "seconds": seconds}
-    with file.open("a") as lines:
+    with file.open("a", encoding="utf-8") as lines:
         print(json.dumps(saved | {"documents": documents.to_dict("list")}), file=lines)
     return documents, seconds
 

@@ -114,12 +114,12 @@ def main() -> None:
     corpus = corpus.take(np.random.default_rng(0).permutation(len(corpus)))
 
     def kept() -> dict[str, Any]:
-        return json.loads(args.out.read_text()) if args.out.exists() else {}
+        return json.loads(args.out.read_text(encoding="utf-8")) if args.out.exists() else {}
 
     for folder in args.runs:
         if folder.name not in kept():
             found = measure(ppl.load(folder), corpus, args)
-            args.out.write_text(json.dumps(kept() | {folder.name: found}) + "\n")
+            args.out.write_text(json.dumps(kept() | {folder.name: found}) + "\n", encoding="utf-8")
     print(table(kept()))
 
 

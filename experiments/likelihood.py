@@ -91,7 +91,7 @@ def main() -> None:
         {"min_tokens": args.min_tokens, "max_tokens": args.max_tokens},
     )
     corpus = run.model.keep(ppl.Corpus.read(args.test), **lengths)[: args.limit]
-    saved = json.loads(args.out.read_text()) if args.out.exists() else {}
+    saved = json.loads(args.out.read_text(encoding="utf-8")) if args.out.exists() else {}
     run.evaluate(corpus[:1], estimator="is", particles=1, **QUIET)  # the first call is slow
     for at in range(len(corpus)):
         for name, score in measures(run, args.particles).items():
@@ -99,11 +99,11 @@ def main() -> None:
                 began = time.perf_counter()
                 (row,) = score(corpus[at : at + 1]).per_document.to_dict("records")
                 saved[name].append(row | {"seconds": time.perf_counter() - began})
-                args.out.write_text(json.dumps(saved))
+                args.out.write_text(json.dumps(saved), encoding="utf-8")
     if "bracket" in args.parts and "bracket" not in saved:
         found = ppl.analysis.bracket(run, corpus[: args.simulated], **QUIET)
         saved["bracket"] = found.per_document.to_dict("records")
-        args.out.write_text(json.dumps(saved))
+        args.out.write_text(json.dumps(saved), encoding="utf-8")
     print(markdown(["in nats a document", ""], summary(saved, args.particles).items()), end="")
 
 

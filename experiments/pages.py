@@ -37,7 +37,7 @@ def forward(name: str) -> str:
 
 
 def example(name: str) -> str:
-    return f"```py\n{(ROOT / 'examples' / f'{name}.py').read_text()}```\n"
+    return f"```py\n{(ROOT / 'examples' / f'{name}.py').read_text(encoding='utf-8')}```\n"
 
 
 def commands(_: None) -> str:

@@ -67,8 +67,8 @@ def sentence_embeddings(name: str) -> Callable[[list[str]], np.ndarray]:
 
 def kept(path: Path, compute: Callable[[], dict]) -> dict:
     if not path.exists():
-        path.write_text(json.dumps(compute(), indent=2))
-    return json.loads(path.read_text())
+        path.write_text(json.dumps(compute(), indent=2), encoding="utf-8")
+    return json.loads(path.read_text(encoding="utf-8"))
 
 
 def scores(args: argparse.Namespace, run: Path) -> dict:

@@ -21,7 +21,7 @@ RESULTS = HERE / "results"
 
 
 def stored(name: str) -> Any:
-    return json.loads((RESULTS / f"{name}.json").read_text())
+    return json.loads((RESULTS / f"{name}.json").read_text(encoding="utf-8"))
 
 
 def ratio(ours: dict[str, Any], theirs: dict[str, Any]) -> str:
@@ -57,7 +57,9 @@ def papers_rows() -> str:
         "flat-encoder": "HT-HVAE with a flat Transformer encoder",
     }
     folder = HERE / "ht_hvae" / "cpu" / "results"
-    found = {name: json.loads((folder / f"{name}.json").read_text()) for name in rows}
+    found = {
+        name: json.loads((folder / f"{name}.json").read_text(encoding="utf-8")) for name in rows
+    }
 
     def cells(name: str) -> list[str]:
         own, plain = found[name]["likelihood"], found["lm"]["likelihood"]

@@ -29,7 +29,7 @@ def main() -> None:
     parser.add_argument("--steps", default="60")
     args = parser.parse_args()
     args.out.touch()
-    done = {json.loads(line)["trial"] for line in args.out.read_text().splitlines()}
+    done = {json.loads(line)["trial"] for line in args.out.read_text(encoding="utf-8").splitlines()}
     for trial in (trial for trial in TRIALS if trial not in done):
         model, *flags = trial.split()
         with tempfile.TemporaryDirectory() as run:
@@ -37,7 +37,7 @@ def main() -> None:
             command += ["--valid", args.valid, "--steps", args.steps, "--out", run, "--json"]
             result = json.loads(subprocess.check_output(command))
         del result["run"]
-        with args.out.open("a") as file:
+        with args.out.open("a", encoding="utf-8") as file:
             print(json.dumps({"trial": trial, **result}), file=file)
         print(f"{result['valid_loss']:.4f}  {trial}", flush=True)
 

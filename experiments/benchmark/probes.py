@@ -21,7 +21,9 @@ from ppl_models.hardware import pick_device, pick_precision
 def machine(args: Namespace) -> dict[str, Any]:
     """It also copies the texts, so that no measurement has to hold all of DATA."""
     texts = ppl.Corpus.read(args.data)[:20_000].texts
-    args.out.with_suffix(".texts").write_text("".join(json.dumps(each) + "\n" for each in texts))
+    args.out.with_suffix(".texts").write_text(
+        "".join(json.dumps(each) + "\n" for each in texts), encoding="utf-8"
+    )
     device = pick_device(args.device)
     on_gpu = device.type == "cuda"
     return {
@@ -39,7 +41,7 @@ def machine(args: Namespace) -> dict[str, Any]:
 
 
 def first_texts(args: Namespace, count: int) -> list[str]:
-    with args.out.with_suffix(".texts").open() as lines:
+    with args.out.with_suffix(".texts").open(encoding="utf-8") as lines:
         return [*map(json.loads, islice(lines, count))]
 
 

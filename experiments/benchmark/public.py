@@ -73,7 +73,7 @@ def analyze(args: Namespace) -> dict[str, float]:
     chance, data = random.Random(0), args.out.with_suffix(".long.txt")
     sentences = min(330, args.corpus // 3)
     texts = (" ".join(chance.choices(["Yes.", "No.", "Why?"], k=sentences)) for _ in range(8))
-    data.write_text("\n".join(texts))
+    data.write_text("\n".join(texts), encoding="utf-8")
     page = args.out.with_suffix(".html")
     return _command(args, "analyze", _tiny_run(args), data, "--out", page, "--overwrite")
 
@@ -101,7 +101,7 @@ def _corpus(args: Namespace, times: int) -> Path:
     if not (file := args.out.with_suffix(f".{times * args.corpus}.jsonl")).exists():
         documents = [re.split(r"(?<=\.) (?=[A-Z])", text) for text in first_texts(args, SOURCES)]
         sentences, chance = [each for own in documents for each in own], random.Random(0)
-        with file.open("w") as lines:
+        with file.open("w", encoding="utf-8") as lines:
             for _ in range(times * args.corpus):
                 text = " ".join(chance.choices(sentences, k=len(chance.choice(documents))))
                 print(json.dumps({"text": text}), file=lines)

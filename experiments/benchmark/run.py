@@ -98,7 +98,7 @@ def main() -> None:
     settings = {name: value for name, value in vars(args).items() if name not in free}
     saved = {"settings": settings, "machine": machine, "results": {}}
     if args.out.exists():
-        saved = json.loads(args.out.read_text())
+        saved = json.loads(args.out.read_text(encoding="utf-8"))
         if (saved["settings"], saved["machine"]) != (settings, machine):
             parser.error(f"{args.out} is from other data or settings, or another machine.")
     for name in args.only:
@@ -108,7 +108,7 @@ def main() -> None:
                 if is_due and (args.before or not side.is_before):
                     own = argparse.Namespace(**vars(args), seed=repeat, is_before=side.is_before)
                     saved["results"].setdefault(key, []).append(apart(side, own))
-                    args.out.write_text(json.dumps(saved, indent=1))
+                    args.out.write_text(json.dumps(saved, indent=1), encoding="utf-8")
     print(", ".join(f"{name}: {value}" for name, value in machine.items()))
     report(saved["results"])
 

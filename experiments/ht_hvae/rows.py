@@ -98,7 +98,7 @@ class Rows:
             found = {"settings": settings, **measure(), **self._machine()}
             found["minutes"] = round((time.monotonic() - began) / 60, 1)
             OutputFile(file, overwrite=False).write_text(json.dumps(found) + "\n")
-        if (found := json.loads(file.read_text()))["settings"] != settings:
+        if (found := json.loads(file.read_text(encoding="utf-8")))["settings"] != settings:
             sys.exit(f"{file} is of other data or settings. Delete it, or choose another --out.")
         return found
 
