@@ -160,7 +160,9 @@ def trained_columns(
     settings: Mapping[str, Any], options: Mapping[str, Any], given: Mapping[str, Any]
 ) -> dict[str, str]:
     """A column's number means nothing in a file with a header, nor its name in one without."""
-    trained = settings.get("reading", {})
+    trained = settings.get("reading")
+    if not isinstance(trained, Mapping):  # the settings may be a script's
+        return {}
     if bool(trained.get("no_header")) != bool(given.get("no_header")):
         return {}
     names = ("text_field", "title_field") if options.get("conditional") else ("text_field",)

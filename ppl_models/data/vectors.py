@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset, get_worker_info
 
+from ppl_models.data.finite import NotFinite
 from ppl_models.data.matrices import StoredMatrix, find_matrices
 from ppl_models.errors import InputError, counted
 from ppl_models.seeding import sample_places
@@ -118,8 +119,8 @@ class Vectors:
         """These rows, or all of them, in memory and in float32."""
         index = np.arange(len(self)) if index is None else index
         at = self._range.start + self._range.step * index
-        condition = None if self._condition is None else _take(self._condition, at)
-        return Rows(_take(self._x, at), condition)
+        condition = None if self._condition is None else _take(self._condition, at, "conditions")
+        return Rows(_take(self._x, at, "vectors"), condition)
 
     def spread(self, most: int) -> np.ndarray:
         """The indices of up to `most` evenly spaced rows."""
@@ -234,11 +235,15 @@ def _shape(matrix: Any, name: str) -> tuple[int, int]:
         return array.shape
 
 
-def _take(matrix: Any, at: np.ndarray) -> Tensor:
+def _take(matrix: Any, at: np.ndarray, name: str) -> Tensor:
     """HDF5 is quick at slices and slow at lists of rows, so neighbours are read together."""
     runs = np.split(at, np.flatnonzero(np.diff(at) != 1) + 1)
-    with _opened(matrix) as array:
+    with _opened(matrix) as array, np.errstate(over="ignore"):  # the error below names the row
         taken = np.concatenate([array[run[0] : run[-1] + 1] for run in runs], dtype=np.float32)
-    for row in at[~np.isfinite(taken).all(1)]:
-        raise InputError(f"Row {row:,}{_where(matrix)} holds NaN or infinity, in float32.")
+    if len(bad := np.argwhere(~np.isfinite(taken))):
+        row, column = at[bad[0, 0]], bad[0, 1]
+        raise NotFinite(
+            f"Row {row:,}{_where(matrix) or f' of the {name}'} holds NaN or infinity, in float32, "
+            f"in column {column:,}. Mend it or leave it out."
+        )
     return torch.from_numpy(taken)

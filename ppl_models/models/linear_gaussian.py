@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from ppl_models.data.document import blocks
+from ppl_models.data.finite import NotFinite, first_not_finite, in_validation_data
 from ppl_models.distributions.chain import MarkovChain
 from ppl_models.errors import InputError, counted
 from ppl_models.models.ht_hvae.priors import StandardPrior
@@ -218,13 +219,18 @@ class LinearGaussian(nn.Module):
         kept = list(documents)
         wanted = (self.local_dim,)
         if not kept or not all(
-            isinstance(x, Tensor) and x.shape[1:] == wanted and len(x) and x.isfinite().all()
-            for x in kept
+            isinstance(x, Tensor) and x.shape[1:] == wanted and len(x) for x in kept
         ):
             raise InputError(
                 "This model takes a list of finite tensors of shape "
                 f"[sentences, {self.local_dim}]. model.sample(n) draws one."
             )
+        for row, x in enumerate(kept):
+            if found := first_not_finite(x):
+                raise NotFinite(
+                    f"The document in row {row:,} holds {found}. This model takes finite tensors "
+                    f"of shape [sentences, {self.local_dim}]."
+                )
         return kept
 
     def batches(
@@ -250,7 +256,8 @@ class LinearGaussian(nn.Module):
     def training_plan(self, job: TrainingJob) -> TrainingPlan:
         """Without `valid` there is no validation, since more documents can always be drawn."""
         config, training = job.config, self.keep(job.train)
-        held_out = [] if job.valid is None else self.keep(job.valid)[: config.valid_size]
+        with in_validation_data():
+            held_out = [] if job.valid is None else self.keep(job.valid)[: config.valid_size]
         description = {
             **{"documents": len(training), "valid_documents": len(held_out), "skipped": 0},
             "identity": {"training": _fingerprint(training), "validation": _fingerprint(held_out)},

@@ -1,5 +1,7 @@
 """`fit`: train a model and its guide, and keep the run in a folder as it goes."""
 
+import copy
+import math
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
@@ -13,6 +15,7 @@ from ppl_models.allocator import keeping_freed_memory
 from ppl_models.data.config import LengthConfig
 from ppl_models.data.corpus import Corpus
 from ppl_models.data.files import PathLike
+from ppl_models.data.items import Items
 from ppl_models.errors import InputError
 from ppl_models.infer.mode import frozen, trained_on
 from ppl_models.run.job import TrainingJob, default_plan
@@ -20,22 +23,26 @@ from ppl_models.run.protocol import Model, PlansTraining, filtered_by_length, se
 from ppl_models.run.run import Run
 from ppl_models.run.storage import StoredRun, describe, write_run
 from ppl_models.settings import set_arguments
+from ppl_models.train.best import score_of
 from ppl_models.train.completed import Completed, Past
 from ppl_models.train.config import BUDGETS, MAY_CHANGE_ON_RESUME, TrainConfig
 from ppl_models.train.kl_weights import check_kl_target
 from ppl_models.train.logs import (
     MetricsFile,
     TrainingBar,
+    failed_validations,
     no_improvement,
     risen_losses,
     unused_latents,
 )
-from ppl_models.train.loop import Callback, Loop
+from ppl_models.train.loop import Callback, CannotValidate, Loop
 from ppl_models.train.parallel import as_launched
 from ppl_models.train.placement import placed
 from ppl_models.train.snapshots import METRICS, NEW_METRICS, claim, is_run
+from ppl_models.train.stage import Stage
+from ppl_models.train.svi import SVIStage
 from ppl_models.train.trackers import require_tracker, tracking
-from ppl_models.train.weights import copy_matching_parts, joined, weights_of
+from ppl_models.train.weights import copy_matching_parts, joined, weights_of, whole
 
 NOT_SETTINGS = (
     *("model", "guide", "train", "valid", "out", "resume", "overwrite", "objective"),
@@ -163,7 +170,7 @@ def run_to_resume(folder: Path | None, resume: bool, overwrite: bool) -> StoredR
         warnings.warn(f"{folder} has no checkpoint yet, so training starts anew.", stacklevel=3)
         return None
     stored = StoredRun(folder)
-    if stored.index.get("position") is None:
+    if stored.index["position"] is None:
         raise InputError(f"{folder} was written by Run.save, so it has no training to resume.")
     return stored
 
@@ -227,7 +234,7 @@ def _train(
         stored.load_weights(run.model, run.guide)
     before = Completed.of(run.model)
     if stored is not None and resuming:
-        before = Completed.from_json(stored.index["completed_before"])
+        before = stored.completed_before
     fixed = [run.model] if is_frozen else []
     with frozen(*fixed):
         job = TrainingJob(
@@ -304,6 +311,9 @@ def _train(
                 finished = loop.run([*logs, bar, *callbacks], save)
         except FloatingPointError as error:
             raise FloatingPointError(f"{error}{kept * protects_a_run}") from error
+        except CannotValidate as error:
+            cause = _why_not_finite(plan.stages[-1], "training" if valid is None else "validation")
+            raise InputError(f"{error} {cause}{kept if protects_a_run else ''}") from None
     if finished and protects_a_run:
         raise FloatingPointError(f"Training made the model worse. Lower the learning rates.{kept}")
     _warn_of_the_outcome(loop, kept * protects_a_run)
@@ -322,13 +332,35 @@ def _start_checkpointing(networks: nn.Module, stack: ExitStack) -> None:
 def _has_worked(loop: Loop) -> bool:
     """Whether its last stage has validated well, or with no validation has ended well."""
     standing = loop.best.standing
-    if standing.trained is not None:
-        return not standing.went_wrong
+    if standing.went_wrong:
+        return False
+    if standing.trained is not None and standing.start != math.inf:  # anything would beat that
+        return True
     return loop.finished and not any(risen_losses(loop.history))
 
 
+def _why_not_finite(stage: Stage, data: str) -> str:
+    """Validates each held-out document alone, until one fails."""
+    general = "Check the validation data, and that the model's weights are finite."
+    if not isinstance(stage, SVIStage):
+        return general
+    if not all(weight.isfinite().all() for weight in whole(weights_of(stage.networks)).values()):
+        return general
+    alone = copy.copy(stage)
+    for group in stage.loader.valid:
+        for at, row in enumerate(group.rows.tolist() if isinstance(group, Corpus | Items) else ()):
+            alone.loader = stage.loader._replace(valid=[group[at : at + 1]])
+            if (metrics := alone.validate()) and score_of(metrics) == math.inf:
+                return (
+                    f"The model has no finite score for the document in row {row:,} of the {data} "
+                    "data. It may hold a value that is huge, or that the model cannot produce. "
+                    "Mend it or leave it out."
+                )
+    return general
+
+
 def _warn_of_the_outcome(loop: Loop, about_the_folder: str) -> None:
-    messages = list(risen_losses(loop.history))
+    messages = [*risen_losses(loop.history), *failed_validations(loop.history)]
     if loop.best.are_chosen:
         messages += no_improvement(loop.best.standing)
     if not getattr(loop.config, "freeze_model", False):

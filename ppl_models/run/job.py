@@ -1,5 +1,6 @@
 """`TrainingJob`: what `fit` has been asked to do, and the parts from which a model plans it."""
 
+import math
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -96,6 +97,9 @@ class TrainingJob:
         """The stages in order. Each but the last has `steps`, and the budget counts the last."""
         if len({stage.name for stage in stages}) < len(stages):
             raise InputError("Each stage needs a name of its own.")
+        for stage in stages:
+            if stage.steps is not None and not 0 <= stage.steps < math.inf:
+                raise InputError(f"The stage {stage.name} cannot have {stage.steps} steps.")
         return TrainingPlan(stages, data or self.split.description, basis, given_may_win)
 
     def stage(

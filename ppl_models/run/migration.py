@@ -9,7 +9,8 @@ def migrated(index: dict[str, Any], weights: Any, has_history: bool) -> dict[str
     """weights: the run's open safetensors file."""
     if index["format"] == 1:
         index = _from_format_1(index, has_history or len(weights.get_tensor("trained_on")) > 0)
-    if "documents_seen" in index["completed"]:  # version 0.2.0 or later wrote it
+    completed = index.get("completed")
+    if not isinstance(completed, dict) or "documents_seen" in completed:  # 0.2.0 or later wrote it
         return index
     model, settings = index["model"], index["settings"]
     options, training = _earlier_defaults(model["kind"], model["options"], weights)

@@ -21,6 +21,7 @@ from ppl_models.data.vectors import Rows, Vectors
 from ppl_models.errors import InputError
 from ppl_models.infer.ais.stand_in import OffersStandIn as OffersStandIn
 from ppl_models.run.config import EvalConfig, GenerationConfig, ImputeConfig, Output
+from ppl_models.run.finite import require_finite_fields, require_finite_items
 from ppl_models.settings import Settings
 from ppl_models.train.config import DefaultTrainConfig, TrainConfig
 
@@ -321,6 +322,10 @@ def kept_by(model: Model, data: Any) -> Any:
         )
     if not len(data):
         raise InputError("There is no document to use.")
+    if isinstance(data, Corpus):
+        require_finite_fields(model, data)
+    elif isinstance(data, Items):  # `Vectors` check their rows as they read them
+        require_finite_items(model, data)
     return data
 
 

@@ -22,6 +22,7 @@ from ppl_models.errors import InputError, first_line
 from ppl_models.hardware import pick_device
 from ppl_models.infer.mode import evaluating, trained_on
 from ppl_models.run.hub import located
+from ppl_models.run.limits import SizeLimit, TooLarge
 from ppl_models.run.migration import migrated
 from ppl_models.run.protocol import (
     DescribesNetwork,
@@ -33,26 +34,30 @@ from ppl_models.run.protocol import (
     options_of,
     require_model,
 )
-from ppl_models.run.registry import build_guide, build_model, installed_class, installed_name
+from ppl_models.run.registry import Role, build_guide, build_model, installed_class, installed_name
+from ppl_models.run.schema import Described, History, Index, Records, Versioned, validated
 from ppl_models.seeding import seeded
-from ppl_models.train.best import Standing
 from ppl_models.train.completed import Completed
-from ppl_models.train.loop import Loop, Position
+from ppl_models.train.loop import Loop
 from ppl_models.train.optimizer import refuse_strays
 from ppl_models.train.snapshots import INDEX, commit, is_run
-from ppl_models.train.weights import joined, set_weights, under, untie, weights_of
+from ppl_models.train.weights import joined, require_shapes, set_weights, under, untie, weights_of
 
 FORMAT = 2
+_HISTORY = "history.json"
 
 
 # The arguments of a user's constructor cannot carry this, since it knows nothing of stored runs.
-_stored: ContextVar[Mapping[str, Path] | None] = ContextVar("stored networks", default=None)
+_stored: ContextVar[tuple[Mapping[str, Path], bool]] = ContextVar("networks", default=({}, False))
 
 
 @contextmanager
-def stored_networks(folders: Mapping[str, Path]) -> Iterator[None]:
-    """In this block these sources are built, without weights, from a run's descriptions of them."""
-    token = _stored.set(folders)
+def stored_networks(folders: Mapping[str, Path], only: bool = False) -> Iterator[None]:
+    """In this block these sources are built, without weights, from a run's descriptions of them.
+
+    With `only`, any other source is an error, so that a run's options cannot start a download.
+    """
+    token = _stored.set((folders, only or _stored.get()[1]))
     try:
         yield
     finally:
@@ -61,7 +66,10 @@ def stored_networks(folders: Mapping[str, Path]) -> Iterator[None]:
 
 def stored_folder(source: PathLike) -> Path | None:
     """While a run is being loaded, the folder that `save_description` filled for this source."""
-    return (_stored.get() or {}).get(os.fspath(source))
+    folders, only = _stored.get()
+    if only and os.fspath(source) not in folders:
+        raise InputError(f'It names the network "{source}", which is not among its networks.')
+    return folders.get(os.fspath(source))
 
 
 @torch.no_grad()
@@ -132,16 +140,23 @@ def write_run(
             "completed_before": asdict(completed_before),
         }
 
+    weights, state = tensors or (weights_of(networks), None)
+    if is_run(folder):
+        for name, _ in networks.named_parameters():
+            if name in weights and weights[name].isnan().any():
+                raise FloatingPointError(
+                    f"The weight {name} holds NaN, so it may not replace the run in {folder}."
+                )
+
     def write(snapshot: Path) -> None:
         for number, part in enumerate(pretrained.values()):
             part.save_description(snapshot / f"network-{number}")
         seen = sorted(trained_on(model)) if with_digests else []
         digests = torch.tensor(seen, dtype=torch.int64, device="cpu")
-        weights, state = tensors or (weights_of(networks), None)
         _save({**weights, "trained_on": digests}, snapshot / "weights.safetensors")
         if state is not None:
             _save(state, snapshot / "training.safetensors")
-        (snapshot / "history.json").write_text(json.dumps(history))
+        (snapshot / _HISTORY).write_text(json.dumps(history), encoding="utf-8")
 
     commit(folder, index, write)
 
@@ -170,22 +185,27 @@ class StoredRun:
                 cause = f"its {INDEX} is not one that ppl-models wrote"
             raise InputError(f"{folder} is not a run: {cause}.")
         with self._reading():
-            self.index = json.loads((self.folder / INDEX).read_text())
-            if self.index["format"] > FORMAT:
+            index = _read_json(self.folder / INDEX)
+            if validated(Versioned, index, INDEX).format > FORMAT:
                 raise InputError(f"{folder} was written by a newer ppl-models. Upgrade to load it.")
-            self.snapshot = self.folder / Path(self.index["snapshot"]).name
-            self.history: list[dict[str, Any]] = json.loads(
-                (self.snapshot / "history.json").read_text()
-            )
+            self.snapshot = self.folder / validated(Described, index, INDEX).snapshot
+            self.history: list[dict[str, Any]] = _read_json(self.snapshot / _HISTORY)
             with safe_open(self.snapshot / "weights.safetensors", "pt") as weights:
-                self.index = migrated(self.index, weights, bool(self.history))
-            self.kind: str = self.index["model"]["kind"]
-            self.settings: dict[str, Any] = self.index["settings"]
-            self.completed = Completed.from_json(self.index["completed"])
-            self.networks = {
-                source: self.snapshot / f"network-{number}"
-                for number, source in enumerate(self.index["networks"])
-            }
+                names = set(weights.keys()) - {"trained_on"}
+                self.shapes = {name: weights.get_slice(name).get_shape() for name in names}
+                self.index = migrated(index, weights, bool(self.history))
+            self._checked = validated(Index, self.index, INDEX)
+            validated(
+                Records if self._checked.position is None else History, self.history, _HISTORY
+            )
+        self.kind: str = self.index["model"]["kind"]
+        self.settings: dict[str, Any] = self.index["settings"]
+        self.completed = self._checked.completed
+        self.completed_before = self._checked.completed_before or Completed()
+        self.networks = {
+            source: self.snapshot / f"network-{number}"
+            for number, source in enumerate(self.index["networks"])
+        }
 
     def build(self, model: Model, guide: Any, device: str | torch.device) -> tuple[Any, Any]:
         """The saved pair, with its weights. `model` and `guide` are as for `load`."""
@@ -194,9 +214,11 @@ class StoredRun:
             raise InputError(f"{self.folder} was saved with no guide, so it takes none.")
         if guide is None and about_guide is not None and not about_guide["custom"]:
             guide = installed_class("guide", about_guide["name"])
+        is_described = model is None and not (about_guide and about_guide["custom"])
         model = self.build_model(model)
         if guide is not None and not isinstance(guide, nn.Module):
-            with stored_networks(self.networks), seeded(0, torch.device("cpu")):
+            self._check_sizes(model)  # the guide takes its own from them
+            with self.building("guide", only_stored=is_described), seeded(0, torch.device("cpu")):
                 guide = build_guide(guide, model, about_guide["options"])
         self.load_weights(model, guide)
         joined(model, guide).to(target).eval()
@@ -214,7 +236,7 @@ class StoredRun:
         if given is None or isinstance(given, type):
             model_class = given or installed_class("model", self.kind)
             arguments = about.get("arguments")
-            with stored_networks(self.networks), seeded(0, torch.device("cpu")):
+            with self.building("model", only_stored=given is None), seeded(0, torch.device("cpu")):
                 model = build_model(
                     model_class,
                     _taken_by(model_class, about["options"]) if arguments is None else arguments,
@@ -233,7 +255,52 @@ class StoredRun:
             isinstance(model, FollowsStoredRun)
             and self.kind == describe(model, None)["model"]["kind"]
         ):
-            model.follow_stored(self.index["model"]["options"], self.networks)
+            with self.building("model"):
+                model.follow_stored(self.index["model"]["options"], self.networks)
+
+    @contextmanager
+    def building(self, role: Role, only_stored: bool = False) -> Iterator[None]:
+        """The block in which stored options may be used. They cannot outgrow the stored weights.
+
+        Args:
+            only_stored: Refuse a pretrained network of which the run has no description.
+        """
+        problem = f"Cannot build the {role} that {self.folder / INDEX} describes."
+        try:
+            with stored_networks(self.networks, only_stored), SizeLimit(self.shapes.values()):
+                yield
+        except TooLarge as error:
+            raise InputError(
+                f"{problem} {error}{self._suspect(role)} Restore the file, or get the run again."
+            ) from None
+        except InputError as error:
+            raise InputError(f"{problem} {error}") from error
+        except Exception as error:  # an option of the wrong type can cause any
+            raise InputError(f"{problem} {type(error).__name__}: {first_line(error)}") from error
+
+    def _check_sizes(self, model: Model) -> None:
+        """Tied weights may yet be untied, so only those that both sides name are compared."""
+        built = weights_of(joined(model, None))
+        shared = built.keys() & self.shapes.keys()
+        with self._fitting():
+            require_shapes({k: self.shapes[k] for k in shared}, {k: built[k] for k in shared})
+
+    @contextmanager
+    def _fitting(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            raise InputError(f"Cannot load {self.folder}. {error}") from None
+
+    def _suspect(self, role: Role) -> str:
+        """A sentence on the largest option, of those that are no stored weight's size."""
+        about, sizes = self.index[role], {size for each in self.shapes.values() for size in each}
+        options = about.get("arguments") or about["options"]
+        unlike = {k: size for k, size in options.items() if type(size) is int and size not in sizes}
+        if not unlike:
+            return ""
+        name = max(unlike, key=unlike.__getitem__)
+        return f" Its largest number that is no weight's size is {name} = {unlike[name]:,}."
 
     def _check_alike(self, model: Model) -> None:
         """Weights of the right shapes do not show, for one, whether a model is conditional."""
@@ -253,7 +320,8 @@ class StoredRun:
         networks = model if guide is None else joined(model, guide)
         weights = under("model", weights) if guide is None else weights
         untie(networks, weights)
-        set_weights(networks, weights)
+        with self._fitting():
+            set_weights(networks, weights)
         model.trained_on, model.completed = digests, self.completed
 
     def guide_weights(self) -> dict[str, Tensor]:
@@ -263,24 +331,27 @@ class StoredRun:
     def resume(self, loop: Loop) -> None:
         with self._reading():
             state = load_file(self.snapshot / "training.safetensors")
-            position, standing = (
-                Position(**self.index["position"]),
-                Standing(**self.index["standing"]),
-            )
-        # Copies, since the file is mapped into memory and the next checkpoint deletes it.
-        copies = {name: each.clone() for name, each in state.items()}
-        loop.resume(position, standing, self.history, copies)
+            position, standing = self._checked.position, self._checked.standing
+            if position is None or standing is None or position.stage >= len(loop.stages):
+                raise ValueError(f"the position in its {INDEX} is in no stage of this training.")
+            # Copies, since the file is mapped into memory and the next checkpoint deletes it.
+            copies = {name: each.clone() for name, each in state.items()}
+            loop.resume(position, standing, self.history, copies)
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
         try:
             yield
-        except (
-            OSError,
-            KeyError,
-            TypeError,
-            UnicodeError,
-            json.JSONDecodeError,
-            SafetensorError,
-        ) as error:
+        except InputError:
+            raise
+        except KeyError as error:
+            raise InputError(f"The run in {self.folder} is damaged: it lacks {error}.") from error
+        except (OSError, TypeError, ValueError, SafetensorError) as error:
             raise InputError(f"The run in {self.folder} is damaged: {first_line(error)}") from error
+
+
+def _read_json(file: Path) -> Any:
+    try:
+        return json.loads(file.read_text(encoding="utf-8-sig"))  # an editor may have added a mark
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"its {file.name} is not JSON ({first_line(error)}).") from error

@@ -1,13 +1,16 @@
 """What a checkpoint's configuration and tokenizer say, in the many ways that they say it."""
 
+import json
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedConfig
+from transformers import AutoConfig, PreTrainedConfig
 
 from ppl_models.errors import InputError
 
+_LONGEST_LIST = 2**18  # above most vocabularies, and still quick to make
 _UNSTATED_CONTEXT = 2048  # for architectures that have no limit of their own
 _CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 # By the value's type, since an integer may also be a seed or a count of layers.
@@ -50,6 +53,30 @@ def use_document_boundaries(tokenizer: Any) -> None:
         tokenizer.eos_token = end
     if end and _TURN_MARKER.search(tokenizer.bos_token or ""):
         tokenizer.bos_token = next((token for token in _STARTS if token in special), end)
+
+
+def refuse_long_lists(folder: Path) -> None:
+    """Refuse a number from which the configuration or the tokenizer would make a huge list.
+
+    Some configurations list their layers or labels, and a tokenizer lists all ids up to its last.
+    That is before any tensor is made, so the limit on tensors would come too late.
+    """
+    text = (folder / "config.json").read_text(encoding="utf-8")
+    capped = json.loads(text, parse_int=lambda digits: min(int(digits), _LONGEST_LIST))
+    if capped != json.loads(text) and _written_length(capped) > len(text) + _LONGEST_LIST:
+        raise ValueError(f"Its config.json asks for over {_LONGEST_LIST:,} layers or other parts.")
+    if (file := folder / "tokenizer.json").exists():
+        ids = json.loads(file.read_text(encoding="utf-8"))["model"]["vocab"]  # or a list, in order
+        if isinstance(ids, dict) and (last := max(ids.values())) > len(ids) + _LONGEST_LIST:
+            raise ValueError(f"Its tokenizer.json has {len(ids):,} tokens, and the id {last:,}.")
+
+
+def _written_length(settings: dict[str, Any]) -> int:
+    """That of the configuration with these settings, or 0 if they do not go together."""
+    try:
+        return len(AutoConfig.for_model(**settings).to_json_string(use_diff=False))
+    except Exception:  # each architecture has checks of its own
+        return 0
 
 
 def require_embeddings(source: str, tokenizer: Any, size: int, special: bool) -> None:

@@ -17,7 +17,12 @@ from ppl_models.errors import InputError, counted, first_line
 from ppl_models.hardware import float_type
 from ppl_models.infer.mode import MixedPrecision, computing_in
 from ppl_models.run.storage import stored_folder
-from ppl_models.text.checkpoints import dropout_rates, require_embeddings, use_document_boundaries
+from ppl_models.text.checkpoints import (
+    dropout_rates,
+    refuse_long_lists,
+    require_embeddings,
+    use_document_boundaries,
+)
 
 Source = str | os.PathLike[str]
 
@@ -137,6 +142,8 @@ def load_description(source: Source) -> tuple[Any, Any]:
     """A network's configuration and tokenizer: a run's copies of them, while that run loads."""
     stored = stored_folder(source)
     with _explained(source):
+        if stored:
+            refuse_long_lists(stored)
         config = AutoConfig.from_pretrained(_located(stored or source), trust_remote_code=False)
         tokenizer = AutoTokenizer.from_pretrained(
             _located(stored or source), trust_remote_code=False

@@ -2,8 +2,9 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
+from pydantic import AfterValidator, Field
 from torch import Tensor, nn
 
 from ppl_models.train.weights import prefixed, set_weights, under, weights_of, whole
@@ -12,14 +13,22 @@ from ppl_models.train.weights import prefixed, set_weights, under, weights_of, w
 _OVER_THE_START, _OVER_THE_GIVEN = 0.05, 0.5
 
 
+def _worst_unless_finite(score: float) -> float:
+    """NaN would lose no comparison, and -inf would win them all."""
+    return score if math.isfinite(score) else math.inf
+
+
+Score = Annotated[float, Field(allow_inf_nan=True), AfterValidator(_worst_unless_finite)]
+
+
 @dataclass
 class Standing:
     """Validation scores, of which lower is better. Each is None until there is one."""
 
     given: dict[str, Any] | None = None  # the metrics of the weights before any earlier stage
-    start: float | None = None  # at step 0 of the last stage
-    trained: float | None = None  # the best after that
-    best: float | None = None
+    start: Score | None = None  # at step 0 of the last stage
+    trained: Score | None = None  # the best after that
+    best: Score | None = None
     best_step: int | None = None
     best_is_given: bool = False
     best_is_current: bool = False
@@ -28,6 +37,8 @@ class Standing:
     @property
     def went_wrong(self) -> bool:
         """Whether every trained weight so far is clearly worse than where training began."""
+        if self.trained == math.inf:
+            return True
         given = score_of(self.given) if self.given and self.given_may_win else None
         return self.trained is not None and any(
             score is not None and self.trained > score + share * max(abs(score), 1)
@@ -36,8 +47,7 @@ class Standing:
 
 
 def score_of(metrics: dict[str, Any]) -> float:
-    score = metrics.get("score", metrics["loss"])
-    return math.inf if math.isnan(score) else score
+    return _worst_unless_finite(metrics.get("score", metrics["loss"]))
 
 
 class BestWeights:

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from ppl_models.infer.mode import trained_on
 from ppl_models.infer.traces import Program
@@ -41,11 +41,6 @@ class Completed:
     def of(cls, model: Program) -> "Completed":
         own = getattr(model, "completed", cls())
         return replace(own, documents_seen=max(own.documents_seen, len(trained_on(model))))
-
-    @classmethod
-    def from_json(cls, stored: Mapping[str, Any]) -> Self:
-        stages = {name: Work(*work) for name, work in stored["stages"].items()}
-        return cls(**{**stored, "stages": stages})
 
     def __getitem__(self, stage: str) -> Work:
         return self.stages.get(stage, FINISHED if self.all_finished else Work())

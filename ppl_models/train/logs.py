@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 
 from ppl_models import processes
 from ppl_models.data.files import OutputFile, explaining_write_errors
+from ppl_models.errors import counted
 from ppl_models.train.best import Standing, score_of
 from ppl_models.train.loop import Loop, Record
 
@@ -38,16 +39,29 @@ def summarise(history: Sequence[Record]) -> dict[str, Any]:
 
 
 def risen_losses(history: Sequence[Record]) -> Iterator[str]:
-    """A message for each stage whose loss is finite, but ends far above where it began."""
+    """A message for each stage whose loss is ever not finite, or ends far above where it began."""
     steps = [record for record in history if record["split"] == "train"]
     for stage in dict.fromkeys(record["stage"] for record in steps):
         losses = [record["loss"] for record in steps if record["stage"] == stage]
         first, last = losses[0], median(losses[len(losses) // 2 :][-_RECENT:])
-        if last - first > max(abs(first) / 2, _NOISE):
+        if not all(map(math.isfinite, losses)):  # only a stage of the user's own lets that pass
+            yield f"In the stage {stage} the loss was not always finite."
+        elif last - first > max(abs(first) / 2, _NOISE):
             yield (
                 f"In the stage {stage} the loss rose from {first:.3g} to {last:.3g}. Lower the "
                 "learning rates, or if it is the KL that grew, raise beta."
             )
+
+
+def failed_validations(history: Sequence[Record]) -> Iterator[str]:
+    """A message if any validation had no finite score."""
+    records = [record for record in history if record["split"] == "valid"]
+    if failed := [record for record in records if score_of(record) == math.inf]:
+        yield (
+            f"The score was not finite in {len(failed)} of {counted(len(records), 'validation')}, "
+            f"first at step {failed[0]['step']} of the stage {failed[0]['stage']}. Such weights "
+            "never count as the best."
+        )
 
 
 def no_improvement(standing: Standing) -> Iterator[str]:
@@ -74,7 +88,9 @@ def unused_latents(loop: Loop) -> Iterator[str]:
     if not loop.finished or steps < _FEW_STEPS or not loop.position.steps:
         return
     gain, tokens = getattr(loop.stage, "latent_gain", lambda: None)() or (math.inf, 0)
-    if gain < max(_LEAST_GAIN, _LEAST_GAIN_A_TOKEN * tokens):
+    if math.isnan(gain):
+        yield "Whether the model uses its latents is unknown, since its likelihood was not finite."
+    elif gain < max(_LEAST_GAIN, _LEAST_GAIN_A_TOKEN * tokens):
         yield (
             f"The model does not use its latents: a document's own make it only {gain:z.1f} nats "
             "likelier than the prior's do. Its posterior and steering will mean little. Train for "
@@ -150,5 +166,5 @@ class MetricsFile:
         OutputFile(path, True).write_text("".join(json.dumps(record) + "\n" for record in history))
 
     def __call__(self, record: Record) -> None:
-        with explaining_write_errors(self.path), self.path.open("a") as file:
+        with explaining_write_errors(self.path), self.path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(record) + "\n")

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from threading import Event
 from typing import Any
 
+from pydantic import NonNegativeInt
 from torch import Tensor, nn
 
 from ppl_models import processes
@@ -30,15 +31,19 @@ _VALIDATIONS, _CLOSEST_VALIDATIONS = 4, 10  # at least this many, if they are th
 _NEARLY_DONE = 0.75  # a resumed run goes back to an earlier stage that has come less far
 
 
+class CannotValidate(InputError):
+    """The weights that training was given have no finite score, so no step can be to blame."""
+
+
 @dataclass
 class Position:
     """Where training stands. With the weights and the stage's state, it is enough to resume."""
 
-    stage: int = 0
-    steps: int = 0  # of this stage
+    stage: NonNegativeInt = 0
+    steps: NonNegativeInt = 0  # of this stage
     seconds: float = 0.0  # of all stages
     stage_began: float = 0.0
-    others: dict[str, Sequence[Any]] = field(default_factory=dict)  # each one's steps and seconds
+    others: dict[str, tuple[int, float]] = field(default_factory=dict)  # their steps and seconds
 
 
 class Loop:
@@ -235,8 +240,13 @@ class Loop:
             with self._seeded(at.steps):
                 metrics = self.stage.step(next(batches))
         except FloatingPointError as error:
+            advice = (
+                "Lower the learning rates."
+                if self.has_stepped
+                else "Nothing has trained yet, so the cause is in the data or the model."
+            )
             raise FloatingPointError(
-                f"{error} at step {at.steps + 1}, and reached no weight. Lower the learning rates."
+                f"{error} at step {at.steps + 1}, and reached no weight. {advice}"
             ) from error
         except Exception as error:
             if processes.count() > 1:  # the others are waiting inside the step
@@ -268,13 +278,13 @@ class Loop:
         if self.history or not has_earlier or (self.config.steps == 0 and not self.given_may_win):
             return
         processes.copy_from_first(weights_of(self.networks).values())
-        if (metrics := self.stages[-1].validate()) is not None:
+        if (metrics := self._validation_of(self.stages[-1])) is not None:
             is_best = self.given_may_win and self.best.offer(score_of(metrics), 0, is_given=True)
             self.best.standing.given = metrics | {"best": is_best}
             self.best.standing.given_may_win = self.given_may_win
 
     def _validate(self) -> None:
-        if (metrics := self.stage.validate()) is None:
+        if (metrics := self._validation_of(self.stage)) is None:
             return
         standing, score, steps = self.best.standing, score_of(metrics), self.position.steps
         is_best = self._in_last_stage and self.best.offer(score, steps, not self.has_stepped)
@@ -283,6 +293,16 @@ class Loop:
         elif self._in_last_stage:
             standing.start = score
         self._report({"split": "valid", **metrics, "best": is_best})
+
+    def _validation_of(self, stage: Stage) -> Record | None:
+        metrics = stage.validate()
+        if metrics is not None and score_of(metrics) == math.inf and not self.has_stepped:
+            raise CannotValidate(
+                f"Before any training, the validation's score is "
+                f"{metrics.get('score', metrics['loss'])}, so it could not tell good weights "
+                "from bad."
+            )
+        return metrics
 
     def _report(self, metrics: Record) -> None:
         self.history.append({"stage": self.stage.name, "step": self.position.steps, **metrics})

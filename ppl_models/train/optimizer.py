@@ -62,6 +62,11 @@ class FusedAdamW:
                 groups[param_groups[parameter], is_sharded(parameter)][name] = parameter
         if not groups:
             raise InputError("There is nothing to train: no parameter takes a gradient.")
+        for (group, _), named in groups.items():
+            if not all(0 <= each < math.inf for each in group):  # AdamW checks only its defaults
+                raise InputError(
+                    f"{next(iter(named))} has {group}. Both must be finite, and 0 or more."
+                )
         self.named = {name: each for named in groups.values() for name, each in named.items()}
         self.adamw = torch.optim.AdamW(
             [
@@ -113,6 +118,11 @@ class FusedAdamW:
             index: {key: placed_like(weight, each) for key, each in under(name, state).items()}
             for index, (name, weight) in enumerate(self.named.items())
         }
+        for (name, weight), moments in zip(self.named.items(), by_index.values(), strict=True):
+            shapes = {"step": (), "exp_avg": weight.shape, "exp_avg_sq": weight.shape}
+            # The fused kernel checks no shape, and would write past the end of a smaller tensor.
+            if moments and {key: each.shape for key, each in moments.items()} != shapes:
+                raise InputError(f"The optimiser's saved state does not fit the weight {name}.")
         stepped = {index: moments for index, moments in by_index.items() if moments}
         self.adamw.load_state_dict({**self.adamw.state_dict(), "state": stepped})
 

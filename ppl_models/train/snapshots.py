@@ -91,7 +91,7 @@ def commit(folder: Path, index: dict[str, Any], write: Callable[[Path], None]) -
             snapshot.mkdir()
             write(snapshot)
             named = {**index, "snapshot": snapshot.name}
-            (snapshot / INDEX).write_text(json.dumps(named, indent=2))
+            (snapshot / INDEX).write_text(json.dumps(named, indent=2), encoding="utf-8")
             for path in filter(Path.is_file, snapshot.rglob("*")):
                 flush_to_disk(path)
     except BaseException:

@@ -1,6 +1,6 @@
 """A module's weights as flat tensors, each tied weight once, as safetensors wants them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -21,17 +21,20 @@ def weights_of(module: nn.Module) -> dict[str, Tensor]:
 def set_weights(module: nn.Module, weights: Mapping[str, Tensor]) -> None:
     """Copy in place, so that ties hold. Nothing changes unless every name and shape matches."""
     live = weights_of(module)
-    for name in sorted(live.keys() | weights.keys()):
-        saved, built = (
-            list(side[name].shape) if name in side else "absent" for side in (weights, live)
-        )
+    require_shapes({name: each.shape for name, each in weights.items()}, live)
+    with torch.no_grad():
+        for name, tensor in live.items():
+            tensor.copy_(placed_like(tensor, weights[name]))
+
+
+def require_shapes(shapes: Mapping[str, Sequence[int]], live: Mapping[str, Tensor]) -> None:
+    for name in sorted(live.keys() | shapes.keys()):
+        saved = list(shapes[name]) if name in shapes else "absent"
+        built = list(live[name].shape) if name in live else "absent"
         if saved != built:
             raise InputError(
                 f"The saved weights do not fit: {name} is {saved} in the run, and {built} here."
             )
-    with torch.no_grad():
-        for name, tensor in live.items():
-            tensor.copy_(placed_like(tensor, weights[name]))
 
 
 def whole(tensors: Mapping[str, Any]) -> dict[str, Tensor]:

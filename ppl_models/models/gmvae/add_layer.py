@@ -83,7 +83,8 @@ class Layer:
     def load(cls, path: str | os.PathLike[str], *, guide: Any = None, **changes: Any) -> Self:
         """Open a saved one. `changes` are arguments of `Layer`; a function must be given again."""
         run = load(path, guide=guide, device="cpu")
-        arguments = run.settings.get("layer", {}) | changes
+        stored = run.settings.get("layer")
+        arguments = (stored if isinstance(stored, dict) else {}) | changes
         if "at" not in arguments:
             raise InputError(f"{path} was not saved as a layer. Say where it goes, with at=.")
         for name in (name for name, value in arguments.items() if value == _A_FUNCTION):

@@ -1,7 +1,5 @@
 """The GMVAE's networks: tanh MLPs, which can start as a given linear map."""
 
-from itertools import pairwise
-
 import torch
 from torch import Tensor, nn
 
@@ -18,11 +16,11 @@ class MLP(nn.Module):
         self, inputs: int, outputs: int, hidden: int, depth: int, dropout: float, correction: bool
     ) -> None:
         super().__init__()
-        widths = [inputs, *[hidden] * (depth - 1)]
-        self.trunk = nn.Sequential()
-        for one, other in pairwise(widths):
-            self.trunk.extend([nn.Linear(one, other), nn.Tanh(), nn.Dropout(dropout)])
-        self.last = nn.Linear(widths[-1], outputs)
+        self.trunk, width = nn.Sequential(), inputs
+        for _ in range(depth - 1):
+            self.trunk.extend([nn.Linear(width, hidden), nn.Tanh(), nn.Dropout(dropout)])
+            width = hidden
+        self.last = nn.Linear(width, outputs)
         if correction:
             self.clear()
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from ppl_models.data.finite import in_validation_data
 from ppl_models.data.vectors import Epoch, Rows, Vectors
 from ppl_models.errors import InputError, counted
 from ppl_models.run.job import TrainingJob, TrainingPlan
@@ -34,12 +35,15 @@ def plan_gmvae(job: TrainingJob) -> TrainingPlan:
         raise InputError("--conditioning needs a condition for each vector: pass --condition.")
     given = model.keep(job.train)
     source = given if job.valid is None else model.keep(job.valid)
+    # The whole identities read every row, and so find a NaN before any work is done.
+    with in_validation_data():
+        whole_validation = "held out" if job.valid is None else _identity(source)
+    whole_training = _identity(given)
     identity = {
         "validation": "held out" if job.valid is None else _identity(source, _FEW),
         "training": _identity(given, _FEW),
-        # These read every row, and so find a NaN before any work is done.
-        "whole validation": "held out" if job.valid is None else _identity(source),
-        "whole training": _identity(given),
+        "whole validation": whole_validation,
+        "whole training": whole_training,
     }
     most = int(_HELD_OUT_SHARE * len(given)) if job.valid is None else len(source)
     chosen = source.spread(min(config.valid_size, most))

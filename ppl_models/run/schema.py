@@ -1,0 +1,117 @@
+"""What a run's JSON files must hold. docs/reference/formats.md describes them."""
+
+import json
+from typing import Any, Literal, Self, TypeVar
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    RootModel,
+    ValidationError,
+    model_validator,
+)
+
+from ppl_models.train.best import Standing
+from ppl_models.train.completed import Completed
+from ppl_models.train.loop import Position
+
+S = TypeVar("S", bound=BaseModel)
+
+
+class _Part(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False, defer_build=True)
+
+
+class _Model(_Part):
+    kind: str
+    custom: bool
+    options: dict[str, Any]
+    class_name: str = Field("", alias="class")
+    arguments: dict[str, Any] | None = None
+
+
+class _Guide(_Part):
+    name: str
+    custom: bool
+    options: dict[str, Any]
+
+
+class Versioned(_Part):
+    """All that is known of a later format."""
+
+    format: PositiveInt
+
+
+class Described(Versioned):
+    """What run.json has in every format so far, and so before it is migrated."""
+
+    model: _Model
+    guide: _Guide | None
+    networks: list[str]
+    settings: dict[str, Any]
+    snapshot: str = Field(pattern="^snapshot-[0-9a-f]{8}$")
+
+
+class Index(Described):
+    """run.json in today's format."""
+
+    completed: Completed
+    position: Position | None
+    standing: Standing | None = None
+    completed_before: Completed | None = None
+
+    @model_validator(mode="after")
+    def _can_resume(self) -> Self:
+        if self.position is None:  # `settings` may then be a script's, and hold anything
+            return self
+        data = self.settings.get("data")
+        needed = {
+            "standing": self.standing is not None,
+            "completed_before": self.completed_before is not None,
+            "settings.reading": isinstance(self.settings.get("reading"), dict),
+            "settings.data.identity": isinstance(data, dict)
+            and isinstance(data.get("identity"), dict),
+        }
+        if lacking := [name for name, is_there in needed.items() if not is_there]:
+            raise ValueError(f"with a position, it needs the object {lacking[0]}")
+        given = self.standing.given if self.standing else None
+        if given is not None and not isinstance(given.get("score", given.get("loss")), float | int):
+            raise ValueError("standing.given has no score")
+        return self
+
+
+class _Record(_Part):
+    stage: str
+    step: NonNegativeInt
+    split: Literal["train", "valid"]
+    loss: float = Field(allow_inf_nan=True)
+
+
+class History(RootModel[list[_Record]]):
+    """history.json after `fit`."""
+
+    model_config = ConfigDict(defer_build=True)
+
+
+class Records(RootModel[list[Any]]):
+    """history.json after `Run.save`, to which a script may have given records of its own."""
+
+    model_config = ConfigDict(defer_build=True)
+
+
+def validated(schema: type[S], content: object, file: str) -> S:
+    """Raises a ValueError that names the first wrong place in `file`."""
+    try:
+        return schema.model_validate_json(json.dumps(content), strict=True)
+    except ValidationError as failure:
+        error = failure.errors()[0]
+    place = ".".join(map(str, error["loc"]))
+    if error["type"] == "missing":
+        raise ValueError(f"its {file} lacks {place}.")
+    reason = error["msg"].removeprefix("Value error, ")
+    if not place:
+        raise ValueError(f"its {file} is wrong: {reason}.")
+    raise ValueError(f"in its {file}, {place} cannot be {error['input']!r:.60}. {reason}.")
