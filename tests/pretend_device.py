@@ -5,7 +5,7 @@
     assert not faults
 
 A tensor's storage carries the mark, so its views are on the device too. No real kernel runs, and
-backward passes are not checked.
+backward passes are not checked. On CUDA, two rules say which kernel torch would have chosen.
 """
 
 import sys
@@ -28,6 +28,7 @@ _ACROSS = {
 _UNTOUCHED = {"device", "_parse_to", "untyped_storage", "Generator"}
 # Operators that torch has no MPS kernel for, and that a model like ours might reach for.
 _NOT_ON_MPS = {"logspace", "linalg_eigh", "linalg_eig", "linalg_svd", "svd_lowrank"}
+_RNNS = {"gru", "lstm", "rnn_tanh", "rnn_relu"}
 # torch caches this, and must not first do so while transformers has patched torch.linspace.
 _device._device_constructors()
 
@@ -64,6 +65,8 @@ class _Pretending(TorchFunctionMode):
             wanted = _device.CURRENT_DEVICE or self.device  # unless in `with torch.device(...)`
         if wanted is None:
             on_device = self._checked(name, args, given)
+            if on_device and self.device.type == "cuda":
+                self._check_kernel(name, args, given)
         else:
             on_device = torch.device(wanted).type == self.device.type
             kwargs["device"] = "cpu" if on_device else wanted
@@ -125,6 +128,17 @@ class _Pretending(TorchFunctionMode):
             self._fault(f"{name} mixes devices")
         return True
 
+    def _check_kernel(self, name, args, given):
+        if name in _RNNS:
+            is_training = [each for each in args if isinstance(each, bool)][1]  # after has_biases
+            takes_gradient = torch.is_grad_enabled() and any(each.requires_grad for each in given)
+            if takes_gradient and torch.backends.cudnn.enabled and not is_training:
+                self._fault("cuDNN's RNN has no backward pass in evaluation mode")
+        if name == "scaled_dot_product_attention":
+            query, key = args[:2]
+            if query.shape[1] != key.shape[1] and query.shape[2] > 1 and query.itemsize > 2:
+                self._fault("grouped queries take quadratic memory in float32")
+
     def _place(self, tensor, name):
         _mark(tensor)
         if self.device.type == "mps" and tensor.dtype == torch.float64:
@@ -163,7 +177,9 @@ def pretend(kind, is_default=False):
     )
     hardware = _TorchWith(
         cuda=SimpleNamespace(
-            device_count=lambda: kind == "cuda", is_bf16_supported=lambda **_: False
+            device_count=lambda: kind == "cuda",
+            is_bf16_supported=lambda **_: False,
+            get_device_capability=lambda _: (6, 0),  # so that it computes in float32
         ),
         backends=SimpleNamespace(mps=SimpleNamespace(is_available=lambda: kind == "mps")),
     )

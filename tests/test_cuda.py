@@ -1,10 +1,14 @@
 """On a GPU, each ability gives what it gives on the CPU, or the exact answer."""
 
 import copy
+import subprocess
+import sys
+from functools import partial
 
 import pyro
 import pytest
 import torch
+from gpu_cases import RNN_USES, RNNS, grouped_decoder, recurrent_pair
 
 import ppl_models as ppl
 from helpers import SMALL_GUIDE, batch_of, blobs, same_weights, shake, snapshot, stories
@@ -17,6 +21,16 @@ pytestmark = [
 ]
 GUIDES = [MeanField, Structured, LowRank, Flow]
 QUIET = {"progress": False, "device": "cuda"}
+NCCL_SCRIPT = """
+import os, sys, torch
+import ppl_models as ppl
+
+decoder, texts, out = sys.argv[1:]
+torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+torch.distributed.init_process_group("nccl")
+corpus = ppl.Corpus.read(texts)
+print(ppl.fit(ppl.LM(decoder), None, corpus, steps=3, out=out).evaluate(corpus).perplexity)
+"""
 
 
 @pytest.mark.parametrize("guide_class", GUIDES)
@@ -109,6 +123,60 @@ def test_the_estimators_find_the_exact_value(estimator):
     batch, exact = model.collate(documents), model.log_likelihood(documents).cpu()
     found = ppl.estimate(model, Exact(model), batch, particles=4000, estimator=estimator)
     assert found.log_likelihood.tolist() == pytest.approx(exact.tolist(), abs=0.15)
+
+
+@pytest.mark.parametrize("use", RNN_USES)
+@pytest.mark.parametrize("rnn", RNNS)
+def test_a_users_rnn_gives_gradients_in_evaluation_mode(rnn, use):
+    use(*recurrent_pair(rnn, "cuda"))
+    assert torch.backends.cudnn.enabled
+
+
+@pytest.mark.parametrize("rnn", RNNS)
+def test_annealing_through_an_rnn_agrees_with_sampling_on_the_cpu(rnn):
+    found = ppl.estimate(*recurrent_pair(rnn, "cuda"), estimator="ais", particles=256)
+    wanted = ppl.estimate(*recurrent_pair(rnn, "cpu"), estimator="is", particles=20_000)
+    assert found.log_likelihood.tolist() == pytest.approx(wanted.log_likelihood.tolist(), abs=0.2)
+
+
+def test_grouped_queries_take_less_memory_than_one_layers_attention_weights(tmp_path):
+    folder = grouped_decoder(tmp_path, max_position_embeddings=8192)
+    run, text = ppl.Run(ppl.LM(folder)), [" ".join(stories(250))]
+    wanted = run.evaluate(text)
+    assert wanted.documents == 1 and wanted.tokens > 3000
+    run.model.cuda()
+    run.evaluate(["A boat."])  # so that cuBLAS has its workspace
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    assert run.evaluate(text).perplexity == pytest.approx(wanted.perplexity, rel=1e-3)
+    assert torch.cuda.max_memory_allocated() - before < 4 * 4 * wanted.tokens**2  # 4 heads
+
+
+@pytest.mark.parametrize("context", [torch.inference_mode, partial(torch.autocast, "cuda")])
+def test_the_callers_context_changes_no_score(make_pair, context):
+    model, guide = make_pair(shaken=True)
+    run, texts = ppl.Run(model.cuda(), guide), stories(2)
+    wanted = run.evaluate(texts).log_likelihood
+    with context():
+        assert run.evaluate(texts).log_likelihood == pytest.approx(wanted, rel=1e-5)
+
+
+def test_a_checkpointed_layer_trains_without_waiting_for_itself(bert):
+    """The backward pass runs the layer again, which must be in the thread that has the turn."""
+    model = ppl.NoRBERT(bert, layer=2, hidden=8, components=2)
+    settings = {"steps": 2, "gmvae_steps": 2, "gradient_checkpointing": True}
+    assert ppl.fit(model, None, stories(30), **settings, **QUIET).history[-1]["step"] == 2
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+def test_two_gpus_score_and_train_under_a_scripts_nccl_group(decoder, tmp_path):
+    (script := tmp_path / "script.py").write_text(NCCL_SCRIPT)
+    (texts := tmp_path / "texts.txt").write_text("\n".join(stories(40)))
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    launch += ["--standalone", "--local-addr", "127.0.0.1"]
+    printed = subprocess.check_output([*launch, script, decoder, texts, tmp_path / "run"])
+    wanted = ppl.load(tmp_path / "run", device="cpu").evaluate(ppl.Corpus.read(texts)).perplexity
+    assert float(printed.split()[-1]) == pytest.approx(wanted, rel=1e-3)
 
 
 @pytest.mark.parametrize("objective", ["elbo", "components"])

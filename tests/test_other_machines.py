@@ -9,6 +9,7 @@ from unittest import mock
 import pyro
 import pytest
 import torch
+from gpu_cases import RNN_USES, RNNS, grouped_decoder, recurrent_pair
 from pretend_device import pretend
 
 import ppl_models as ppl
@@ -113,6 +114,49 @@ def test_the_pretended_device_finds_each_kind_of_fault():
         x + torch.ones(2), x.double(), x.numpy(), torch.ones(3)[x.long()]
         torch.logspace(0, 1, 2, device="mps")
     assert len(faults) == 5
+
+
+def test_the_pretended_gpu_finds_what_its_kernels_cannot_do():
+    with pretend("cuda") as faults:
+        x, gru = torch.ones(1, 4, 3, 2, device="cuda"), torch.nn.GRU(2, 2).cuda()
+        gru(x[0]), torch.nn.functional.scaled_dot_product_attention(x, x, x)
+        assert not faults
+        gru.eval()(x[0])
+        torch.nn.functional.scaled_dot_product_attention(x, x[:, :2], x[:, :2], enable_gqa=True)
+    assert len(faults) == 2
+
+
+@pytest.mark.parametrize("use", RNN_USES)
+@pytest.mark.parametrize("rnn", RNNS)
+def test_no_gradient_meets_cudnns_rnn_in_evaluation_mode(rnn, use):
+    with pretend("cuda") as faults:
+        use(*recurrent_pair(rnn, "cuda"))
+    assert not faults, "\n".join(sorted(faults))
+    assert torch.backends.cudnn.enabled
+
+
+def test_our_own_recurrent_layers_keep_cudnn(make_pair):
+    (model, guide), seen = make_pair(), set()
+    model.register_forward_hook(lambda *_: seen.add(torch.backends.cudnn.enabled))
+    ppl.Run(model, guide).generate(max_length=2)
+    assert seen == {True}
+
+
+def test_grouped_queries_give_the_cpus_numbers_in_linear_memory(tmp_path):
+    def use(device):
+        run = ppl.Run(ppl.LM(folder).to(device))
+        perplexity = run.evaluate(TEXTS[:2], **QUIET).perplexity
+        texts = run.generate(opening="A dog", temperature=0, precision="float32", **SHORT)
+        settings = {"steps": 2, "precision": "float32", "device": device, **QUIET}
+        run = ppl.fit(run.model, None, TEXTS, **settings)
+        return [perplexity, *(record["loss"] for record in run.history)], texts
+
+    folder = grouped_decoder(tmp_path)
+    wanted = use("cpu")
+    with pretend("cuda") as faults:
+        numbers, texts = use("cuda")
+    assert not faults, "\n".join(sorted(faults))
+    assert (numbers, texts) == (pytest.approx(wanted[0], rel=1e-5), wanted[1])
 
 
 @contextmanager

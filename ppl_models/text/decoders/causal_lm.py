@@ -10,8 +10,10 @@ from transformers import AutoModelForCausalLM, GradientCheckpointingLayer
 from transformers.cache_utils import LinearAttentionCacheLayerMixin
 
 from ppl_models.errors import InputError, first_line
+from ppl_models.isolation import isolated
 from ppl_models.products import fast_products
 from ppl_models.text.checkpoints import context_length
+from ppl_models.text.decoders.attention import use_lean_attention
 from ppl_models.text.decoders.cross_entropy import Added, capped, target_log_probs
 from ppl_models.text.pretrained import Pretrained, Source
 
@@ -19,6 +21,7 @@ from ppl_models.text.pretrained import Pretrained, Source
 class CausalLM(Pretrained):
     def __init__(self, source: Source, dropout: float) -> None:
         super().__init__(source, AutoModelForCausalLM, dropout)
+        use_lean_attention(self.network)
         config = self.network.config.get_text_config()
         self.context = context_length(config)
         self.vocabulary, self.output_width = self.head.weight.shape
@@ -101,7 +104,7 @@ class CausalLM(Pretrained):
     def _probing(self, fault: str = "it fails on a few tokens") -> Iterator[None]:
         self.eval()
         try:
-            with torch.no_grad():
+            with isolated(), torch.no_grad():
                 yield
         except InputError:
             raise
