@@ -2,9 +2,9 @@
 
 import base64
 import io
-import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,7 +19,7 @@ from ppl_models.analysis.outliers import ODD, outliers_of
 from ppl_models.analysis.reading import Texts, read_texts
 from ppl_models.analysis.topics import Topics, topics_of
 from ppl_models.data.document import Document
-from ppl_models.data.fields import is_date, label_of, number_of
+from ppl_models.data.fields import date_order, is_date, is_number_or_date, label_of
 from ppl_models.errors import InputError
 from ppl_models.run.config import ReportConfig
 from ppl_models.run.posterior import Posterior
@@ -100,7 +100,7 @@ def tables_of(sections: Sequence[Section]) -> dict[str, pd.DataFrame]:
 def _by_a_field(topics: Topics, posterior: Posterior, by: str, seed: int) -> Iterator[Section]:
     values = [each for each in topics.texts.values(by) if label_of(each)]
     counts = Counter(map(label_of, values))
-    is_scale = not any(math.isnan(number_of(each)) for each in values) and len(counts) > 2
+    is_scale = all(map(is_number_or_date, values)) and len(counts) > 2
     if is_scale:
         section = Section(f"Along {by}", data={"shares": topics.shares(by)})
         section.note = "The topics whose shares move most, with 95% intervals."
@@ -124,7 +124,12 @@ def _contrast(found: Contrast) -> Section:
 
 
 def _a_category(texts: Texts) -> str | None:
-    """The first field whose values repeat."""
+    """The first field whose values repeat, unless they are dates in a doubtful order."""
     most = min(_MOST_VALUES, len(texts.texts) / 2)
-    sizes = ((name, len({*map(label_of, texts.values(name))})) for name in texts.field_names)
-    return next((name for name, size in sizes if 1 < size <= most), None)
+    for name in texts.field_names:
+        labels = set(map(label_of, texts.values(name)))
+        if 1 < len(labels) <= most:
+            with suppress(InputError):
+                date_order(labels, name)
+                return name
+    return None

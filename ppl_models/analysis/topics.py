@@ -12,7 +12,7 @@ from pyro.distributions import MixtureSameFamily, MultivariateNormal
 from ppl_models.analysis.mixture import Readings, choose_k, fit_mixture
 from ppl_models.analysis.reading import Texts, excerpt, read_texts
 from ppl_models.analysis.words import Vocabulary
-from ppl_models.data.fields import is_date, label_of, number_of
+from ppl_models.data.fields import is_date, label_of, numbers_of
 from ppl_models.errors import InputError, counted
 from ppl_models.infer.mode import device_of
 from ppl_models.run.clusters import clusters_by_piece, mixture_prior
@@ -109,7 +109,7 @@ class Topics(Shown):
             `documents`, and the `share` with its 95% interval from `low` to `high`.
         """
         values = self.texts.values(along)
-        numbers = pd.Series([*map(number_of, values)])
+        numbers = pd.Series(numbers_of(values, along))
         for at in np.flatnonzero(numbers.isna() & np.array([label_of(e) != "" for e in values]))[
             :1
         ]:

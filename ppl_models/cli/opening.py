@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
+from ppl_models.cli.columns import defaults_for
 from ppl_models.data.config import LengthConfig, MatrixConfig, ReadConfig
 from ppl_models.data.corpus import Corpus, read_start
 from ppl_models.data.files import OutputFile
@@ -118,7 +119,8 @@ def read_whole(
     """All the data, or what `read` takes of it, and the settings that it was read with."""
     defaults: dict[str, Any] = {"part": "test"} if part_names(Path(path)) else {}
     for each in runs:
-        for name, column in trained_columns(each.settings, options_of(each.model), given).items():
+        trained = trained_columns(each.settings, options_of(each.model), given)
+        for name, column in defaults_for(path, trained).items():
             if defaults.setdefault(name, column) != column and name not in given:
                 raise InputError(
                     f'One run trained on the column "{defaults[name]}", and the other on '

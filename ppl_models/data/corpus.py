@@ -175,6 +175,7 @@ class Corpus(Sequence[Document]):
             >>> ppl.Corpus.from_dataset(dataset, text_field="body")[0].fields
             {'stars': 4}
         """
+        _refuse_splits(dataset)
         if not _is_dataset(dataset):
             raise InputError(
                 f"from_dataset takes a datasets.Dataset, not a {type(dataset).__name__}. Choose a "
@@ -225,7 +226,12 @@ class Corpus(Sequence[Document]):
         return self.take(places, (skip for skip in self.skipped if skip.row <= end))
 
     def sample(self, n: int, seed: int) -> Self:
-        """Up to `n` documents at random, each with all its pieces, in their order."""
+        """Some documents at random, each with all its pieces, in their order.
+
+        Args:
+            n: The most documents.
+            seed: Of the choice.
+        """
         sources = self.sources
         chosen = sample_places(sources.count, n, seed)
         return self.take(np.flatnonzero(np.isin(sources.numbers, chosen)), self.skipped)
@@ -381,6 +387,16 @@ def _is_dataset(given: object) -> bool:
     return all(hasattr(given, name) for name in ("features", "to_dict", "__len__"))
 
 
+def _refuse_splits(given: object) -> None:
+    """A `DatasetDict`, or any mapping of data sets, streamed or not."""
+    splits = given if isinstance(given, Mapping) else {}
+    if splits and all(hasattr(split, "features") for split in splits.values()):
+        raise InputError(
+            f"This {type(given).__name__} holds splits (it has: {', '.join(map(str, splits))}), "
+            f'and a corpus is one of them. Choose a split, such as data["{next(iter(splits))}"].'
+        )
+
+
 def read_start(path: PathLike, reading: ReadConfig, count: int) -> tuple[Corpus, bool]:
     """The first `count` records of a file, and whether those are all. The rest is not read."""
     path = Path(path).expanduser()
@@ -408,6 +424,7 @@ def as_corpus(texts: Texts) -> Corpus:
 
 
 def listed(values: Iterable[Any], name: str) -> list[Any]:
+    _refuse_splits(values)
     kind = type(values).__name__
     refusal = f"The {name} must be a list or column of strings, not a {kind}."
     # Each of these is iterable, but over characters, column names or whole rows.

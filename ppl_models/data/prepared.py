@@ -21,7 +21,9 @@ from ppl_models.data.document import (
     text_digest,
 )
 from ppl_models.data.files import append_rows
+from ppl_models.data.headers import find_column
 from ppl_models.data.joining import WHOLE
+from ppl_models.data.sources import NoColumns
 from ppl_models.errors import InputError, first_line
 
 KIND = "ppl-models corpus"
@@ -210,11 +212,24 @@ def read_prepared(path: Path, reading: ReadConfig) -> tuple[StoredDocuments, lis
     documents = StoredDocuments(store, np.arange(len(store.rows)))
     if reading.title_field and documents[0].title is None:
         raise InputError(f"{path} has no titles. Prepare it again with --title-field.")
+    _require_columns(path, store.origin.columns, reading)
     if reading.part in (None, "all"):
         return documents, store.skipped
     if reading.part not in store.parts:
         raise InputError(f'{path} has no part "{reading.part}" (it has: {", ".join(store.parts)}).')
     return documents[store.labels == store.parts.index(reading.part)], []
+
+
+def _require_columns(path: Path, columns: Mapping[str, Any], reading: ReadConfig) -> None:
+    """Those that are named are the ones that it was prepared from, which format 1 does not say."""
+    text, title = columns.get("text_field"), columns.get("title_field")
+    if text and reading.names_a_column and not find_column(reading.text_field, [text]):
+        raise NoColumns(path, reading.text_field, f'its texts were prepared from "{text}"')
+    if title and reading.title_field and not find_column(reading.title_field, [title]):
+        raise InputError(
+            f'{path} has no column "{reading.title_field}": its titles were prepared from '
+            f'"{title}". To read those, leave out --title-field.'
+        )
 
 
 def _as_json(items: Sequence[object]) -> np.ndarray:

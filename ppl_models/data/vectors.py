@@ -112,11 +112,19 @@ class Vectors:
         """One epoch of batches, each with `x` and `condition`.
 
         It is also a dataset for `DataLoader(..., batch_size=None, num_workers=n)`.
+
+        Args:
+            size: The rows in a batch.
+            seed: Of their order.
         """
         return Epoch(self, size, seed, np.empty(0, dtype=int))
 
     def rows(self, index: np.ndarray | None = None) -> Rows:
-        """These rows, or all of them, in memory and in float32."""
+        """Rows, in memory and in float32.
+
+        Args:
+            index: The rows' numbers, from 0. All rows if it is None.
+        """
         index = np.arange(len(self)) if index is None else index
         at = self._range.start + self._range.step * index
         condition = None if self._condition is None else _take(self._condition, at, "conditions")

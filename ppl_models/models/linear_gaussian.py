@@ -159,7 +159,13 @@ class LinearGaussian(nn.Module):
 
     @torch.no_grad()
     def sample(self, n: int, sentences: tuple[int, int] = (2, 8), seed: int = 0) -> list[Tensor]:
-        """`n` documents, each with between these numbers of sentences."""
+        """Draw documents, each a [sentences, local_dim] tensor.
+
+        Args:
+            n: How many.
+            sentences: The fewest and the most that one may have.
+            seed: Of the draws.
+        """
         least, most = sentences
         if n < 1 or not 1 <= least <= most:
             raise InputError(f"Cannot draw {n} documents of {least} to {most} sentences.")
@@ -170,7 +176,11 @@ class LinearGaussian(nn.Module):
         return [x[:length] for x, length in zip(drawn, lengths, strict=True)]
 
     def log_likelihood(self, documents: Sequence[Tensor]) -> Tensor:
-        """The exact log p(x) of each document, in float64."""
+        """The exact log p(x) of each document, in float64.
+
+        Args:
+            documents: A [sentences, local_dim] tensor for each.
+        """
         scores = []
         for x in self.keep(documents):
             prior, reading = self._joint(len(x))
@@ -180,7 +190,11 @@ class LinearGaussian(nn.Module):
         return torch.stack(scores)
 
     def posterior(self, document: Tensor) -> Any:
-        """The exact MultivariateNormal of z_t, z_1, ..., z_n joined end to end, in float64."""
+        """The exact MultivariateNormal of z_t, z_1, ..., z_n joined end to end, in float64.
+
+        Args:
+            document: A [sentences, local_dim] tensor.
+        """
         (x,) = self.keep([document])
         prior, reading = self._joint(len(x))
         precision = prior.inverse() + reading.T @ reading / self.noise**2

@@ -94,7 +94,15 @@ class TrainingJob:
         basis: Completed | None = None,
         given_may_win: bool = True,
     ) -> TrainingPlan:
-        """The stages in order. Each but the last has `steps`, and the budget counts the last."""
+        """What a model's `training_plan` returns.
+
+        Args:
+            stages: In order. Each but the last has `steps`, and the budget counts the last.
+            data: Describes the data, if not the job's own. Resuming needs the same "identity".
+            basis: The earlier training that the stages add to, if they start some things anew.
+            given_may_win: Whether the weights that training starts from are kept if they
+                validate best.
+        """
         if len({stage.name for stage in stages}) < len(stages):
             raise InputError("Each stage needs a name of its own.")
         for stage in stages:
@@ -146,7 +154,11 @@ class TrainingJob:
         )
 
     def loader(self, batch_size: int | None = None) -> Loader:
-        """Batches of the training and validation documents."""
+        """Batches of the training and validation documents.
+
+        Args:
+            batch_size: The documents in a batch, if not the job's number.
+        """
         model, (_, training, held_out, _) = self.model, self.split
         size, device = batch_size or self.config.batch_size, device_of(model, self.guide)
         epoch = model.epoch if isinstance(model, GroupsDocuments) else _random_groups

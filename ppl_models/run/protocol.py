@@ -61,10 +61,18 @@ class Model(Protocol):
     """
 
     def collate(self, documents: list[Any]) -> Any:
-        """Make a batch of a corpus's documents, or of the items of any other sequence."""
+        """Make a batch.
+
+        Args:
+            documents: Some of a corpus's documents, or of the items of any other sequence.
+        """
 
     def forward(self, batch: Any) -> Any:
-        """A Pyro model, with its sites in `pyro.plate("documents", n)`."""
+        """A Pyro model, with its sites in `pyro.plate("documents", n)`.
+
+        Args:
+            batch: What `collate` made of n documents.
+        """
 
     __call__: Callable[..., Any]  # which every module has
 

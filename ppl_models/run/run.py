@@ -311,8 +311,9 @@ class Run:
         Args:
             z_t: [texts, global_dim]. For a baseline, its codes.
             z: A [sentences, local_dim] tensor for each text.
-            title, fields, seed, temperature, top_k, top_p, min_p, repetition_penalty,
-                no_repeat_ngram_size, guards, precision, max_length, batch_size: As for `generate`.
+            title, fields, seed, temperature, top_k, top_p, min_p: As for `generate`.
+            repetition_penalty, no_repeat_ngram_size, guards: As for `generate`.
+            precision, max_length, batch_size: As for `generate`.
 
         Returns:
             The texts.
@@ -351,8 +352,9 @@ class Run:
             start, end: Documents, whose posterior means are the ends. The prior draws an end that
                 is not given.
             n: How many texts, with both ends.
-            title, fields, seed, temperature, top_k, top_p, min_p, repetition_penalty,
-                no_repeat_ngram_size, guards, precision, max_length, batch_size: As for `generate`.
+            title, fields, seed, temperature, top_k, top_p, min_p: As for `generate`.
+            repetition_penalty, no_repeat_ngram_size, guards: As for `generate`.
+            precision, max_length, batch_size: As for `generate`.
 
         Returns:
             The texts, from `start` to `end`.
@@ -391,8 +393,9 @@ class Run:
             text: The whole text.
             sentence: Its number, from 0. The last is also -1.
             n: How many versions.
-            title, fields, seed, temperature, top_k, top_p, min_p, repetition_penalty,
-                no_repeat_ngram_size, guards, precision, max_length, batch_size: As for `generate`.
+            title, fields, seed, temperature, top_k, top_p, min_p: As for `generate`.
+            repetition_penalty, no_repeat_ngram_size, guards: As for `generate`.
+            precision, max_length, batch_size: As for `generate`.
 
         Returns:
             Copies of the text, each with its own version of the sentence.

@@ -159,3 +159,24 @@ def test_a_stored_run_reads_later_dates_in_the_order_of_its_training(make_pair, 
     assert not torch.allclose(mean("01/02/2020"), mean("2020-01-02"))
     with pytest.raises(ppl.InputError, match='are day-first, and "01/13/2020" is not'):
         mean("01/13/2020")
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_shares_and_the_report_read_a_whole_field_in_one_order(make_pair, tmp_path):
+    days = {
+        "unclear": ["01/02/2020", "01/03/2020", "01/04/2020"],
+        "day": ["01/02/2020", "01/03/2020", "13/04/2020"],
+    }
+    corpus = ppl.Corpus(
+        Document(text, fields={name: each[row % 3] for name, each in days.items()}, row=row)
+        for row, text in enumerate(stories(24))
+    )
+    run = ppl.Run(*make_pair(shaken=True))
+    topics = ppl.analysis.topics(run, corpus, k=2)
+    found = topics.shares("day")["at"].dt.date.unique().tolist()
+    assert found == [date(2020, 2, 1), date(2020, 3, 1), date(2020, 4, 13)]
+    with pytest.raises(ppl.InputError, match="may be day-first or month-first"):
+        topics.shares("unclear")
+    ppl.analysis.report(run, corpus, page := tmp_path / "report.html")
+    assert "Along day" in page.read_text(encoding="utf-8")

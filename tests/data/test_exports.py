@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 
+import datasets
 import openpyxl
 import pandas as pd
 import pytest
@@ -258,3 +259,33 @@ def test_broken_front_matter_is_refused_with_its_place(tmp_path, content, cause)
     write(tmp_path, "a.md", f"{content}A text.")
     with pytest.raises(ppl.InputError, match=rf"a\.md has front matter.*{cause}"):
         ppl.Corpus.read(tmp_path)
+
+
+def test_splits_are_not_taken_for_columns():
+    part = datasets.Dataset.from_dict({"text": stories(2)})
+    splits = datasets.DatasetDict(unsupervised=part, test=part)
+    streamed = datasets.IterableDatasetDict(unsupervised=part.to_iterable_dataset())
+    for given_ in (splits, streamed, dict(splits)):
+        for read in (ppl.Corpus, ppl.Corpus.from_dataset):
+            with pytest.raises(ppl.InputError, match=r'Choose a split.*data\["unsupervised"\]'):
+                read(given_)
+    assert ppl.Corpus(splits["unsupervised"]).texts == stories(2)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_prepared_corpus_has_only_the_columns_that_it_was_made_from(command, decoder, tmp_path):
+    rows = [["body", "name", "other"], *([text, "A dog", "A cat"] for text in stories(8))]
+    data, prepared = write(tmp_path, "a.csv", table(rows)), tmp_path / "a.h5"
+    columns = ["--text-field", "body", "--title-field", "name", "--decoder", decoder]
+    command("prepare", data, *columns, "--out", prepared)
+    assert ppl.Corpus.read(prepared, "Body", title_field="name").texts == stories(8)
+    for option in ("text_field", "title_field"):
+        with pytest.raises(ppl.InputError, match=r'no column "other": its \w+ were prepared from'):
+            ppl.Corpus.read(prepared, **{option: "other"})
+
+    renamed = write(tmp_path, "b.csv", table([["story", "heading", "other"], *rows[1:]]))
+    columns = ["--text-field", "story", "--title-field", "heading", "--decoder", decoder]
+    train = ["train", "lm", "--steps", 1]
+    command(*train, renamed, *columns, "--out", run := tmp_path / "run")
+    assert len({command("evaluate", run, each)["perplexity"] for each in (renamed, prepared)}) == 1
+    assert command(*train, prepared, "--from", run, "--out", tmp_path / "b")["steps"] == 1

@@ -81,7 +81,13 @@ class Layer:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, guide: Any = None, **changes: Any) -> Self:
-        """Open a saved one. `changes` are arguments of `Layer`; a function must be given again."""
+        """Open a saved one.
+
+        Args:
+            path: The run that `save` wrote.
+            guide: Its custom guide, as for `ppl.load`.
+            changes: Arguments of `Layer`. One that was a function must be given again.
+        """
         run = load(path, guide=guide, device="cpu")
         stored = run.settings.get("layer")
         arguments = (stored if isinstance(stored, dict) else {}) | changes
@@ -104,7 +110,11 @@ class Layer:
         self._layer.output = LayerConfig.parse({"output": kind}).output
 
     def attach(self, network: nn.Module) -> Self:
-        """The layer is a hook, so the network's own weights and their names stay as they are."""
+        """The layer is a hook, so the network's own weights and their names stay as they are.
+
+        Args:
+            network: The module to put the layer into.
+        """
         named = dict(network.named_parameters(remove_duplicate=False))
         weights = []
         for wanted in self.freeze:
@@ -155,7 +165,12 @@ class Layer:
         return log_density(self._layer, self._network, batches, call, seed)
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Write a run, which `Layer.load`, `load` and the command open."""
+        """Write a run, which `Layer.load`, `load` and the command open.
+
+        Args:
+            path: The run's folder.
+            overwrite: Whether a run that is there may be replaced.
+        """
         place = self._layer.place._asdict()
         self.run.settings["layer"] = {
             **{name: _A_FUNCTION if callable(each) else each for name, each in place.items()},

@@ -189,7 +189,13 @@ class GMVAE(SelfRegistering):
         return self.keep(vectors)
 
     def batches(self, vectors: Any, size: int = 256, *, seed: int = 0) -> Iterator[Rows]:
-        """One shuffled epoch, on the model's device."""
+        """One shuffled epoch, on the model's device.
+
+        Args:
+            vectors: `Vectors`, or a [rows, dim] array or tensor.
+            size: The rows in a batch.
+            seed: Of their order.
+        """
         return map(self.collate, self.keep(vectors).shuffled(size, seed=seed))
 
     def collate(self, vectors: Any) -> Rows:

@@ -141,7 +141,11 @@ class Imputer(SelfRegistering):
         split_long: bool | None = None,
         skip_long: bool | None = None,
     ) -> Corpus:
-        """The documents as this model takes them. The arguments are those of `HTHVAE.keep`."""
+        """The documents as this model takes them.
+
+        Args:
+            corpus, min_tokens, max_tokens, split_long, skip_long: As for `HTHVAE.keep`.
+        """
         report_skipped(kept := self.filter_by_length(corpus, LengthConfig.of_arguments(locals())))
         return kept
 
