@@ -76,10 +76,12 @@ def test_a_script_may_start_its_own_group_and_fsdp_holds_one_whole_gradient(tmp_
         assert len(codes["documents/row"]) == len(shared_work.NEW)
 
 
-def test_accelerate_launches_a_sharded_and_tracked_training(llama, tmp_path, command):
-    """As the manual does. Llama has buffers that are not among its stored weights."""
+def test_accelerate_launches_a_sharded_and_tracked_training(llama, bert, tmp_path, command):
+    """As the manual does. This encoder lacks a pooler, which every process must then make."""
     (texts := tmp_path / "texts.txt").write_text("\n".join(shared_work.TEXTS))
-    words = ["train", "lm", texts, "--decoder", llama, "--steps", "3", "--precision", "float32"]
+    words = ["train", "ht-hvae", texts, "--decoder", llama, "--encoder", bert, "--steps", "2"]
+    words += ["--topic-steps", "0", "--batch-size", "2", "--micro-batch-size", "1"]
+    words += ["--precision", "float32"]
     done = launch(
         *("accelerate.commands.launch", "--num_processes", "2", "--main_process_port", "0"),
         *("--use_fsdp", "--fsdp_version", "2", "-m", "ppl_models", *words),
