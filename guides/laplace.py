@@ -15,11 +15,14 @@ from torch.distributions import ReshapeTransform, Transform
 from ppl_models.data.items import digest_of
 from ppl_models.errors import InputError
 from ppl_models.infer.ais.annealing import START_DRAWS, searching
-from ppl_models.infer.ais.coordinates import Coordinates, Slot
+from ppl_models.infer.ais.coordinates import Coordinates
+from ppl_models.infer.ais.effort import effort_for
 from ppl_models.infer.ais.gaussian import fit_gaussian
-from ppl_models.infer.importance import chunk_for
-from ppl_models.infer.mode import collated, device_of, in_mode, map_tensors
-from ppl_models.infer.traces import Site, is_flat, run_sites
+from ppl_models.infer.ais.slots import Slot
+from ppl_models.infer.ais.supports import IN_A_DRAW
+from ppl_models.infer.mode import collated, device_of, in_mode, map_tensors, modules_among
+from ppl_models.infer.terms import log_joint
+from ppl_models.infer.traces import Site, is_flat, run_sites, values_of
 from ppl_models.seeding import seeded
 
 _KEPT = 16  # fits, beside those of the latest batch
@@ -34,13 +37,22 @@ class _Fit(NamedTuple):
     slots: dict[str, Slot]
 
 
+class _Kept(NamedTuple):
+    """A document's fit, with one draw from it and the model's log-density there at the time."""
+
+    fit: _Fit
+    draw: dict[str, Tensor]
+    log_p: Tensor
+
+
 class Laplace(nn.Module):
     """A Gaussian with full covariance over the prior's noise. It has no weights to train.
 
     For each document it searches for the posterior by Gauss-Newton, as the estimator "ais" does
     before it anneals. That costs HT-HVAE a few passes of the decoder, so use it to study a
     posterior or to judge another guide, and not on a whole corpus. It draws the model's own sites
-    in the model's order, each given those before it.
+    in the model's order, each given those before it. A bounded latent is Gaussian once it is mapped
+    onto the real numbers. It keeps its latest fits, and fits again when the model has changed.
 
     Args:
         model: Any model whose latents are continuous or enumerated, and are in no inner plate.
@@ -57,17 +69,21 @@ class Laplace(nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         vars(self)["model"] = model
-        self._fits: dict[int, _Fit] = {}  # by document and weights, with the latest last
+        self._fits: dict[int, _Kept] = {}  # by document and weights, with the latest last
 
     def forward(self, batch: Any) -> None:
         """The model, with each latent's prior replaced by the Gaussian's conditional."""
         with pyro.poutine.block(), searching(self.model), in_mode(self.model, training=False):
             with seeded(0, device_of(self.model)):  # so that looking does not move the stream
-                coordinates = Coordinates(self.model, batch, vectorized=False)
+                coordinates = Coordinates(self.model, batch)
             fit = _padded([self._fit(each) for each in self._documents(coordinates)], coordinates)
+            ends = {
+                name: slot.reach(coordinates.sites[name], IN_A_DRAW)
+                for name, slot in coordinates.slots.items()
+            }
         for key in [*self._fits][: -_KEPT - coordinates.documents]:
             del self._fits[key]
-        with _Mirror(fit):
+        with _Mirror(fit, ends):
             self.model(batch)
 
     def _documents(self, coordinates: Coordinates) -> Iterable[Any]:
@@ -86,27 +102,39 @@ class Laplace(nn.Module):
         )
 
     def _fit(self, batch: Any) -> _Fit:
-        model, device = self.model, device_of(self.model)
-        with seeded(0, device):
-            sites = run_sites(model, batch)
-            # A change of the weights shows in a few of each tensor's.
-            some = [e.flatten()[:: 1 + e.numel() // 8] for e in model.state_dict().values()]
-            given = (getattr(batch, name, ()) for name in ("titles", "fields"))
-            data = [site["value"] for site in sites.values()], getattr(batch, "documents", batch)
-            key = digest_of([some, data, *map(repr, given)])
-            if (fit := self._fits.pop(key, None)) is None:
-                if not is_flat(sites):
-                    raise InputError("Laplace takes no model that has a plate within a document.")
-                coordinates = Coordinates(model, batch, vectorized=None)
-                start = coordinates.draws_from_prior(START_DRAWS)
-                gaussian = fit_gaussian(coordinates, start, chunk_for(model, batch)).gaussian
-                root = torch.linalg.cholesky(gaussian.covariance()[0])
-                identity = torch.eye(len(root), dtype=root.dtype, device="cpu")
-                inverse = torch.linalg.solve_triangular(root, identity, upper=False)
-                mean = gaussian.mean[0]
-                fit = _Fit(mean, root.to(mean), inverse.to(mean), coordinates.slots)
-        self._fits[key] = fit
-        return fit
+        """The kept one, if the model's weights have the same sums and its density is the same."""
+        model = self.model
+        with seeded(0, device_of(model)):
+            values = values_of(run_sites(model, batch))
+            sums = [each.sum() for each in modules_among(model).state_dict().values()]
+            key = digest_of([sums, values, getattr(batch, "documents", batch)])
+        kept = self._fits.pop(key, None)
+        with seeded(0, device_of(model)):
+            if kept is None or not torch.equal(kept.log_p, _log_p(model, batch, kept.draw)):
+                kept = _fitted(model, batch)
+        self._fits[key] = kept
+        return kept.fit
+
+
+def _log_p(model: Any, batch: Any, latents: dict[str, Tensor]) -> Tensor:
+    with seeded(0, device_of(model)):
+        return torch.stack(log_joint(model, batch, latents))
+
+
+def _fitted(model: Any, batch: Any) -> _Kept:
+    coordinates = Coordinates(model, batch)
+    if not is_flat(coordinates.sites):
+        raise InputError("Laplace takes no model that has a plate within a document.")
+    start = coordinates.draws_from_prior(START_DRAWS)
+    gaussian, _ = fit_gaussian(coordinates, start, effort_for(coordinates))
+    root = torch.linalg.cholesky(gaussian.covariance()[0])
+    identity = torch.eye(len(root), dtype=root.dtype, device="cpu")
+    inverse = torch.linalg.solve_triangular(root, identity, upper=False)
+    drawn = coordinates.latents(gaussian.colour(gaussian.noise(1)))
+    draw = {name: value[0] for name, value in drawn.items()}
+    like = next(iter(draw.values()))
+    fit = _Fit(gaussian.mean[0].to(like), root.to(like), inverse.to(like), coordinates.slots)
+    return _Kept(fit, draw, _log_p(model, batch, draw))
 
 
 def _padded(fits: list[_Fit], coordinates: Coordinates) -> _Fit:
@@ -127,8 +155,9 @@ def _padded(fits: list[_Fit], coordinates: Coordinates) -> _Fit:
 class _Mirror(Messenger):
     """It makes a guide of a model: the latents get the fit's distributions, and the rest hides."""
 
-    def __init__(self, fit: _Fit) -> None:
+    def __init__(self, fit: _Fit, ends: dict[str, tuple[float, float]]) -> None:
         super().__init__()
+        self.ends = ends
         self.fit, self.mean = fit, fit.mean  # the second is given the latents that have been drawn
 
     def _pyro_param(self, site: Site) -> None:
@@ -139,7 +168,7 @@ class _Mirror(Messenger):
             site["stop"] = not site_is_subsample(site)
             return
         own, loc = slot.place, self.mean[..., slot.place]
-        self.transform = slot.transform(site, slot.unflatten(self.mean))
+        self.transform = slot.drawing(site, slot.unflatten(self.mean), self.ends[site["name"]])
         self.linear = _Linear(loc, self.fit.root[:, own, own], self.fit.inverse[:, own, own])
         steps = [self.linear, ReshapeTransform(loc.shape[-1:], slot.shape[1:]), self.transform]
         site["fn"] = TransformedDistribution(Normal(torch.zeros_like(loc), 1).to_event(1), steps)

@@ -15,7 +15,6 @@ from ppl_models.infer.ais.annealing import Annealer, searching
 from ppl_models.infer.check.guide import require_valid
 from ppl_models.infer.config import EstimatorConfig
 from ppl_models.infer.estimators import resolved
-from ppl_models.infer.importance import log_mean
 from ppl_models.infer.mode import collated, device_of, map_tensors
 from ppl_models.infer.traces import latents_of, run_sites, values_of
 from ppl_models.run.protocol import Simulates
@@ -108,8 +107,8 @@ def bracket(
             for batch, latents in drawn:
                 annealer = Annealer(model, guide, batch, chains, temperatures, vectorized)
                 found = annealer.forward()
-                lower, upper = log_mean(found.log_weights), annealer.upper_bound(found, latents)
-                rows.append((lower.item(), upper.item(), len(annealer.step_sizes)))
+                lower, upper = found.log_likelihood, annealer.upper_bound(found, latents)
+                rows.append((lower.item(), upper.item(), annealer.temperatures))
                 bar.update()
     table = pd.DataFrame(rows, columns=["lower", "upper", "temperatures"])
     width = Mean.of(table.upper - table.lower)

@@ -1,27 +1,17 @@
-"""Recognise what a distribution allows: scoring by sentence, a closed-form KL, and its support."""
+"""Recognise what a distribution allows: scoring by sentence, and a closed-form KL."""
 
 from typing import Any, Protocol, TypeGuard, runtime_checkable
 
 import pyro.distributions
 import torch
-from pyro.distributions import Delta, MaskedDistribution, constraints
 from pyro.distributions.util import sum_rightmost
 from torch import Tensor
-from torch.distributions import (
-    Distribution,
-    Independent,
-    Normal,
-    TransformedDistribution,
-    kl_divergence,
-)
+from torch.distributions import Distribution, Independent, Normal, kl_divergence
 from torch.distributions.kl import _KL_REGISTRY
 
 from ppl_models.distributions.chain import MarkovChain
 from ppl_models.distributions.hidden_markov import HiddenMarkovChain
 from ppl_models.distributions.padded import Padded
-
-REAL = "all real numbers"
-POINT = "a single point"
 
 
 @runtime_checkable
@@ -122,50 +112,3 @@ def _author_of_density(distribution: Distribution) -> type:
     """The class that defines its log_prob, or `object` if that is one of torch's or Pyro's."""
     author = next(each for each in type(distribution).__mro__ if "log_prob" in vars(each))
     return object if author.__module__.startswith(("torch.", "pyro.")) else author
-
-
-def support_of(distribution: Distribution, value: Tensor) -> str:
-    """Where it really has its mass, in words that are equal for equal supports.
-
-    `value` is a draw from it.
-    """
-    if isinstance(distribution, MarkovChain):
-        distribution = distribution.conditionals(value)
-    if isinstance(distribution, Padded):
-        return support_of(distribution.base, value)
-    if isinstance(distribution, Independent | MaskedDistribution):
-        return support_of(distribution.base_dist, value)
-    if isinstance(distribution, Delta):
-        return POINT
-    if isinstance(distribution, TransformedDistribution):
-        # It declares its last transform's codomain, also if the transforms get only part of theirs.
-        reached = support_of(distribution.base_dist, value)
-        for transform in distribution.transforms:
-            if reached != REAL and _words(transform.domain) == REAL:
-                declares = type(distribution).support is not TransformedDistribution.support
-                return _words(distribution.support) if declares else reached
-            reached = _words(transform.codomain)
-    return _words(distribution.support)
-
-
-def declares_its_support(distribution: Distribution) -> bool:
-    """Whether its `support` can be trusted. That of a chain or a `Padded` is always real."""
-    while isinstance(distribution, Independent | MaskedDistribution):
-        distribution = distribution.base_dist
-    return not isinstance(distribution, MarkovChain | Padded | Delta)
-
-
-def _words(constraint: Any) -> str:
-    while hasattr(constraint, "base_constraint"):
-        constraint = constraint.base_constraint
-    if isinstance(constraint, type(constraints.real)):
-        return REAL
-    ends = [getattr(constraint, name, None) for name in ("lower_bound", "upper_bound")]
-    if all(end is None for end in ends):
-        return repr(constraint)
-    # Whether an end is included changes no density.
-    low, high = (
-        f"{float(torch.as_tensor(otherwise if end is None else end).flatten()[0]):g}"
-        for end, otherwise in zip(ends, (-torch.inf, torch.inf), strict=True)
-    )
-    return f"the {'integers' if constraint.is_discrete else 'numbers'} from {low} to {high}"

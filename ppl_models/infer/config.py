@@ -13,8 +13,8 @@ class EstimatorConfig(Settings):
     particles: int | None = Field(
         None,
         ge=1,
-        description="draws of the latents for each document, or chains; if not set, 32, or 8 for "
-        "ais with a stand-in",
+        description="draws of the latents for each document, or chains; if not set, 32, but ais "
+        "takes 8 with a stand-in and 256 for a small model",
     )
     estimator: Estimator | None = Field(
         None,
@@ -25,7 +25,7 @@ class EstimatorConfig(Settings):
         None,
         ge=1,
         description="annealing's temperatures; if not set, as many as each document needs, "
-        "up to 200",
+        "up to 200, or 1,000 for a small model",
     )
     refine: int = Field(
         0, ge=0, description="first fit the guide to each document for this many steps"

@@ -9,7 +9,10 @@ from torch import Tensor
 from ppl_models.errors import InputError
 from ppl_models.hardware import pick_precision
 from ppl_models.infer.ais.annealing import Annealer, searching
-from ppl_models.infer.ais.coordinates import CannotAnneal, Coordinates
+from ppl_models.infer.ais.chains import standard_error
+from ppl_models.infer.ais.coordinates import Coordinates
+from ppl_models.infer.ais.effort import effort_for
+from ppl_models.infer.ais.slots import CannotAnneal
 from ppl_models.infer.ais.stand_in import has_stand_in
 from ppl_models.infer.check.guide import require_valid
 from ppl_models.infer.config import Estimator, EstimatorConfig
@@ -30,7 +33,7 @@ from ppl_models.seeding import seeded
 
 C = TypeVar("C", bound=EstimatorConfig)
 
-_PARTICLES, _CHAINS = 32, 8  # the defaults; the second is for annealing on a stand-in
+_PARTICLES = 32  # by default, except for annealing
 # SMC's particles and annealing's chains are not draws from the guide, so the ELBO needs its own.
 _PARTICLES_A_DRAW, _CHAINS_A_DRAW = 8, 4
 _CHEAP_DRAWS = 128  # at least, for the ELBO of a stand-in
@@ -74,9 +77,11 @@ def estimate(
         and `loose`, and dicts of them by site in `kl` and `observed`. It names its `estimator`.
 
     Examples:
-        >>> found = ppl.estimate(model, guide, batch, particles=4, estimator="is")
-        >>> bool((found.log_likelihood >= found.elbo).all())
-        True
+        >>> toy = ppl.LinearGaussian()
+        >>> documents, untrained = toy.sample(2), ppl.guides.MeanField(toy)
+        >>> found = ppl.estimate(toy, untrained, toy.collate(documents), estimator="ais")
+        >>> (found.log_likelihood - toy.log_likelihood(documents)).abs() < 0.1
+        tensor([True, True])
     """
     config = EstimatorConfig.pick(locals())
     with evaluating(model, guide, None):
@@ -91,16 +96,17 @@ def resolved(config: C, model: Program, guide: Guide | None, batch: Any) -> C:
         is_offered = guide is not None and has_stand_in(model, batch)
         wants_annealing = is_offered or config.temperatures is not None
         estimator = config.estimator or ("ais" if wants_annealing else "is")
+        usual = _PARTICLES
         if estimator == "ais" and guide is not None:
             try:
-                Coordinates(model, batch, vectorized=False)
+                with searching(model):
+                    usual = effort_for(Coordinates(model, batch)).chains
             except CannotAnneal:
                 if config.estimator or config.temperatures:
                     raise
                 estimator = "is"
     if config.temperatures and estimator != "ais":
         raise InputError(f'temperatures is for the estimator "ais", not for "{estimator}".')
-    usual = _CHAINS if is_offered and estimator == "ais" else _PARTICLES
     return config.model_copy(
         update={"estimator": estimator, "particles": config.particles or usual}
     )
@@ -147,22 +153,25 @@ def run_estimator(
 def _annealed(model: Program, guide: Guide, batch: Any, config: Any, vectorized: bool) -> Estimate:
     with searching(model):
         annealer = Annealer(model, guide, batch, config.particles, config.temperatures, vectorized)
-        chains = annealer.forward()
+        chains, chunk = annealer.forward(), chunk_for(model, batch)
 
         def draws(program: Program, count: int, chunk: int) -> Draws:
             return importance_weights(program, guide, batch, count, chunk if vectorized else None)
 
         if (stand_in := annealer.program) is model:
-            log_weights, kl, _ = draws(model, config.particles, annealer.chunk)
+            log_weights, kl, _ = draws(model, config.particles, chunk)
+            # The guide may know of a mode that the search has missed. Its best draw may be luck.
+            others = log_weights.sort(0).values[:-1] if config.particles > 1 else log_weights
+            chains = chains.checked_against(log_mean(others), standard_error(others, [len(others)]))
         else:  # the stand-in's ELBO, and its error at a few draws that it shares with the model
             cheap = max(_CHEAP_DRAWS, config.particles)
-            log_weights, kl, _ = draws(stand_in, cheap, annealer.coordinates.chunk)
+            log_weights, kl, _ = draws(stand_in, cheap, annealer.coordinates.runner.chunk)
             seed, count = int(torch.randint(2**62, [])), -(-config.particles // _CHAINS_A_DRAW)
             for sign, program in ((1, model), (-1, stand_in)):
                 with seeded(seed, device_of(model, guide)):
-                    log_weights += sign * draws(program, count, annealer.chunk).log_weights.mean(0)
+                    log_weights += sign * draws(program, count, chunk).log_weights.mean(0)
     return Estimate(
-        log_likelihood=log_mean(chains.log_weights),
+        log_likelihood=chains.log_likelihood,
         elbo=log_weights.mean(0),
         kl=kl,
         ess=effective_size(chains.log_weights),

@@ -12,9 +12,10 @@ from pyro.ops.stats import fit_generalized_pareto
 from torch import Tensor
 
 from ppl_models.distributions.forms import PlannedLikelihood
+from ppl_models.infer.float64 import computing_as, scoring_dtype
 from ppl_models.infer.mode import device_of
-from ppl_models.infer.terms import Draw, log_probs, scored_as_the_likelihood
-from ppl_models.infer.traces import Guide, Program, as_float64, in_particles, run_sites
+from ppl_models.infer.terms import Draw, log_probs, score, scored_as_the_likelihood
+from ppl_models.infer.traces import Guide, Program, as_float64, run_sites
 from ppl_models.seeding import seeded
 
 _CHUNK_TOKENS = 2048  # that the decoder takes at a time, over a chunk's particles
@@ -38,9 +39,12 @@ def importance_weights(
     kl: dict[str, Any] = defaultdict(float)
     for done in range(0, particles, chunk or 1):
         size = chunk and min(chunk, particles - done)
-        draw = Draw.scored(in_particles(model, size), in_particles(guide, size), batch)
-        log_p, shape = log_probs(draw.model, scaled=False), (size or 1, draw.plate.size)
-        for name, term in draw.kl(log_p).items():
+        draw = Draw.unscored(model, guide, batch, size)
+        with computing_as(scoring_dtype(draw.model)):
+            draw = Draw(score(draw.model), score(draw.guide))
+            log_p = log_probs(draw.model, scaled=False)
+            kls, shape = draw.kl(log_p), (size or 1, draw.plate.size)
+        for name, term in kls.items():
             kl[name] += as_float64(term).expand(shape).sum(0) / particles
         counted = {*draw.latents, *scored_as_the_likelihood(draw.model)}
         for name in [name for name in log_p if name not in counted]:

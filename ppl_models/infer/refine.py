@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from ppl_models.distributions.chain import MarkovChain
-from ppl_models.distributions.forms import REAL, is_normal, support_of
+from ppl_models.distributions.forms import is_normal
 from ppl_models.distributions.padded import Padded
+from ppl_models.distributions.support import REAL, support_of
 from ppl_models.errors import InputError
 from ppl_models.infer.mode import frozen
 from ppl_models.infer.terms import log_joint

@@ -11,6 +11,7 @@ from torch.distributions import Distribution
 from ppl_models.distributions.chain import MarkovChain
 from ppl_models.distributions.forms import PlannedLikelihood, as_normal, by_sentence
 from ppl_models.errors import InputError
+from ppl_models.infer.float64 import computing_as, widest_on
 from ppl_models.infer.importance import effective_size, log_mean, resampled
 from ppl_models.infer.mode import device_of
 from ppl_models.infer.recurrence import OneSentence
@@ -149,7 +150,8 @@ def _score_at(site: Site, i: int) -> Tensor:
 
 
 def _score(distribution: Distribution, value: Tensor) -> Tensor:
-    return as_float64(distribution.log_prob(value))
+    with computing_as(widest_on(value.device)):
+        return as_float64(distribution.log_prob(value))
 
 
 def _sentence_log_prob(model: Sites, i: int, caches: dict[int, Any]) -> Tensor:

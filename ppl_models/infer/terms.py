@@ -10,6 +10,7 @@ from pyro.infer.enum import get_importance_trace
 from torch import Tensor
 
 from ppl_models.distributions.forms import closed_form_kl
+from ppl_models.distributions.support import log_prob_within
 from ppl_models.errors import InputError
 from ppl_models.infer.enumeration import depends_on_enumeration, is_enumerated, summed_out
 from ppl_models.infer.traces import (
@@ -52,15 +53,19 @@ class Draw(NamedTuple):
         return cls(*map(sample_sites, traces))
 
     @classmethod
+    def unscored(cls, model: Program, guide: Program, batch: Any, particles: int | None) -> "Draw":
+        """One run of both, with that many particles. No site has its `log_prob` yet."""
+        trace = poutine.trace(in_particles(guide, particles)).get_trace(batch)
+        replayed = poutine.replay(enumerating(in_particles(model, particles)), trace)
+        return cls(run_sites(replayed, batch), sample_sites(trace))
+
+    @classmethod
     def of_latents(
         cls, model: Program, guide: Program, batch: Any, particles: int | None
     ) -> "Draw":
         """As `scored`, but without the model's observed sites, so that no decoder runs."""
-        trace = poutine.trace(in_particles(guide, particles)).get_trace(batch)
-        replayed = poutine.replay(enumerating(in_particles(model, particles)), trace)
-        draw = cls(latents_of(run_sites(replayed, batch)), sample_sites(trace))
-        score(draw.model), score(draw.guide)
-        return draw
+        draw = cls.unscored(model, guide, batch, particles)
+        return cls(score(latents_of(draw.model)), score(draw.guide))
 
     @property
     def plate(self) -> Any:
@@ -105,7 +110,7 @@ _NO_PLATE = SimpleNamespace(name=None, size=1)  # so the whole batch counts as o
 def score(sites: Sites) -> Sites:
     """Give each site its `log_prob`, as Pyro's traces do."""
     for site in sites.values():
-        site["unscaled_log_prob"] = site["fn"].log_prob(site["value"])
+        site["unscaled_log_prob"] = log_prob_within(site["fn"], site["value"])
         site["log_prob"] = scale_and_mask(site["unscaled_log_prob"], site["scale"], site["mask"])
     return sites
 

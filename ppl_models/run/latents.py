@@ -11,10 +11,12 @@ from torch import Tensor
 from ppl_models.data.items import digest_of
 from ppl_models.errors import InputError, counted
 from ppl_models.infer.ais.annealing import Annealer, searching
+from ppl_models.infer.ais.coordinates import Coordinates
+from ppl_models.infer.ais.effort import effort_for
 from ppl_models.infer.check.faults import GuideError
 from ppl_models.infer.check.sites import model_faults, takes_particles
 from ppl_models.infer.enumeration import draw_enumerated
-from ppl_models.infer.importance import effective_size, log_mean, pareto_k, resampled
+from ppl_models.infer.importance import effective_size, pareto_k, resampled
 from ppl_models.infer.mode import collated, device_of, evaluating
 from ppl_models.infer.traces import (
     Guide,
@@ -41,7 +43,6 @@ from ppl_models.train.logs import progress_bar
 
 FOR_MOMENTS, _FEWEST_FOR_MOMENTS = 128, 16  # draws
 _MOST_SENTENCES = 8192  # over all of those draws
-_LEAST_CHAINS = 8
 
 
 def draws_for(batch: Any, most: int = FOR_MOMENTS) -> int:
@@ -92,8 +93,8 @@ def posterior(model: Model, guide: Guide | None, data: Any, config: PosteriorCon
         sites.setdefault(name, Latent(mean, scale, draws))
     if (loose := sum(each.diagnostics["loose"] for each in weights)) > TOLERATED * len(kept):
         warnings.warn(
-            f"For {loose:,} of {counted(len(kept), 'document')}, one chain has most of the weight, "
-            "so the draws do not show the whole posterior. Ask for more draws.",
+            f"For {loose:,} of {counted(len(kept), 'document')}, annealing is loose, so the draws "
+            "do not show the whole posterior. Ask for more draws.",
             LooseWarning,
             stacklevel=4,
         )
@@ -133,19 +134,24 @@ def _annealed(
 ) -> tuple[list[Sites], Weights]:
     """As `_guided`, from chains that are resampled by their weights."""
     with searching(model):
-        annealer = Annealer(model, guide, batch, max(draws, _LEAST_CHAINS), None, vectorized)
+        count = max(draws, effort_for(Coordinates(model, batch, vectorized)).chains)
+        annealer = Annealer(model, guide, batch, count, None, vectorized)
         chains = annealer.forward()
     # The posterior is given every observed site, and not the text alone.
     chains = chains._replace(log_weights=sum(chains.observed.values(), chains.log_weights))
     log_weights = chains.log_weights
-    sources = resampled(log_weights, draws)[torch.randperm(draws, device="cpu"), 0]
+    # The copies of a chain stay side by side. So they look like a sampler that stood still, and
+    # a tool that reads the draws as a Markov chain, as ArviZ does, sees what they are worth.
+    order = torch.randperm(count, device="cpu")
+    sources = order[resampled(log_weights[order], draws)[:, 0]]
+    sources = sources.roll(int(torch.randint(draws, [], device="cpu")))
     at = torch.cat([sources, resampled(log_weights, max(draws, draws_for(batch)) - draws)[:, 0]])
     latents = annealer.coordinates.latents(chains.x)
     places = [at] if vectorized else at.tolist()
     given = [{name: value[own] for name, value in latents.items()} for own in places]
     runs = [run_sites(model, batch, len(at) if vectorized else None, each) for each in given]
     diagnostics = {
-        "log_likelihood": log_mean(log_weights),
+        "log_likelihood": chains.log_likelihood,
         "se": chains.se,
         "ess": effective_size(log_weights),
         "pareto_k": pareto_k(log_weights),

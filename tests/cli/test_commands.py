@@ -35,9 +35,7 @@ def train(command, decoder):
 
 
 @pytest.mark.parametrize("titled", [False, True])
-@pytest.mark.parametrize(
-    "model", ["ht-hvae", "ht-vae", "lm"]
-)
+@pytest.mark.parametrize("model", ["ht-hvae", "ht-vae", "lm"])
 def test_train_evaluate_generate(command, train, model, titled):
     trained = train(model, *["--title-field", "title"] * titled)
     assert trained["steps"] == 3

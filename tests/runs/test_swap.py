@@ -21,10 +21,7 @@ QUIET = {"progress": False}
 pytestmark = pytest.mark.filterwarnings("ignore:.*had not ended")
 
 
-@pytest.mark.parametrize(
-    "guide_class",
-    [Backward, Structured, LowRank, Flow]
-)
+@pytest.mark.parametrize("guide_class", [Backward, Structured, LowRank, Flow])
 def test_a_new_guide_fits_a_frozen_model_and_reloads(make_pair, tmp_path, guide_class):
     model, _ = make_pair(shaken=True, dropout=0.1)
     guide, before = guide_class(model, **SMALL_GUIDE), snapshot(model)

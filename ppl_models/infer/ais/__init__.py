@@ -1,1 +1,1 @@
-"""Annealed importance sampling: coordinates, a Gaussian to start from, and the chains."""
+"""Annealed importance sampling. Begin reading at annealing.py."""

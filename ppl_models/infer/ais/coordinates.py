@@ -1,151 +1,70 @@
-"""A model's latents as one unconstrained vector x for each document, and its density in x.
-
-A Normal, or a chain of Normals, is written by its noise, so that its prior in x is standard normal
-however its parents move it. Any other latent is itself, mapped to the real numbers if need be.
-"""
+"""A model's latents as one unconstrained vector x for each document, and its density in x."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Collection, Mapping
+from functools import cached_property, partial
+from typing import Any
 
 import torch
-from pyro import poutine
-from pyro.poutine.indep_messenger import CondIndepStackFrame
-from pyro.poutine.messenger import Messenger
-from pyro.poutine.util import site_is_subsample
 from torch import Tensor
-from torch.distributions import Distribution, Transform, biject_to
 
-from ppl_models.distributions.forms import REAL, declares_its_support, support_of
-from ppl_models.distributions.noise import from_noise, has_noise_form
-from ppl_models.errors import InputError
-from ppl_models.infer.check.sites import is_particle
-from ppl_models.infer.enumeration import depends_on_enumeration
-from ppl_models.infer.terms import log_probs, score, scored_as_the_likelihood
-from ppl_models.infer.traces import (
-    PARTICLES,
-    Program,
-    Site,
-    Sites,
-    asks_for_enumeration,
-    documents_plate,
-    enumerating,
-    is_flat,
-    latents_of,
-    plates_of,
-    run_sites,
-    values_of,
-)
-
-_CHUNK_NUMBERS = 2**18  # in x, over the particles that a model takes at a time
-
-
-class CannotAnneal(InputError):
-    """A latent has no coordinates in which a chain could move."""
-
-
-class Slot(NamedTuple):
-    """Where a site is in x. `shape` is that of all documents' coordinates, with theirs at `at`."""
-
-    place: slice
-    shape: torch.Size
-    at: int
-    is_noise: bool
-
-    def transform(self, site: Site, like: Tensor) -> Transform:
-        """From these coordinates to the site's value."""
-        found: Any = from_noise(site["fn"], like) if self.is_noise else None
-        return found or _from_reals(site["fn"])
-
-    def unflatten(self, x: Tensor) -> Tensor:
-        """[..., documents, all sites' coordinates] -> [..., *shape]"""
-        own = [*self.shape[: self.at], *self.shape[self.at + 1 :]]
-        lead = x.dim() - 2
-        return x[..., self.place].reshape(*x.shape[:-1], *own).movedim(lead, lead + self.at)
-
-    def flatten(self, own: Tensor) -> Tensor:
-        """[..., *shape] -> [..., documents, this site's coordinates]"""
-        lead = own.dim() - len(self.shape)
-        return own.movedim(lead + self.at, lead).reshape(*own.shape[:lead], self.shape[self.at], -1)
-
-
-class Run(NamedTuple):
-    """One run of a program at some x. `log_base` is its density's share that no site scores."""
-
-    sites: Sites
-    log_base: Tensor
+from ppl_models.infer.ais.runs import Read, Runner, joined
+from ppl_models.infer.ais.supports import IN_A_DENSITY, IN_A_DRAW, Stretch
+from ppl_models.infer.float64 import computing_as
+from ppl_models.infer.traces import Program, is_flat, run_sites, values_of
 
 
 class Coordinates:
     """Of a model on one batch. Each x is [particles, documents, size].
 
-    `vectorized` says whether the model takes many particles at once. With None, that is tried.
+    A latent's slot says how it is written as numbers u. For a bounded latent u is `Stretch` of x,
+    and for any other it is x. `broadcasts` says that the model is known to take particles.
     """
 
-    def __init__(self, model: Program, batch: Any, vectorized: bool | None) -> None:
+    def __init__(self, model: Program, batch: Any, broadcasts: bool = False) -> None:
         self.model, self.batch = model, batch
-        latents = latents_of(sites := run_sites(model, batch))
-        values = {k: site["value"] for k, site in latents.items() if not asks_for_enumeration(site)}
-        enumerated = run_sites(enumerating(poutine.condition(model, values)), batch)
-        plate, self.size = documents_plate(sites), 0
-        self.documents: int = plate.size
-        self.slots: dict[str, Slot] = {}
-        for name, value in values.items():
-            distribution = (site := latents[name])["fn"]
-            is_noise = has_noise_form(distribution, value)
-            is_noise &= not depends_on_enumeration(enumerated[name])
-            shape = value.shape if is_noise else _unconstrained_shape(name, site)
-            (dim,) = (each.dim for each in plates_of(site) if each.name == plate.name)
-            place = slice(self.size, self.size + shape.numel() // plate.size)
-            self.slots[name] = Slot(place, shape, len(distribution.batch_shape) + dim, is_noise)
-            self.size = place.stop
-        self.example = self.of(values)
-        self.vectorized = (
-            is_flat(sites) and self._takes_particles() if vectorized is None else vectorized
-        )
-        self.chunk = max(1, _CHUNK_NUMBERS // max(1, self.size * self.documents))
+        self.runner = runner = Runner(model, batch, broadcasts)
+        self.sites, self.slots = runner.sites, runner.slots
+        self.documents, self.size = runner.documents, runner.size
+        self.has_standard_prior = all(slot.is_noise for slot in self.slots.values())
+        self._stretches = any(slot.is_stretched for slot in self.slots.values())
 
-    @property
-    def has_standard_prior(self) -> bool:
-        return all(slot.is_noise for slot in self.slots.values())
-
-    def map(
-        self,
-        read: Callable[[Run], Mapping[str, Tensor]],
-        program: Program,
-        x: Tensor,
-        chunk: int | None = None,
-    ) -> dict[str, Tensor]:
-        """Run the program at each x, and join what is read from the runs along the particles."""
-        return _joined([read(self._run(program, part)) for part in self._parts(x, chunk)], self)
-
-    def latents(self, x: Tensor) -> dict[str, Tensor]:
-        return self.map(lambda run: {k: run.sites[k]["value"] for k in self.slots}, self.model, x)
-
-    def log_joint(
-        self, program: Program, x: Tensor, chunk: int | None = None
-    ) -> tuple[Tensor, dict[str, Tensor]]:
+    def log_joint(self, program: Program, x: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """log p(x, text), and that of each other observed site given those two."""
-        found = self.map(self._log_probs, program, x, chunk)
-        return found.pop(""), found
+        found = self.map(self.runner.log_probs, program, x)
+        log_p = found.pop("")
+        if (self._stretched(x)[0] != self._inside(x)).any():  # only a gradient sees past an edge
+            return self.with_gradient(program, x)[0], found
+        return _or_impossible(log_p + self._stretched(x)[1]), found
 
     def with_gradient(
-        self, program: Program, x: Tensor, chunk: int | None = None, hide: str | None = None
+        self, program: Program, x: Tensor, hide: Collection[str] = ()
     ) -> tuple[Tensor, Tensor]:
-        """The first result of `log_joint`, less the site `hide`, and its gradient in x."""
-        found = []
-        for part in self._parts(x.detach(), chunk):
-            with torch.enable_grad():
-                log_p = self._log_probs(self._run(program, part.requires_grad_()), hide)[""]
-                (gradient,) = torch.autograd.grad(log_p.sum(), part)
-            found.append({"log_p": log_p.detach(), "gradient": gradient})
-        log_p, gradient = _joined(found, self).values()
-        return log_p, gradient
+        """log p(x, text) without the sites in `hide`, and its gradient in x."""
+        read, chunk = partial(self.runner.log_probs, hide=hide), self.runner.chunk_of(program)
+        parts = [self._with_gradient(read, program, part) for part in x.split(chunk)]
+        log_p, gradient = (torch.cat(each) for each in zip(*parts, strict=True))
+        return _or_impossible(log_p), gradient.nan_to_num(0, 0, 0)
+
+    def map(self, read: Read, program: Program, x: Tensor) -> dict[str, Tensor]:
+        """Run the program at each x, and join what is read from the runs along the particles."""
+        parts = self._inside(x).split(self.runner.chunk_of(program))
+        return joined(torch.cat, [self.runner.read(read, program, part) for part in parts])
+
+    def latents(self, x: Tensor) -> dict[str, Tensor]:
+        """The latents' values at each x, in the model's own precision and inside their supports."""
+        runner, u = self.runner, self._stretched(x)[0].clamp(*self._reach(IN_A_DRAW))
+        parts = [runner.read(runner.values, self.model, part) for part in u.split(runner.chunk)]
+        values = joined(torch.cat, parts)
+        return {name: each.to(self.sites[name]["value"].dtype) for name, each in values.items()}
 
     def draws_from_prior(self, count: int) -> Tensor:
-        if not self.has_standard_prior:
-            return self.draws_of(self.model, count, vectorized=False)
-        return torch.randn_like(self.example.expand(count, -1, -1).contiguous())
+        dtype, device = self.runner.dtype, self.runner.device
+        if self.has_standard_prior:
+            return torch.randn(count, self.documents, self.size, dtype=dtype, device=device)
+        vectorized = self.runner.batching == "broadcast" and is_flat(self.sites)
+        with computing_as(dtype):
+            return self.draws_of(self.model, count, vectorized)
 
     def draws_of(self, program: Program, count: int, vectorized: bool) -> Tensor:
         """A guide's, as x."""
@@ -156,100 +75,61 @@ class Coordinates:
     def of(self, latents: Mapping[str, Tensor], particles: int | None = None) -> Tensor:
         """The x of these values. It has a first dimension only if they have `particles`."""
         given = {name: latents[name] for name in self.slots}
-        sites = run_sites(self.model, self.batch, particles, given)
-        own = (
-            slot.flatten(slot.transform(sites[name], given[name]).inv(given[name]))
-            for name, slot in self.slots.items()
-        )
-        return torch.cat([*own], -1)
+        with computing_as(self.runner.dtype):
+            sites = run_sites(self.model, self.batch, particles, given)
+            own = [
+                slot.flatten(slot.form(sites[name], given[name]).transform.inv(given[name]))
+                for name, slot in self.slots.items()
+            ]
+            u = torch.cat(own, -1).nan_to_num(0).clamp(*self._edges)
+        return torch.where(self._is_stretched, Stretch().inv(u), u)
 
-    def _takes_particles(self) -> bool:
-        x = torch.stack([self.example, self.example / 2])
-        try:
-            together = self._run(self.model, x).sites
-            for at, alone in enumerate(self._run(self.model, each).sites for each in x):
-                if not is_particle(together, at, alone):
-                    return False
-        except (RuntimeError, ValueError, IndexError):
-            return False
-        return True
+    def _with_gradient(self, read: Read, program: Program, x: Tensor) -> tuple[Tensor, Tensor]:
+        with torch.enable_grad():
+            inside = self._inside(x).detach().requires_grad_()
+            log_p = self.runner.read(read, program, inside)[""]
+            (slope,) = torch.autograd.grad(log_p.sum(), inside)
+            if not self._stretches:
+                return log_p.detach(), slope
+            u, log_volume = self._stretched(x := x.detach().requires_grad_())
+            (gradient,) = torch.autograd.grad((slope * u).sum() + log_volume.sum(), x)
+        # Near an edge a density is a power of the distance, and so its logarithm is linear in u.
+        # Beyond what floats can hold, that line goes on. One that does not fall would have no end.
+        change = slope * (u - inside)
+        tails = torch.where(u == inside, 0, torch.where(change < 0, change, -math.inf))
+        return (log_p + log_volume + tails.sum(-1)).detach(), gradient
 
-    def _parts(self, x: Tensor, chunk: int | None) -> Iterator[Tensor]:
-        yield from x.split(min(chunk or self.chunk, self.chunk)) if self.vectorized else x
+    def _stretched(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """u, and log |du/dx| summed over a document's numbers."""
+        if not self._stretches:
+            return x, torch.zeros_like(x[..., 0])
+        stretch, own = Stretch(), x * self._is_stretched
+        u = torch.where(self._is_stretched, stretch(own), x)
+        return u, stretch.log_abs_det_jacobian(own, u).sum(-1)
 
-    def _run(self, program: Program, x: Tensor) -> Run:
-        placed = _Placed(self.slots, x)
-        return Run(run_sites(enumerating(placed(program)), self.batch), placed.log_base)
+    def _inside(self, x: Tensor) -> Tensor:
+        """The nearest u at which the model can run."""
+        return self._stretched(x)[0].nan_to_num(0).clamp(*self._edges)
 
-    def _log_probs(self, run: Run, hide: str | None = None) -> dict[str, Tensor]:
-        counted = {*self.slots, *scored_as_the_likelihood(run.sites)}
-        left_out = {hide, *(name for name, slot in self.slots.items() if slot.is_noise)}
-        sites = {name: site for name, site in run.sites.items() if name not in left_out}
-        found = {"": run.log_base}
-        for name, log_p in log_probs(score(sites), scaled=False).items():
-            key = "" if name in counted else name
-            found[key] = found.get(key, torch.zeros_like(run.log_base)) + log_p
-        return found
+    @cached_property
+    def _is_stretched(self) -> Tensor:
+        return self._edges[1].isfinite()
 
+    @cached_property
+    def _edges(self) -> tuple[Tensor, Tensor]:
+        with computing_as(self.runner.dtype):
+            return self._reach(IN_A_DENSITY)
 
-def standard_log_prob(x: Tensor) -> Tensor:
-    return -(x.square().sum(-1) + x.shape[-1] * math.log(2 * math.pi)) / 2
-
-
-def _joined(parts: list[Any], coordinates: Coordinates) -> dict[str, Tensor]:
-    join = torch.cat if coordinates.vectorized else torch.stack
-    return {name: join([part[name] for part in parts]) for name in parts[0]}
-
-
-def _from_reals(distribution: Distribution) -> Transform:
-    """Through its innermost constraint, since torch has no transform for that of a mixture."""
-    support: Any = distribution.support
-    while hasattr(support, "base_constraint"):
-        support = support.base_constraint
-    return biject_to(support)
-
-
-def _unconstrained_shape(name: str, site: Site) -> torch.Size:
-    distribution, value = site["fn"], site["value"]
-    if support_of(distribution, value) == REAL or declares_its_support(distribution):
-        try:
-            return _from_reals(distribution).inverse_shape(value.shape)
-        except NotImplementedError:
-            pass
-    raise CannotAnneal(
-        f'Annealing moves each latent along a gradient, and cannot move "{name}", a '
-        f"{type(distribution).__name__} on {support_of(distribution, value)}. If it is discrete, "
-        'have the model enumerate it. Otherwise use the estimator "is".'
-    )
+    def _reach(self, tolerance: float) -> tuple[Tensor, Tensor]:
+        """The lowest and the highest u, each [size], that the present precision can hold."""
+        high = torch.full([self.size], math.inf, dtype=self.runner.dtype, device=self.runner.device)
+        low = -high
+        for name, slot in self.slots.items():
+            if slot.is_stretched:
+                low[slot.place], high[slot.place] = slot.reach(self.sites[name], tolerance)
+        return low, high
 
 
-class _Placed(Messenger):
-    """Give each latent its value at x, which is [documents, size] or has particles in front.
-
-    It does the work of the particles' plate itself, so that it can run while another one is open.
-    """
-
-    def __init__(self, slots: Mapping[str, Slot], x: Tensor) -> None:
-        super().__init__()
-        self.slots, self.x, self.log_base = slots, x, x.new_zeros(x.shape[:-1])
-
-    def _pyro_sample(self, site: Site) -> None:
-        if site_is_subsample(site) or site["infer"].get("_deterministic"):
-            return
-        if self.x.dim() == 3:
-            frame = CondIndepStackFrame(PARTICLES, -2, len(self.x), 0, len(self.x))
-            site["cond_indep_stack"] = (frame, *site["cond_indep_stack"])
-            shape = torch.broadcast_shapes(site["fn"].batch_shape, self.x.shape[:-1])
-            if shape != site["fn"].batch_shape:
-                site["fn"] = site["fn"].expand(shape)
-        if (slot := self.slots.get(site["name"])) is None:
-            return
-        transform = slot.transform(site, own := slot.unflatten(self.x))
-        site["value"], site["done"] = transform(own), True
-        if slot.is_noise:
-            self.log_base = self.log_base + standard_log_prob(self.x[..., slot.place])
-            return
-        volume = transform.log_abs_det_jacobian(own, site["value"])
-        at = self.x.dim() - 2  # the documents' place in `log_base`
-        volume = volume.movedim(at + slot.at, at).reshape(*self.log_base.shape, -1)
-        self.log_base = self.log_base + volume.sum(-1)
+def _or_impossible(log_p: Tensor) -> Tensor:
+    """A point at which the model overflows or gives NaN counts as having no mass."""
+    return log_p.where(log_p.isfinite(), -math.inf)

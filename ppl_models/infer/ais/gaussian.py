@@ -4,17 +4,23 @@ Each round sets the precision to the log-density's curvature at the Gaussian's o
 moves the mean up the ELBO. For a linear-Gaussian model that ends at the exact posterior.
 """
 
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ppl_models.infer.ais.coordinates import Coordinates, standard_log_prob
+from ppl_models.infer.ais.coordinates import Coordinates
+from ppl_models.infer.ais.effort import Effort
+from ppl_models.infer.ais.runs import standard_log_prob
 from ppl_models.infer.ais.stand_in import Quadratic, has_stand_in
 from ppl_models.infer.traces import Program, as_float64, run_sites
 
 _MOST_AXES = 768  # beyond these dimensions, the covariance is the identity outside a subspace
-_ROUNDS, _STEPS = 3, 3  # on each stand-in; for the mean in each round
+_STEPS = 3  # for the mean in each round
+_NODE = math.sqrt(3)  # of the Gauss-Hermite rule with three points, in standard deviations
 _SETTLED = 0.5  # nats: a round that changes the Gaussian by less is the last
 _MOST_STAND_INS = 3
 _FAR = 40.0  # nats that the mean must move, for the search to go on with a new stand-in
@@ -22,7 +28,8 @@ _PAIRS, _ADAPTING_PAIRS = 16, 3  # of opposite draws: for the ELBO, and for a st
 _LEAST_CURVATURE = 0.1  # so that no round widens a direction more than about threefold
 
 
-class Gaussian(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Gaussian:
     """x = mean + u + basis (root - I) basis^T u, for a standard normal u.
 
     mean: [documents, size]; basis: [documents, size, axes], orthonormal; root: [.., axes, axes].
@@ -37,7 +44,11 @@ class Gaussian(NamedTuple):
         """[axes, documents, size]: the moves of x for a unit step along each of the basis."""
         return (self.basis @ self.root).permute(2, 0, 1)
 
-    @property
+    @cached_property
+    def inverse(self) -> Tensor:
+        return as_float64(self.root).inverse().to(self.root)
+
+    @cached_property
     def log_volume(self) -> Tensor:
         return as_float64(self.root).slogdet().logabsdet.to(self.mean)
 
@@ -45,11 +56,18 @@ class Gaussian(NamedTuple):
         return self.mean + self._times(self.root, u)
 
     def whiten(self, x: Tensor) -> Tensor:
-        return self._times(as_float64(self.root).inverse().to(x), x - self.mean)
+        return self._times(self.inverse, x - self.mean)
 
     def pull_back(self, gradient: Tensor) -> Tensor:
         """From a gradient in x to that in u."""
         return self._times(self.root.mT, gradient)
+
+    def log_prob(self, x: Tensor) -> Tensor:
+        return standard_log_prob(self.whiten(x)) - self.log_volume
+
+    def gradient(self, x: Tensor) -> Tensor:
+        """Of `log_prob`."""
+        return -self._times(self.inverse.mT, self.whiten(x))
 
     def noise(self, count: int) -> Tensor:
         """Draws of u, [count, documents, size]."""
@@ -76,28 +94,41 @@ class Gaussian(NamedTuple):
         return (rows + (inside @ matrix.mT - inside) @ self.basis.mT).transpose(0, 1)
 
 
+class Mixture(NamedTuple):
+    shares: dict[Gaussian, float]
+
+    def log_parts(self, x: Tensor) -> Tensor:
+        """[Gaussians, particles, documents]: the terms whose sum is its density."""
+        return torch.stack([q.log_prob(x) + math.log(share) for q, share in self.shares.items()])
+
+    def with_gradient(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Its log-density, and the gradient of that."""
+        parts, gradients = self.log_parts(x), torch.stack([q.gradient(x) for q in self.shares])
+        return parts.logsumexp(0), (parts.softmax(0)[..., None] * gradients).sum(0)
+
+
 class Fitted(NamedTuple):
     gaussian: Gaussian
     program: Program  # the model's stand-in near that Gaussian, or else the model
 
 
-def fit_gaussian(coordinates: Coordinates, start: Tensor, chunk: int | None) -> Fitted:
-    """`start` holds draws of x, such as a guide's. The model takes `chunk` of them at a time."""
+def fit_gaussian(coordinates: Coordinates, start: Tensor, effort: Effort) -> Fitted:
+    """`start` holds draws of x, such as a guide's."""
     model: Any = coordinates.model
     batch = coordinates.batch
     is_offered, program, gaussian = has_stand_in(model, batch), model, None
-    chunk, near = None if is_offered else chunk, start
+    near = start
     for _ in range(_MOST_STAND_INS):
         if is_offered:
             program = model.stand_in(batch, coordinates.latents(near))
-        gaussian = gaussian or _first(coordinates, program, start, chunk)
+        gaussian = gaussian or _first(coordinates, program, start)
         before = gaussian.mean
-        for number in range(_ROUNDS):
+        for number in range(effort.rounds):
             if number and hasattr(program, "adapt"):
                 draws = gaussian.colour(gaussian.opposite_draws(_ADAPTING_PAIRS))
                 program.adapt(batch, coordinates.latents(draws))
-            old, gaussian = gaussian, _with_curvature(coordinates, program, gaussian, chunk)
-            gaussian = _moved(coordinates, program, gaussian, chunk)
+            old, gaussian = gaussian, _with_curvature(coordinates, program, gaussian)
+            gaussian = _moved(coordinates, program, gaussian)
             if gaussian.kl_of(old).max() < _SETTLED:
                 break
         if gaussian.whiten(before[None]).square().sum(-1).max() / 2 < _FAR:
@@ -107,39 +138,36 @@ def fit_gaussian(coordinates: Coordinates, start: Tensor, chunk: int | None) -> 
     return Fitted(gaussian, program)
 
 
-def plain_weights(coordinates: Coordinates, fitted: Fitted, chunk: int | None) -> Tensor:
-    """The log-weights of a few draws from the fit, [draws, documents], in float64."""
-    u = fitted.gaussian.opposite_draws(_PAIRS)
-    log_p, _ = coordinates.log_joint(fitted.program, fitted.gaussian.colour(u), chunk)
-    return as_float64(log_p - standard_log_prob(u) + fitted.gaussian.log_volume)
+def trust_in(draws: int, size: int) -> float:
+    """From 0 to 1: the weight to give a covariance of this size, if it is that of so many draws."""
+    return draws**2 / (draws**2 + size**2)
 
 
-def _first(
-    coordinates: Coordinates, program: Program, start: Tensor, chunk: int | None
-) -> Gaussian:
+def _first(coordinates: Coordinates, program: Program, start: Tensor) -> Gaussian:
     mean, scale = start.mean(0), start.std(0).clamp(min=1e-6)
     if coordinates.size <= _MOST_AXES:
         return Gaussian(mean, torch.diag_embed(torch.ones_like(mean)), torch.diag_embed(scale))
     # Gradients that a standard normal lacks span the directions of which the data says most.
     x = mean + scale * torch.randn(_MOST_AXES, *mean.shape, dtype=mean.dtype, device=mean.device)
-    informed = (coordinates.with_gradient(program, x, chunk)[1] + x).nan_to_num(0, 0, 0)
+    informed = coordinates.with_gradient(program, x)[1] + x
     basis = torch.linalg.qr(as_float64(informed).permute(1, 2, 0)).Q.to(mean)
     return Gaussian(mean, basis, torch.diag_embed(torch.ones_like(basis[:, 0])))
 
 
-def _with_curvature(
-    coordinates: Coordinates, program: Program, gaussian: Gaussian, chunk: int | None
-) -> Gaussian:
-    """By differences over one standard deviation along each axis."""
+def _with_curvature(coordinates: Coordinates, program: Program, gaussian: Gaussian) -> Gaussian:
+    """Its mean under the Gaussian, by differences along each axis."""
     axes, sites = gaussian.axes, run_sites(program, coordinates.batch)
-    ends = torch.cat([gaussian.mean + axes, gaussian.mean - axes])
+    both = torch.cat([axes, -axes])
     name = next((k for k, site in sites.items() if isinstance(site["fn"], Quadratic)), None)
     if name is not None and coordinates.has_standard_prior:
         curvature = gaussian.root.mT @ gaussian.root
     else:
-        up, down = coordinates.with_gradient(program, ends, chunk, hide=name)[1].chunk(2)
-        curvature = torch.einsum("and,bnd->nab", axes, down - up) / 2
+        ends = gaussian.mean + _NODE * both
+        log_p, gradient = coordinates.with_gradient(program, ends, [name] if name else [])
+        up, down = gradient.where(log_p.isfinite()[..., None], math.nan).chunk(2)
+        curvature = torch.einsum("and,bnd->nab", axes, down - up) / (2 * _NODE)
     if name is not None:  # J^T F J, with the Jacobian J of the likelihood's inputs
+        ends = gaussian.mean + both
         read = coordinates.map(lambda run: {name: run.sites[name]["fn"].inputs}, program, ends)
         fisher = sites[name]["fn"].fisher
         jacobian = torch.sub(*read[name][..., : fisher.shape[-1]].chunk(2)) / 2
@@ -153,19 +181,15 @@ def _with_curvature(
     # In a dip between two modes the curvature is negative, and its size still gives a scale.
     scales = values.abs().clamp(min=_LEAST_CURVATURE).rsqrt()
     change = (vectors * scales[:, None]) @ vectors.mT
-    return gaussian._replace(root=gaussian.root @ change.to(gaussian.root))
+    return replace(gaussian, root=gaussian.root @ change.to(gaussian.root))
 
 
-def _moved(
-    coordinates: Coordinates, program: Program, gaussian: Gaussian, chunk: int | None
-) -> Gaussian:
+def _moved(coordinates: Coordinates, program: Program, gaussian: Gaussian) -> Gaussian:
     """Newton's steps on the ELBO at fixed draws. One that does not gain is taken back."""
     u = gaussian.opposite_draws(_PAIRS)
 
     def height_and_step(mean: Tensor) -> tuple[Tensor, Tensor]:
-        log_p, gradient = coordinates.with_gradient(
-            program, gaussian._replace(mean=mean).colour(u), chunk
-        )
+        log_p, gradient = coordinates.with_gradient(program, replace(gaussian, mean=mean).colour(u))
         step = gaussian.colour(gaussian.pull_back(gradient.mean(0, keepdim=True)))[0]
         return log_p.mean(0)[:, None], step - gaussian.mean
 
@@ -177,4 +201,4 @@ def _moved(
         gains = new_height > height
         mean, step = torch.where(gains, tried, mean), torch.where(gains, new_step, step)
         height, size = torch.where(gains, new_height, height), torch.where(gains, size, size / 3)
-    return gaussian._replace(mean=mean)
+    return replace(gaussian, mean=mean)

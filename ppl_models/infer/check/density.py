@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ppl_models.distributions.chain import MarkovChain
-from ppl_models.distributions.forms import REAL, support_of
+from ppl_models.distributions.support import REAL, support_of
 from ppl_models.infer.check.faults import Fault
 from ppl_models.infer.traces import (
     Guide,

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ppl_models.distributions.forms import POINT, PlannedLikelihood, support_of
+from ppl_models.distributions.forms import PlannedLikelihood
+from ppl_models.distributions.support import POINT, support_of
 from ppl_models.errors import first_line
 from ppl_models.infer.check.faults import Fault, GuideError
 from ppl_models.infer.traces import (
