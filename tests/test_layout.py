@@ -7,8 +7,8 @@ import ppl_models as ppl
 
 ROOT = Path(__file__).parent.parent
 ORDER = [
-    *("errors", "settings", "processes", "hardware", "seeding", "allocator", "products"),
-    *("data", "distributions", "infer", "train", "run", "text", "guides", "models"),
+    *("errors", "settings", "processes", "hardware", "isolation", "seeding", "allocator"),
+    *("products", "data", "distributions", "infer", "train", "run", "text", "guides", "models"),
     *("analysis", "cli"),
 ]
 
