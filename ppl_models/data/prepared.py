@@ -10,16 +10,9 @@ from typing import Any
 import h5py
 import numpy as np
 
+from ppl_models.data import migration
 from ppl_models.data.config import ReadConfig, Splitter
-from ppl_models.data.document import (
-    Document,
-    Encoding,
-    Origin,
-    Piece,
-    Skip,
-    SkippedPiece,
-    text_digest,
-)
+from ppl_models.data.document import Document, Encoding, Origin, Piece, Skip, SkippedPiece
 from ppl_models.data.files import append_rows
 from ppl_models.data.headers import find_column
 from ppl_models.data.joining import WHOLE
@@ -81,17 +74,13 @@ class _Store:
                 raise InputError(f"{path} is an HDF5 file, but not one that `prepare` wrote.")
             if file.attrs["format"] > FORMAT:
                 raise InputError(f"{path} was written by a newer ppl-models. Upgrade to read it.")
-            # Format 1 has neither a splitter nor columns, and its sentences are Punkt's.
-            self.key = (file.attrs["tokenizer"], file.attrs.get("splitter", "punkt"))
-            columns = json.loads(file.attrs.get("columns", "{}"))
-            self.origin = Origin(path.absolute(), columns, self.key[1])
-            self.parts, self.labels = list(file.attrs["parts"]), file["part"][:]
+            attributes = migration.attributes_of(file)
+            self.key = (attributes["tokenizer"], attributes["splitter"])
+            self.origin = Origin(path.absolute(), json.loads(attributes["columns"]), self.key[1])
+            self.parts, self.labels = list(attributes["parts"]), file["part"][:]
             self.rows, self.lines = file["row"][:], file["documents"]
-            self.skipped = [_skip(*json.loads(line)) for line in file["skipped"][:]]
-            if file.attrs["format"] < 3:
-                self.cut_from, self.starts = _sources_by_row(self.rows, self.lines)
-            else:
-                self.cut_from, self.starts = file["source"][:], file["start"][:]
+            self.skipped = [_skip(*migration.skipped_entry(line)) for line in file["skipped"][:]]
+            self.cut_from, self.starts = migration.sources_and_starts(file)
             self.edges = [np.append(0, file[f"{name}/ends"]) for name in Encoding._fields]
             tokens, *small = (file[f"{name}/values"] for name in Encoding._fields)
             self.values = [tokens, *(each[:] for each in small)]
@@ -110,20 +99,13 @@ class _Store:
                 for values, edges in zip(self.values, self.edges, strict=True)
             ]
             for at in (places - first).tolist():
-                documents.append(self._document(first + at, *json.loads(lines[at])))
+                documents.append(self._document(first + at, lines[at]))
                 arrays = (values[edges[at] : edges[at + 1]].copy() for values, edges in columns)
                 documents[-1].encodings[self.key] = Encoding(*arrays)
         return documents
 
-    def _document(
-        self,
-        place: int,
-        text: str,
-        title: str | None,
-        fields: dict[str, Any],
-        breaks: list[int] | None = None,  # format 1 has no given sentences
-        gap: str = " ",  # and formats 1 and 2 lack this
-    ) -> Document:
+    def _document(self, place: int, line: bytes) -> Document:
+        text, title, fields, breaks, gap = migration.document_entry(line)
         row, source, start = (int(each[place]) for each in (self.rows, self.cut_from, self.starts))
         piece = None if source == WHOLE else Piece(source, start, gap)
         given = None if breaks is None else tuple(breaks)
@@ -135,23 +117,8 @@ class _Store:
         return np.fromiter((document.digest for document in every), np.int64)
 
 
-def _skip(row: int, reason: str, is_piece: bool = False) -> Skip:
+def _skip(row: int, reason: str, is_piece: bool) -> Skip:
     return SkippedPiece(row, reason) if is_piece else Skip(row, reason)
-
-
-def _sources_by_row(rows: np.ndarray, lines: h5py.Dataset) -> tuple[np.ndarray, np.ndarray]:
-    """The datasets "source" and "start" for formats 1 and 2, in which pieces share only a row.
-
-    The whole text is lost. Its first piece's digest stands for it, as it did in the file's parts.
-    """
-    sources, starts = np.full(len(rows), WHOLE), np.zeros(len(rows), dtype=int)
-    _, firsts, sizes = np.unique(rows, return_index=True, return_counts=True)
-    for first, size in zip(firsts[sizes > 1], sizes[sizes > 1], strict=True):
-        own = slice(first, first + size)
-        texts = [json.loads(line)[0] for line in lines[own]]
-        sources[own] = text_digest(texts[0])
-        starts[own] = np.cumsum([0, *(len(text) + 1 for text in texts[:-1])])
-    return sources, starts
 
 
 class StoredDocuments(Sequence[Document]):
@@ -221,7 +188,7 @@ def read_prepared(path: Path, reading: ReadConfig) -> tuple[StoredDocuments, lis
 
 
 def _require_columns(path: Path, columns: Mapping[str, Any], reading: ReadConfig) -> None:
-    """Those that are named are the ones that it was prepared from, which format 1 does not say."""
+    """Those that are named are the ones that it was prepared from, where the file says so."""
     text, title = columns.get("text_field"), columns.get("title_field")
     if text and reading.names_a_column and not find_column(reading.text_field, [text]):
         raise NoColumns(path, reading.text_field, f'its texts were prepared from "{text}"')

@@ -115,11 +115,12 @@ class Run:
         Args:
             texts: A corpus, or whatever else the model takes as data.
             particles: Draws of the latents for each document, or chains. If not given they are 32,
-                or 8 for annealing on a stand-in.
+                but annealing takes 8 on a stand-in and 256 for a small model.
             estimator: "ais" for annealed importance sampling, "is" for plain importance sampling,
                 or "smc". The default is "ais" for a model that has a stand-in for its likelihood,
                 as HT-HVAE and HT-VAE have, and "is" for any other.
-            temperatures: For "ais". If not given, as many as each document needs, up to 200.
+            temperatures: For "ais". If not given, as many as each document needs, up to 200,
+                or 1,000 for a small model.
             refine: First fit the guide to each document for this many steps.
             masking: For a model that fills masks, the policy; "low" if not given.
             output: For such a model, what its layer gives.

@@ -17,7 +17,7 @@ _IN_ROWS = ("perplexity", "perplexity_se", "bits_per_byte", "tokens", "bytes")
 
 
 class LooseWarning(UserWarning):
-    """An estimate of log p(x) is probably too low, since a few particles have most weight.
+    """An estimate of log p(x) is probably too low, by more than its standard error says.
 
     Examples:
         >>> import warnings

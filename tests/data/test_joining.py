@@ -18,7 +18,7 @@ from ppl_models.run.held_out import split_for_training
 
 pytestmark = pytest.mark.filterwarnings("ignore:(Skipped|Split|The training data holds)")
 
-# Version 0.2.0 prepared these into formats/pieces-format-2.h5.xz, with --split 1,1.
+# These were prepared into each formats/pieces-format-*.h5.xz, with --split 1,1.
 TEXTS = ["\n\n".join(stories(1 + 3 * (n % 4), n)) for n in range(12)]
 
 
@@ -145,6 +145,15 @@ def test_validation_is_as_released_for_short_texts_and_by_piece(model):
         "validation": "7 documents with the fingerprint 75fe7c360a219934",
         "training": "25 documents with the fingerprint 0388c530a98c9974",
     }
+
+
+def test_a_corpus_of_format_3_gives_its_very_texts_and_their_parts(tmp_path):
+    archive = Path(__file__).parents[1] / "formats" / "pieces-format-3.h5.xz"
+    (path := tmp_path / "stored.h5").write_bytes(lzma.decompress(archive.read_bytes()))
+    corpus = ppl.Corpus.read(path)
+    assert (len(corpus), corpus.whole().texts) == (25, TEXTS)
+    stored_parts = rows_of(*(ppl.Corpus.read(path, part=part) for part in ("train", "test")))
+    assert stored_parts == rows_of(*corpus.split(1, 1)) == rows_of(*ppl.Corpus(TEXTS).split(1, 1))
 
 
 def test_a_corpus_of_format_2_keeps_its_parts_and_joins_its_pieces(tmp_path, command, decoder):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import ppl_models as ppl
-from ppl_models.guides import Flow, LowRank, MeanField, Structured
+from ppl_models.guides import Flow, LowRank, MeanField, Structured, TopDown
 
 
 def nats_below_exact(model, guide_class, steps, sentences=(2, 8)):
@@ -37,6 +37,22 @@ def test_mean_field_reaches_the_best_diagonal_normal():
     gap, documents = nats_below_exact(model, MeanField, 200, sentences=(1, 1))
     assert gap == pytest.approx(least_gap(model, documents, block=1), abs=0.05)
     assert nats_below_exact(model, MeanField, 0, sentences=(1, 1))[0] > gap + 1
+
+
+def test_top_down_is_exact_for_one_sentence_where_no_diagonal_normal_is():
+    """The posterior is then p(z_t | x) p(z_1 | z_t, x), which is the guide's own form."""
+    model = ppl.LinearGaussian()
+    gap, documents = nats_below_exact(model, TopDown, 300, sentences=(1, 1))
+    assert 0 < gap < 0.03 < 0.2 < least_gap(model, documents, block=1)
+
+
+def test_top_down_lies_between_its_familys_limit_and_mean_field_on_a_chain():
+    """Its z_i are independent given z_t, which the posterior's are not."""
+    model = ppl.LinearGaussian()
+    gap, documents = nats_below_exact(model, TopDown, 400, sentences=(3, 3))
+    given_z_t = model.posterior(documents[0]).precision_matrix[2:, 2:]
+    limit = (given_z_t.diagonal().log().sum() - given_z_t.logdet()) / 2
+    assert limit < gap < nats_below_exact(model, MeanField, 400, sentences=(3, 3))[0] - 0.5
 
 
 @pytest.mark.parametrize("guide_class", [LowRank, Flow])
