@@ -125,7 +125,7 @@ def _fitted(model: Any, batch: Any) -> _Kept:
     coordinates = Coordinates(model, batch)
     if not is_flat(coordinates.sites):
         raise InputError("Laplace takes no model that has a plate within a document.")
-    start = coordinates.draws_from_prior(START_DRAWS)
+    start = coordinates.draws_from_prior(START_DRAWS, in_a_plate=False)
     gaussian, _ = fit_gaussian(coordinates, start, effort_for(coordinates))
     root = torch.linalg.cholesky(gaussian.covariance()[0])
     identity = torch.eye(len(root), dtype=root.dtype, device="cpu")

@@ -29,6 +29,7 @@ from ppl_models.infer.mode import computing_in, device_of, evaluating
 from ppl_models.infer.refine import refined
 from ppl_models.infer.smc import require_sequential, smc
 from ppl_models.infer.traces import Guide, Program, no_guide
+from ppl_models.isolation import ordinary_batch
 from ppl_models.seeding import seeded
 
 C = TypeVar("C", bound=EstimatorConfig)
@@ -84,6 +85,7 @@ def estimate(
         tensor([True, True])
     """
     config = EstimatorConfig.pick(locals())
+    batch = ordinary_batch(batch)
     with evaluating(model, guide, None):
         vectorized = require_valid(model, guide, batch)
         return run_estimator(model, guide, batch, resolved(config, model, guide, batch), vectorized)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ppl_models.data.document import Document, text_digest
 from ppl_models.data.vectors import Vectors
-from ppl_models.isolation import isolated, make_ordinary, one_at_a_time
+from ppl_models.isolation import isolated, make_ordinary, one_at_a_time, ordinary_batch
 from ppl_models.products import fast_products, with_fixed
 from ppl_models.seeding import seeded
 
@@ -263,8 +263,10 @@ def may_sample_gradients() -> bool:
 
 def collated(model: Any, documents: Iterable[Any], device: torch.device) -> Any:
     """The model's batch of these documents. Plain tensors in it are moved to `device`."""
-    batch = model.collate(documents if isinstance(documents, Vectors) else list(documents))
-    return batch if device.type == "cpu" else map_tensors(lambda each: each.to(device), batch)
+    with isolated():
+        given = documents if isinstance(documents, Vectors) else list(documents)
+        batch = ordinary_batch(model.collate(given))
+        return batch if device.type == "cpu" else map_tensors(lambda each: each.to(device), batch)
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], batch: Any) -> Any:

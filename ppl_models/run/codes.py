@@ -102,7 +102,8 @@ def _takes_documents(model: Model, data: Any) -> bool:
     if isinstance(data, Corpus) or isinstance(model, FiltersByLength) or not len(data):
         return True
     try:
-        model.collate([next((each for each in data if isinstance(each, str)), data[0])])
+        example = next((each for each in data if isinstance(each, str)), data[0])
+        collated(model, [example], device_of(model))
     except AttributeError:  # a string has no `text`
         return any(isinstance(each, str) for each in data)
     return False

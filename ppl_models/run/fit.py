@@ -236,10 +236,10 @@ def _train(
     if stored is not None and resuming:
         before = stored.completed_before
     fixed = [run.model] if is_frozen else []
+    past = Past(before, resuming)
+    by_piece = stored is not None and stored.settings["data"].get("by_piece", False)
     with frozen(*fixed):
-        job = TrainingJob(
-            run.model, run.guide, train, valid, config, Past(before, resuming), objective
-        )
+        job = TrainingJob(run.model, run.guide, train, valid, config, past, objective, by_piece)
         plan = (
             run.model.training_plan(job)
             if isinstance(run.model, PlansTraining)

@@ -66,6 +66,7 @@ class TrainingJob:
         config: The settings of `fit`.
         past: What the model's stages had done before, and whether this run is being resumed.
         objective: The user's own Pyro ELBO, or None.
+        by_piece: Whether a resumed run was validated on pieces, and not on whole documents.
 
     Examples:
         >>> class GuideFirst(ppl.LinearGaussian):
@@ -85,6 +86,7 @@ class TrainingJob:
     config: Any
     past: Past
     objective: Any = None
+    by_piece: bool = False
 
     def plan(
         self,
@@ -175,7 +177,8 @@ class TrainingJob:
     @cached_property
     def split(self) -> Split:
         """The documents that the model keeps, divided into `training` and `held_out`."""
-        return split_for_training(self.model, self.train, self.valid, self.config.valid_size)
+        most = self.config.valid_size
+        return split_for_training(self.model, self.train, self.valid, most, self.by_piece)
 
     @cached_property
     def examples(self) -> list[Any]:

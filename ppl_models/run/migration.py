@@ -9,6 +9,7 @@ def migrated(index: dict[str, Any], weights: Any, has_history: bool) -> dict[str
     """weights: the run's open safetensors file."""
     if index["format"] == 1:
         index = _from_format_1(index, has_history or len(weights.get_tensor("trained_on")) > 0)
+    index = _with_kind_of_validation(index)
     completed = index.get("completed")
     if not isinstance(completed, dict) or "documents_seen" in completed:  # 0.2.0 or later wrote it
         return index
@@ -18,6 +19,14 @@ def migrated(index: dict[str, Any], weights: Any, has_history: bool) -> dict[str
         "model": model | {"options": _filled(model["options"], options)},
         "settings": _filled(settings, training) if "seed" in settings else settings,  # from `fit`
     }
+
+
+def _with_kind_of_validation(index: dict[str, Any]) -> dict[str, Any]:
+    """Up to 0.2.0 validation held out pieces, and a run that is resumed must keep the same ones."""
+    data = index["settings"].get("data")
+    if not isinstance(data, dict) or "valid_documents" not in data:
+        return index
+    return index | {"settings": index["settings"] | {"data": {"by_piece": True} | data}}
 
 
 def _filled(stored: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:

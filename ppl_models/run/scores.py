@@ -40,7 +40,7 @@ class Scores:
         log_likelihood_se: Its standard error over the estimator's own draws, for "ais" alone.
         estimator, particles: Those that were used.
         ess, pareto_k: Medians over the documents.
-        loose: The number of documents whose estimate those two show to be loose.
+        loose: The number of documents whose estimate is probably too low.
         trained_on: The number of documents whose text the model has trained on.
         per_document: A row for each document, in their order. A long one's is the sum over its
             pieces, with the worst of their `ess`, `pareto_k` and `loose`.

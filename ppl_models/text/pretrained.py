@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, cast
 
 import torch
+from accelerate.utils import patch_environment
 from torch import nn
 from transformers import AutoConfig, AutoTokenizer, GradientCheckpointingLayer
 
@@ -59,7 +60,8 @@ class Pretrained(Described, MixedPrecision):
         # A configuration may name code, or an attention kernel to download: run neither.
         options = {"dtype": float_type(), "trust_remote_code": False}
         options |= {"attn_implementation": None, "experts_implementation": None}
-        with _explained(source):
+        # Under Accelerate's FSDP, transformers would give only the first process its weights.
+        with _explained(source), patch_environment(fsdp_cpu_ram_efficient_loading="false"):
             if stored:
                 self.network, loading = auto_class.from_config(config, **options), {}
             else:

@@ -144,7 +144,7 @@ def test_every_row_of_a_matrix_is_checked_before_training_and_resuming(tmp_path)
     pair, settings = (model, GMVAEGuide(model)), {"out": tmp_path, "progress": False}
     broken, changed = x.copy(), x.copy()
     broken[4998, 3], changed[4998, 3] = np.nan, 0
-    with pytest.raises(ppl.InputError, match="Row 4,998 holds NaN"):
+    with pytest.raises(ppl.InputError, match="Row 4,998 of the vectors holds NaN"):
         ppl.fit(*pair, broken, steps=1, **settings)
     assert not model.started
     ppl.fit(*pair, x, steps=1, **settings)

@@ -1,5 +1,6 @@
 """A piece knows its source, and every split keeps it with the others of that source."""
 
+import json
 import lzma
 import pickle
 from pathlib import Path
@@ -145,6 +146,24 @@ def test_validation_is_as_released_for_short_texts_and_by_piece(model):
         "validation": "7 documents with the fingerprint 75fe7c360a219934",
         "training": "25 documents with the fingerprint 0388c530a98c9974",
     }
+
+
+def test_a_run_that_held_out_pieces_resumes_with_the_same_ones(decoder, tmp_path, monkeypatch):
+    def train(**settings):
+        model = ppl.LM(decoder)
+        run = ppl.fit(model, None, TEXTS, valid_size=7, progress=False, out=tmp_path, **settings)
+        return run.settings["data"]
+
+    with monkeypatch.context() as as_released:
+        as_released.setattr(
+            "ppl_models.run.job.split_for_training", lambda *a: split_for_training(*a[:4], True)
+        )
+        began = train(steps=1)
+    index = json.loads((tmp_path / "run.json").read_text())
+    del index["settings"]["data"]["by_piece"]
+    (tmp_path / "run.json").write_text(json.dumps(index))
+    assert train(steps=2, resume=True) == train(steps=3, resume=True) == began
+    assert train(steps=1, overwrite=True)["documents"] != began["documents"]
 
 
 def test_a_corpus_of_format_3_gives_its_very_texts_and_their_parts(tmp_path):

@@ -126,7 +126,7 @@ def test_many_chains_also_cover_what_a_stand_in_leaves_out():
 
 
 def test_the_bracket_holds_the_exact_value_and_narrows():
-    model, blanks = Misled(lambda z: 2 * z, 0.7), [0.0] * 30
+    model, blanks = Misled(lambda z: 2 * z, 0.7), [0.0] * 120
     wide, narrow = (
         ppl.analysis.bracket(ppl.Run(model, standard), blanks, particles=chains, **QUIET)
         for chains in (1, 64)

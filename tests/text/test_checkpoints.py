@@ -72,7 +72,7 @@ def test_mpts_own_names_for_its_context_and_dropout_count(tmp_path):
     file.write_text(json.dumps(config))
     ppl.Run(ppl.LM(folder, dropout=0.3)).save(tmp_path / "run")
     run, inputs = ppl.load(tmp_path / "run"), torch.randn(1, 4, 32)
-    assert run.evaluate([" ".join(TEXTS)]).per_document.tokens.max() <= 24
+    assert run.evaluate([" ".join(TEXTS)]).per_piece.tokens.max() <= 24
     lm = run.model.decoder.lm.train()
     assert not torch.equal(lm.states(inputs), lm.states(inputs))
 

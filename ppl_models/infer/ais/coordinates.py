@@ -58,11 +58,12 @@ class Coordinates:
         values = joined(torch.cat, parts)
         return {name: each.to(self.sites[name]["value"].dtype) for name, each in values.items()}
 
-    def draws_from_prior(self, count: int) -> Tensor:
+    def draws_from_prior(self, count: int, in_a_plate: bool = True) -> Tensor:
+        """Pyro refuses a second plate of particles, so a guide must do without `in_a_plate`."""
         dtype, device = self.runner.dtype, self.runner.device
         if self.has_standard_prior:
             return torch.randn(count, self.documents, self.size, dtype=dtype, device=device)
-        vectorized = self.runner.batching == "broadcast" and is_flat(self.sites)
+        vectorized = in_a_plate and self.runner.batching == "broadcast" and is_flat(self.sites)
         with computing_as(dtype):
             return self.draws_of(self.model, count, vectorized)
 

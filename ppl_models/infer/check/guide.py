@@ -36,6 +36,7 @@ from ppl_models.infer.mode import device_of, follow, in_mode, modules_among, own
 from ppl_models.infer.smc import require_sequential
 from ppl_models.infer.terms import Draw, closed_form_kls
 from ppl_models.infer.traces import Guide, Program, Sites, is_flat, no_guide, run_sites, values_of
+from ppl_models.isolation import make_ordinary, ordinary_batch
 from ppl_models.seeding import seeded
 
 
@@ -102,6 +103,7 @@ def checked(
     if isinstance(guide, type) or not callable(guide):
         raise InputError("A guide is a callable of one batch, such as MeanField(model).")
     _refuse(sharing_faults(model, guide))
+    batch = ordinary_batch(batch)
     with _undisturbed(model, guide, batch):
         with in_mode(model, guide, training=True):
             prior, q = _sound(model, guide, batch)
@@ -173,7 +175,7 @@ def _undisturbed(model: Program, guide: Guide, batch: Any) -> Iterator[None]:
     if isinstance(batch, Corpus | Vectors) or (isinstance(batch, list) and hasattr(model, "keep")):
         raise InputError("This takes a batch, not documents. Make one with model.collate.")
     follow(model, guide)
-    modules = modules_among(model, guide)
+    make_ordinary(modules := modules_among(model, guide))
     buffers = [(buffer, buffer.clone()) for buffer in modules.buffers()]
     with (
         seeded(0, device_of(model, guide)),

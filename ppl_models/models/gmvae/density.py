@@ -69,7 +69,7 @@ def log_density(
 def _log_p(layer: StochasticLayer, vectors: Rows) -> np.ndarray:
     """By importance sampling."""
     model, guide, batch = layer.model, layer.guide, layer.model.collate(vectors)
-    with torch.autocast(model.device.type, enabled=False):
+    with torch.autocast(model.device.type, enabled=False):  # the network may have its own
         chunk = chunk_for(model, batch) if takes_particles(model, guide, batch[:2]) else None
         drawn = importance_weights(model, guide, batch, _PARTICLES, chunk)
     return log_mean(drawn.log_weights).numpy()

@@ -14,6 +14,7 @@ from ppl_models.data.matrices import writing_states
 from ppl_models.data.vectors import Rows, Vectors
 from ppl_models.errors import InputError
 from ppl_models.infer.mode import in_mode
+from ppl_models.isolation import isolated, make_ordinary, ordinary_batch
 from ppl_models.models.gmvae.tap import USUAL_MASK, Argument, Place, Side, Tap, Tapped
 
 Call = Callable[[Any], object]  # runs the network on one batch
@@ -84,7 +85,7 @@ def each_output(
 
     tap = Tap(network, place, handle, first=True)
     try:
-        with in_mode(network, training=False):
+        with isolated(), in_mode(network, training=False):
             for batch in batches:
                 with suppress(_Enough):
                     run_network(network, batch, call)
@@ -98,6 +99,7 @@ def each_output(
 
 def weights_below(network: nn.Module, place: Place, batch: Any, call: Call | None) -> list[str]:
     """The names of the weights that the vectors at this place depend on, tied ones among them."""
+    make_ordinary(network)
     named = {name: each for name, each in network.named_parameters() if each.is_floating_point()}
     before = {name: weight.requires_grad for name, weight in named.items()}
     nodes: list[Any] = []
@@ -106,8 +108,8 @@ def weights_below(network: nn.Module, place: Place, batch: Any, call: Call | Non
     try:
         for weight in named.values():
             weight.requires_grad_(True)
-        with torch.enable_grad(), in_mode(network, training=False):
-            run_network(network, batch, call)
+        with isolated(), torch.enable_grad(), in_mode(network, training=False):
+            run_network(network, ordinary_batch(batch), call)
     finally:
         tap.remove()
         for name, weight in named.items():
