@@ -89,7 +89,7 @@ def log_prob_within(distribution: Distribution, value: Tensor) -> Tensor:
     """
     log_prob, (base, transforms) = distribution.log_prob(value), unwrapped(distribution)
     is_transformed = bool(transforms) or isinstance(base, TransformedDistribution)
-    if not is_transformed or _is_real(base.support):
+    if not is_transformed or base.support is None or _is_real(base.support):
         return log_prob
     inside = base.support.check(ComposeTransform(transforms).inv(value))
     for _ in range(len(distribution.event_shape) - base.support.event_dim):
@@ -117,7 +117,7 @@ def _words(constraint: Constraint) -> str:
     return f"the {'integers' if constraint.is_discrete else 'numbers'} from {low:g} to {high:g}"
 
 
-def _is_real(constraint: Constraint) -> bool:
+def _is_real(constraint: Constraint | None) -> bool:
     return isinstance(_innermost(constraint), type(constraints.real))
 
 
@@ -131,7 +131,9 @@ def _ends(constraint: Constraint) -> tuple[float, float]:
     return _first(low), _first(getattr(constraint, "upper_bound", math.inf))
 
 
-def _innermost(constraint: Constraint) -> Constraint:
+def _innermost(constraint: Constraint | None) -> Constraint:
+    if constraint is None:  # a distribution need not state its support
+        return constraints.real
     while hasattr(constraint, "base_constraint"):
         constraint = constraint.base_constraint
     return constraint

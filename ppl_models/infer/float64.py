@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from ppl_models.distributions.forms import PlannedLikelihood
 from ppl_models.infer.traces import Sites, latents_of
 
+_WIDER: dict[object, Callable[..., object]] = {Tensor.float: Tensor.double}
 _ASSIGNMENTS = {"__setitem__", "__set__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
 
 
@@ -48,7 +49,7 @@ class _Widening(TorchFunctionMode):
         args: Sequence[object] = (),
         kwargs: dict[str, object] | None = None,
     ) -> object:
-        function = Tensor.double if function is Tensor.float else function
+        function = _WIDER.get(function, function)
         name = getattr(function, "__name__", "")
         if name == "__get__":  # an attribute, such as the shape or the dtype
             return _widened(function(*args))

@@ -12,7 +12,6 @@ from ppl_models.infer.ais.pilots import Survey
 from ppl_models.infer.importance import log_mean
 from ppl_models.infer.traces import as_float64
 
-_VARIANCE = 0.3  # of the log-weights, which the number of temperatures aims at
 _UNEVEN = 2.0  # nats from the median weight to the mean, beyond which an estimate is loose
 _HARMLESS = 0.25  # nats by which another estimate may always be higher
 
@@ -31,7 +30,7 @@ def ladders(surveys: list[Survey], temperatures: int | None, effort: Effort) -> 
     found = []
     for survey, share in zip(surveys, shares, strict=True):
         # With T perfect moves, the log-weights have a variance of length^2 / T.
-        needed = math.ceil(float((share * survey.length.square()).max()) / _VARIANCE)
+        needed = math.ceil(float((share * survey.length.square()).max()) / effort.variance)
         found.append(_ladder(survey, temperatures or min(max(needed, 1), effort.temperatures)))
     return found
 

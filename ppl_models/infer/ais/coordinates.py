@@ -17,8 +17,8 @@ from ppl_models.infer.traces import Program, is_flat, run_sites, values_of
 class Coordinates:
     """Of a model on one batch. Each x is [particles, documents, size].
 
-    A latent's slot says how it is written as numbers u. For a bounded latent u is `Stretch` of x,
-    and for any other it is x. `broadcasts` says that the model is known to take particles.
+    A latent's slot says how it is written as numbers u. If it is bounded or has heavy tails, u is
+    `Stretch` of x, and otherwise it is x. `broadcasts` says that the model takes particles.
     """
 
     def __init__(self, model: Program, batch: Any, broadcasts: bool = False) -> None:
@@ -114,7 +114,10 @@ class Coordinates:
 
     @cached_property
     def _is_stretched(self) -> Tensor:
-        return self._edges[1].isfinite()
+        found = torch.zeros(self.size, dtype=torch.bool, device=self.runner.device)
+        for slot in self.slots.values():
+            found[slot.place] = slot.is_stretched
+        return found
 
     @cached_property
     def _edges(self) -> tuple[Tensor, Tensor]:

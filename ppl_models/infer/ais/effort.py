@@ -13,11 +13,14 @@ class Effort(NamedTuple):
     moves: int  # of the pilots, at each of their temperatures
     legs: int  # the most temperatures of the pilots
     temperatures: int  # the most of the chains
+    variance: float  # of the log-weights, which the number of temperatures aims at
 
 
 # A small model's cost is Python's overhead, so hundreds of chains cost little more than eight.
-_SMALL = Effort(chains=256, rounds=12, pilots=512, moves=3, legs=100, temperatures=1000)
-_LARGE = Effort(chains=32, rounds=3, pilots=32, moves=2, legs=30, temperatures=200)
+_SMALL = Effort(
+    chains=256, rounds=12, pilots=512, moves=3, legs=100, temperatures=1000, variance=0.1
+)
+_LARGE = Effort(chains=32, rounds=3, pilots=32, moves=2, legs=30, temperatures=200, variance=0.3)
 _ON_A_STAND_IN = _LARGE._replace(chains=8, moves=1)
 
 

@@ -40,6 +40,9 @@ def search(coordinates: Coordinates, fit: Gaussian, effort: Effort) -> tuple[Gau
     if not coordinates.has_standard_prior:  # torch's samplers pile a sparse latent up at its edge
         state, _ = mixed(path, state, torch.zeros_like(state.ratio[0]), 3 * effort.moves)
     found = survey(path, state, effort)
+    # Pilots whose kernel is fitted to themselves overrate the mass, by up to this at each leg.
+    excess = trust_in(effort.pilots, coordinates.size) * coordinates.size / effort.pilots
+    found = found._replace(log_mass=found.log_mass - excess * len(found.kernels))
     return _covering(fit, prior.colour(found.end.u)), found
 
 

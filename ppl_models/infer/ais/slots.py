@@ -71,7 +71,7 @@ class Slot(NamedTuple):
         return slot._replace(
             place=slice(start, start + shape.numel() // frame.size),
             shape=shape,
-            is_stretched=not is_noise and form.inner is not identity_transform,
+            is_stretched=not is_noise and (form.inner is not identity_transform or _is_heavy(base)),
         )
 
     def form(self, site: Site, like: Tensor) -> Form:
@@ -107,3 +107,11 @@ class Slot(NamedTuple):
         """[..., *shape] -> [..., documents, this site's numbers]"""
         lead = own.dim() - len(self.shape)
         return own.movedim(lead + self.at, lead).reshape(*own.shape[:lead], self.shape[self.at], -1)
+
+
+def _is_heavy(distribution: Distribution) -> bool:
+    """Whether its tails are so long that it has no variance, as a Cauchy's are."""
+    try:
+        return not distribution.variance.isfinite().all()
+    except NotImplementedError:
+        return False
