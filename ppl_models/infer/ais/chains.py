@@ -87,7 +87,7 @@ class Chains(NamedTuple):
     def loose(self) -> Tensor:
         """Whether the estimate is probably too low, by more than `se` says."""
         strata = self.log_weights.split(self.counts)
-        typical = torch.cat([each.median(0).values.expand_as(each) for each in strata])
+        typical = torch.cat([_median(each).expand_as(each) for each in strata])
         is_lucky = ~(self.log_likelihood - log_mean(typical) < _UNEVEN)
         return is_lucky | self.falls_short | self.se.isnan()
 
@@ -95,6 +95,11 @@ class Chains(NamedTuple):
         """They fall short where another estimate is higher by more than the two errors explain."""
         margin = (3 * torch.hypot(self.se, other_se)).clamp(min=_HARMLESS)
         return self._replace(falls_short=(other - self.log_likelihood > margin) | self.falls_short)
+
+
+def _median(values: Tensor) -> Tensor:
+    """Midway between the two middle ones. torch's is the lower, and its quantile fails at -inf."""
+    return (values.median(0).values - (-values).median(0).values) / 2
 
 
 def standard_error(log_weights: Tensor, counts: list[int]) -> Tensor:
