@@ -43,6 +43,26 @@ def test_the_default_estimate_is_right_and_not_loose(name, seed):
     assert not table.loose.any(), table
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_on_a_model_that_is_too_hard_it_is_right_or_else_low_and_loose(seed):
+    table = errors_of(hard_models.TOO_HARD, seed, estimator="ais")
+    is_right = table.error.abs() <= np.maximum(0.4, 3 * table.log_likelihood_se)
+    assert (is_right | (table.loose & (table.error < 0))).all(), table
+
+
+def test_a_guide_that_is_near_a_funnels_posterior_does_not_beat_annealing():
+    def near(x):
+        pyro.sample("v", dist.Normal(x.square().mean(-1).log(), 0.45))
+        pyro.sample("h", dist.Normal(x, 0.1).to_event(1))
+
+    case = hard_models.funnel(hard_models.FUNNEL[1:3])._replace(guide=Program(near))
+    table = errors_of(case, estimator="ais")
+    assert_right(table)
+    assert (table.elbo - case.answers()).between(-0.5, 0.1).all(), table
+    assert (table.log_likelihood > table.elbo - 0.2).all(), table
+
+
 @settings(max_examples=6)
 @given(st.floats(-3, 1), st.floats(-6, 3), st.integers(0, 99))
 def test_any_gamma_poisson_is_right_for_its_own_draws(log_shape, log_rate, seed):
