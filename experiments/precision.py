@@ -11,7 +11,7 @@ import torch
 
 import ppl_models as ppl
 from ppl_models.cli.printing import markdown
-from ppl_models.products import with_fixed
+from ppl_models.infer.precision import computing_in
 
 
 @torch.no_grad()
@@ -21,7 +21,7 @@ def distributions(run: ppl.Run, document: object, tokens: int, precision: torch.
     posterior = run.posterior([document])
     plan = run.model.planner(posterior.z_t.mean, posterior.z.mean[0][None])[:, 0]
     previous = [decoder.tokenizer.start, *batch.encodings[0].tokens[: tokens - 1].tolist()]
-    with with_fixed(decoder.parameters(), precision):
+    with computing_in(precision, decoder):
         for token in previous:
             log_probs, cache = decoder.next_log_probs(torch.tensor([[token]]), plan, cache)
             found.append(log_probs[0].double())

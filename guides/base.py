@@ -4,8 +4,8 @@ from typing import Any, ClassVar
 
 from ppl_models.errors import InputError
 from ppl_models.infer.mode import SelfRegistering, follow
-from ppl_models.run.protocol import settings_of
-from ppl_models.settings import set_arguments
+from ppl_models.run.config import settings_of
+from ppl_models.settings import without_none
 from ppl_models.text.encoders.choice import BAGS
 from ppl_models.text.layers import GaussianHead
 from ppl_models.text.pretrained import Source
@@ -45,15 +45,16 @@ class EncoderGuide(SelfRegistering):
         encoder_width: int | None = None,
         encoder_layers: int | None = None,
     ) -> None:
-        options = set_arguments(locals(), "model")
+        options = without_none(
+            {"encoder": encoder, "encoder_width": encoder_width, "encoder_layers": encoder_layers}
+        )
         super().__init__()
         if not hasattr(model, self.needs):
             usual = settings_of(model).default_guide
+            hint = f" This one's usual guide is {usual}." if usual else ""
             raise InputError(
                 f"{type(self).__name__} is not a guide for {type(model).__name__}. It needs a "
-                f"model that has {self.needs}."
-                + f" This one's usual guide is {usual}."
-                * bool(usual)
+                f"model that has {self.needs}.{hint}"
             )
         vars(self)["model"] = model
         self.options: dict[str, Any] = model.encoder_options(**options).model_dump()

@@ -32,12 +32,12 @@ if TYPE_CHECKING:
     from ppl_models.models.linear_gaussian import LinearGaussian as LinearGaussian
     from ppl_models.models.norbert.bert import NoRBERT as NoRBERT
     from ppl_models.models.norbert.seq2seq import Seq2Seq as Seq2Seq
+    from ppl_models.protocol import Model as Model
     from ppl_models.run.compare import compare as compare
+    from ppl_models.run.config import ModelSettings as ModelSettings
     from ppl_models.run.embedder import Embedder as Embedder
     from ppl_models.run.fit import fit as fit
     from ppl_models.run.job import TrainingJob as TrainingJob
-    from ppl_models.run.protocol import Model as Model
-    from ppl_models.run.protocol import ModelSettings as ModelSettings
     from ppl_models.run.run import Run as Run
     from ppl_models.run.run import load as load
     from ppl_models.run.scores import LooseWarning as LooseWarning
@@ -70,8 +70,8 @@ _MODULES = {
     "LooseWarning": "run.scores",
     "MarkovChain": "distributions.chain",
     "MixturePrior": "models.ht_hvae.priors",
-    "Model": "run.protocol",
-    "ModelSettings": "run.protocol",
+    "Model": "protocol",
+    "ModelSettings": "run.config",
     "NoRBERT": "models.norbert.bert",
     "Optimus": "models.baselines.optimus",
     "Padded": "distributions.padded",

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from glibc's malloc.h
 # glibc moves its two thresholds up to these by itself, but stops doing so once any is set.
 _USUAL = {_M_MMAP_MAX: 65536, _M_MMAP_THRESHOLD: 2**25, _M_TRIM_THRESHOLD: 2**26}
+_USERS_OWN = ("MALLOC_", "GLIBC_TUNABLES", "LD_PRELOAD")  # the last may name another allocator
 _is_keeping = False
 
 
@@ -18,7 +19,7 @@ def keep_freed_memory() -> bool:
     It is False if nothing changed: a setting of the user's own stays as it is.
     """
     global _is_keeping
-    is_chosen = any(name.startswith("MALLOC_M") or name == "GLIBC_TUNABLES" for name in os.environ)
+    is_chosen = any(name.startswith(_USERS_OWN) for name in os.environ)
     if _is_keeping or is_chosen or platform.libc_ver()[0] != "glibc":
         return False
     libc, _is_keeping = ctypes.CDLL(None), True

@@ -1,5 +1,8 @@
 """The error for a mistake that the user can mend, and the wording that messages share."""
 
+import inspect
+import warnings
+
 
 class InputError(ValueError):
     """The `ValueError` for a bad file, setting or argument.
@@ -13,6 +16,16 @@ class InputError(ValueError):
         ...     print(error)
         missing.csv does not exist.
     """
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn at the line of the user's code that called into this package."""
+    frame, level, outermost = inspect.currentframe(), 1, 1
+    while frame is not None:
+        if frame.f_globals.get("__name__", "").partition(".")[0] == __package__:
+            outermost = level
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=outermost + 1)
 
 
 def counted(number: int, noun: str) -> str:

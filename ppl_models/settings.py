@@ -37,9 +37,9 @@ class Settings(BaseModel):
         raise InputError(f"{name} is not a setting here. {hint}")
 
     @classmethod
-    def of_arguments(cls, arguments: Mapping[str, Any]) -> Self:
-        """From a function's `locals()`. An argument that is None takes this group's default."""
-        return cls.pick(set_arguments(arguments))
+    def of(cls, **arguments: object) -> Self:
+        """From a function's arguments. One that is None takes this group's default."""
+        return cls.parse(without_none(arguments))
 
     def changed(self, *names: str) -> list[str]:
         """Those of these settings that this group has, and that are not at their defaults."""
@@ -54,6 +54,10 @@ class Settings(BaseModel):
         return cls.parse({name: values[name] for name in cls.model_fields if name in values})
 
 
+class Seeded(Settings):
+    seed: int = Field(0, description="the seed of every random draw")
+
+
 def with_default(group: type[Settings], name: str, value: object) -> Any:
     """The group's field of this name, with another default."""
     about = group.model_fields[name]
@@ -62,7 +66,5 @@ def with_default(group: type[Settings], name: str, value: object) -> Any:
     return field
 
 
-def set_arguments(arguments: Mapping[str, Any], *others: str) -> dict[str, Any]:
-    """Those of a function's `locals()` that are not None, apart from `self` and `others`."""
-    left_out = {"self", "__class__", *others}
-    return {k: value for k, value in arguments.items() if value is not None and k not in left_out}
+def without_none(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in arguments.items() if value is not None}

@@ -1,4 +1,6 @@
 import ast
+import graphlib
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -8,7 +10,18 @@ import ppl_models as ppl
 ROOT = Path(__file__).parent.parent
 ORDER = [
     *("errors", "settings", "processes", "hardware", "isolation", "seeding", "allocator"),
-    *("products", "data", "distributions", "infer", "train", "run", "text", "guides", "models"),
+    *(
+        "progress",
+        "protocol",
+        "data",
+        "distributions",
+        "infer",
+        "train",
+        "run",
+        "text",
+        "guides",
+        "models",
+    ),
     *("analysis", "cli"),
 ]
 
@@ -39,8 +52,10 @@ def test_a_folder_imports_only_from_those_before_it():
             assert own <= set(ORDER[: place + 1]), file
 
 
-def test_nothing_outside_its_folder_imports_norbert():
-    files = [file for layer in ORDER for file in files_of(layer) if "norbert" not in file.parts]
+def test_only_the_command_imports_norbert_from_outside_its_folder():
+    files = [
+        file for layer in ORDER[:-1] for file in files_of(layer) if "norbert" not in file.parts
+    ]
     assert len(files) > 100
     assert not [file for file in files if any("norbert" in name for name in imports_of(file))]
 
@@ -55,3 +70,29 @@ def test_help_does_not_import_torch():
     assert "--learning-rate" in done.stdout
     assert "ppl_models.cli.parser" in done.stderr
     assert "torch" not in done.stderr
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Not even for their types alone."""
+    files = {
+        ".".join(("ppl_models", *path.relative_to(ROOT).with_suffix("").parts)).replace(
+            "ppl_models.ppl_models", "ppl_models"
+        ): path
+        for layer in ORDER
+        for path in files_of(layer)
+    }
+    graph = {
+        name: {each for full in imports_of(path) for each in (full, full.rpartition(".")[0])}
+        for name, path in files.items()
+    }
+    assert len(graph) > 200 and "ppl_models.train.loop" in graph["ppl_models.run.fit"]
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_the_engine_names_no_site_or_setting_of_a_family():
+    """`Run`'s methods for generating keep their documented arguments, and old runs their words."""
+    words = re.compile(r'\bz_t\b|"z"|local_dim|global_dim|"conditional"|topic_steps|locals\(\)')
+    for layer in ("data", "infer", "train", "run"):
+        for file in files_of(layer):
+            if file.name not in ("run.py", "migration.py"):
+                assert not words.search(file.read_text(encoding="utf-8")), file

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 import transformers
-from sides import GFLOPS, MEMORY
+from sides import MEMORY
 
 import ppl_models as ppl
 from ppl_models.hardware import pick_device, pick_precision
@@ -62,21 +62,3 @@ def peak(device: str) -> dict[str, float]:
         return {MEMORY: torch.cuda.max_memory_allocated() / 1e9}
     unit = 1 if sys.platform == "darwin" else 1024
     return {MEMORY: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9}
-
-
-def products(args: Namespace, library: str) -> dict[str, float]:
-    """A decoder's widest layer in float32, for one step of generating and for a whole text."""
-    from ppl_models.products import fast_products, with_fixed
-
-    layer, onednn = torch.nn.Linear(args.matrix, 4 * args.matrix), torch.ops.mkldnn
-    inputs, work = [*torch.randn(32, 32, args.matrix), torch.randn(1024, args.matrix)], layer
-    if library == "onednn":
-        packed = onednn._reorder_linear_weight(layer.weight.detach(), 32)
-
-        def work(x: torch.Tensor) -> torch.Tensor:
-            return onednn._linear_pointwise(x, packed, layer.bias, "none", [], "")
-
-    fixed = layer.parameters() if library == "ours" else ()
-    with torch.no_grad(), with_fixed(fixed), fast_products():
-        best = min(timed(args, lambda: [*map(work, inputs)])[1] for _ in range(20))
-    return {GFLOPS: 2 * 2048 * layer.weight.numel() / best / 1e9}

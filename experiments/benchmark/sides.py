@@ -3,17 +3,21 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-SPEED, GFLOPS, MS, SECONDS = "tokens a second", "GFLOP/s", "ms a step", "seconds"
+SPEED, MS, SECONDS = "tokens a second", "ms a step", "seconds"
 MEMORY, PADDING, LENGTH = "peak memory, GB", "padding, %", "tokens a text"
-DIGITS = {SPEED: 0, GFLOPS: 1, MS: 1, SECONDS: 2, PADDING: 1, LENGTH: 0, MEMORY: 2}
+DIGITS = {SPEED: 0, MS: 1, SECONDS: 2, PADDING: 1, LENGTH: 0, MEMORY: 2}
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "smoke": {"batch_size": 2, "steps": 1, "scored": 1, "texts": 2, "length": 4}
-    | {"matrix": 16, "corpus": 10},
-    "cpu": {"batch_size": 4, "steps": 5, "scored": 1, "texts": 32, "length": 100}
-    | {"matrix": 768, "corpus": 20_000},
-    "gpu": {"batch_size": 32, "steps": 100, "scored": 100, "texts": 64, "length": 256}
-    | {"matrix": 4096, "corpus": 20_000},
+    "smoke": {"batch_size": 2, "steps": 1, "scored": 1, "texts": 2, "length": 4, "corpus": 10},
+    "cpu": {"batch_size": 4, "steps": 5, "scored": 1, "texts": 32, "length": 100, "corpus": 20_000},
+    "gpu": {
+        "batch_size": 32,
+        "steps": 100,
+        "scored": 100,
+        "texts": 64,
+        "length": 256,
+        "corpus": 20_000,
+    },
 }
 
 
@@ -50,10 +54,9 @@ BENCHMARKS = {
         "bare": Side("a step without the decoder", "training.ours", {}, True),
         "bare plain": Side("in plain torch", "training.without_pyro", {}, True),
     },
-    "products": {
-        "products": Side("ours", "probes.products", {"library": "ours"}),
-        "torch": Side("torch's", "probes.products", {"library": "torch"}),
-        "onednn": Side("oneDNN's", "probes.products", {"library": "onednn"}),
+    "small model": {
+        "prodlda": Side("ProdLDA by `ppl.fit`", "small.by_fit"),
+        "prodlda svi": Side("by stock `SVI` with `pyro.optim.Adam`", "small.by_svi"),
     },
     "scoring": {
         "importance": Side("`pyro.infer.Importance`, 32 particles", "scoring.pyros"),
@@ -104,8 +107,7 @@ RATIOS = [
     Ratio("The same by `ppl.fit`", "fit", "train", "the command"),
     Ratio("The first stage", "first", "first before", BEFORE),
     Ratio("A step without the decoder", "bare", "bare plain", "plain torch", MS),
-    Ratio("Products with fixed weights", "products", "torch", "torch's", GFLOPS),
-    Ratio("Products with fixed weights", "products", "onednn", "oneDNN's", GFLOPS),
+    Ratio("A step of ProdLDA", "prodlda", "prodlda svi", "stock `SVI`", MS),
     Ratio("Importance sampling", "evaluate", "importance", "Pyro's `Importance`"),
     Ratio("Importance sampling", "evaluate", "evaluate before", BEFORE),
     Ratio("Generating in float32", "float32", "theirs", "transformers' `generate`"),

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 import ppl_models as ppl
 from ppl_models.guides import MeanField
-from ppl_models.infer.mode import computing_in
+from ppl_models.infer.precision import computing_in
 from ppl_models.text.batch import Batch, pad
 from ppl_models.text.decoders.base import Given
 

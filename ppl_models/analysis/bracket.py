@@ -17,10 +17,10 @@ from ppl_models.infer.config import EstimatorConfig
 from ppl_models.infer.estimators import resolved
 from ppl_models.infer.mode import collated, device_of, map_tensors
 from ppl_models.infer.traces import latents_of, run_sites, values_of
-from ppl_models.run.protocol import Simulates
+from ppl_models.progress import progress_bar
+from ppl_models.protocol import optional_method
 from ppl_models.run.run import Run
 from ppl_models.run.views import Shown
-from ppl_models.train.logs import progress_bar
 
 _NARROW = 1.5  # nats
 
@@ -89,7 +89,7 @@ def bracket(
         >>> found.width.value < 0.5
         True
     """
-    config = EstimatorConfig.pick(locals() | {"estimator": "ais"})
+    config = EstimatorConfig.of(estimator="ais", particles=particles, temperatures=temperatures)
     model, guide, documents, rows = run.model, run.guide, kept_documents(run, texts, 2), []
     with studying(run, seed), searching(model):
         first = collated(model, documents[:1], device_of(model, guide))
@@ -98,9 +98,8 @@ def bracket(
             resolved(config, model, guide, first),
         )
         chains: Any = config.particles
-        drawn = (
-            model.simulate(documents) if isinstance(model, Simulates) else _drawn(run, documents)
-        )
+        simulate = optional_method(model, "simulate")
+        drawn = simulate(documents) if simulate else _drawn(run, documents)
         with progress_bar(
             total=len(documents), desc="bracketing", unit="doc", disable=not progress
         ) as bar:

@@ -25,11 +25,11 @@ from ppl_models.infer.enumeration import depends_on_enumeration
 from ppl_models.infer.mode import collated, device_of
 from ppl_models.infer.terms import Draw, log_joint, log_probs
 from ppl_models.infer.traces import PARTICLES, Site, as_float64, site_moments, value_moments
+from ppl_models.progress import progress_bar
 from ppl_models.run.comparable import about_the_other_run
 from ppl_models.run.run import Run
 from ppl_models.run.views import Shown
 from ppl_models.text.model import TextModel
-from ppl_models.train.logs import progress_bar
 
 _DRAWS = 64
 _ACTIVE = 0.01  # the variance of a posterior mean over the data (Burda et al., 2016)

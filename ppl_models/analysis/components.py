@@ -11,9 +11,10 @@ from scipy.stats import spearmanr
 
 from ppl_models.analysis.sampling import studying
 from ppl_models.errors import InputError
+from ppl_models.models.gmvae.model import GMVAE
 from ppl_models.models.gmvae.reconstruct import component_shares, health, reconstruct
+from ppl_models.protocol import kind_of, offered, require_guide
 from ppl_models.run.intervals import Interval, bootstrap
-from ppl_models.run.protocol import HasLayer, ModelsVectors, require, require_guide
 from ppl_models.run.run import Run
 from ppl_models.run.views import Shown
 
@@ -94,14 +95,16 @@ def components(
         2
     """
     with studying(run, seed):
-        if isinstance(run.model, HasLayer):
+        if layer_and_inputs := offered(run.model, "components"):
             if tokens is not None:
                 raise InputError(
                     "tokens is for vectors. This model finds its texts' tokens itself."
                 )
-            model, guide, batches, tokens = run.model.layer_and_inputs(data, seed)
+            model, guide, batches, tokens = layer_and_inputs(data, seed)
+        elif not isinstance(run.model, GMVAE):
+            raise InputError(f"A model of the kind {kind_of(run.model)} has no GMVAE to study.")
         else:
-            model, guide = require(run.model, ModelsVectors), require_guide(run.guide)
+            model, guide = run.model, require_guide(run.guide)
             batches = [model.collate(part) for part in model.keep(data).parts(_AT_ONCE)]
         count = sum(map(len, batches))
         if tokens is not None and len(tokens) != count:

@@ -80,11 +80,21 @@ def place_of(posterior: Posterior, row: int | None) -> int:
     return int(places[0])
 
 
+def global_site(posterior: Posterior) -> str:
+    """z_t, or else the first site with one value for each document."""
+    return "z_t" if "z_t" in posterior.by_document else posterior.by_document[0]
+
+
+def local_site(posterior: Posterior) -> str:
+    """z, or else the first site with a vector for each sentence."""
+    return "z" if "z" in posterior.by_sentence else posterior.by_sentence[0]
+
+
 def global_means(posterior: Posterior) -> tuple[str, np.ndarray]:
     """The site z_t, or else the first with one value for a document, and its means as a matrix."""
-    if not (sites := posterior.by_document):
+    if not posterior.by_document:
         raise InputError("This takes a site with one value for each document, and there is none.")
-    mean = posterior[site := "z_t" if "z_t" in sites else sites[0]].mean
+    mean = posterior[site := global_site(posterior)].mean
     return site, mean.reshape(len(mean), -1).numpy()
 
 

@@ -10,6 +10,7 @@ from sklearn.covariance import ledoit_wolf
 from sklearn.linear_model import Ridge
 from sklearn.preprocessing import scale
 
+from ppl_models.analysis.contents import global_site, local_site
 from ppl_models.analysis.sampling import Mean
 from ppl_models.errors import InputError
 from ppl_models.run.posterior import Posterior
@@ -63,7 +64,8 @@ def dependence(posterior: Posterior) -> Dependence:
     another.
 
     Args:
-        posterior: With the sites "z_t" and "z", of 10 or more documents of several sentences.
+        posterior: Of 10 or more documents of several sentences. Without a z_t and a z, its
+            first sites for documents and for sentences take their places.
 
     Returns:
         What each predictor adds, with a `verdict` in words.
@@ -72,12 +74,13 @@ def dependence(posterior: Posterior) -> Dependence:
         >>> ppl.analysis.dependence(run.posterior(labelled)).title
         'What depends on what?'
     """
-    if "z_t" not in posterior.by_document or "z" not in posterior.by_sentence:
-        raise InputError('dependence takes a "z_t" for each document and a "z" for each sentence.')
+    if not (posterior.by_document and posterior.by_sentence):
+        raise InputError("dependence takes a latent for each document and one for each sentence.")
+    of_document, of_sentence = posterior[global_site(posterior)], posterior[local_site(posterior)]
     texts, rows, sources = posterior.labels().text, [], []
     copies = texts.duplicated() & (texts != "")
     for at in posterior.sources.order:
-        z_t, z = posterior.z_t.draws[:, at], posterior.z.draws[at]
+        z_t, z = of_document.draws[:, at].reshape(len(of_document.draws), -1), of_sentence.draws[at]
         if z.shape[1] > 1 and not copies[at]:
             parts = (z_t[:, None].expand(-1, z.shape[1] - 1, -1), z[:, :-1], z[:, 1:])
             rows.append([each.flatten(0, 1).double() for each in parts])

@@ -12,10 +12,11 @@ from ppl_models.data.corpus import sources_of
 from ppl_models.data.vectors import Vectors
 from ppl_models.errors import InputError, counted
 from ppl_models.infer.refine import NothingToRefine
+from ppl_models.protocol import kind_of, require_guide
 from ppl_models.run.compare import best_log_likelihood
 from ppl_models.run.config import EvalConfig
+from ppl_models.run.documents import kept_by
 from ppl_models.run.evaluate import with_defaults
-from ppl_models.run.protocol import kept_by, kind_of, require_guide
 from ppl_models.run.run import Run
 from ppl_models.run.scores import TOLERATED, LooseWarning
 from ppl_models.run.views import Shown

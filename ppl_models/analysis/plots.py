@@ -14,14 +14,22 @@ from sklearn.decomposition import PCA
 
 from ppl_models.analysis.collapse import Collapse
 from ppl_models.analysis.components import Components
-from ppl_models.analysis.contents import MISSING, as_labels, field_values, global_means, place_of
+from ppl_models.analysis.contents import (
+    MISSING,
+    as_labels,
+    field_values,
+    global_means,
+    local_site,
+    place_of,
+)
 from ppl_models.analysis.contrast import Contrast
 from ppl_models.analysis.guide_quality import GuideQuality
 from ppl_models.analysis.reading import excerpt
 from ppl_models.analysis.topics import Topics
 from ppl_models.errors import InputError
+from ppl_models.models.gmvae.model import GMVAE
+from ppl_models.protocol import offered
 from ppl_models.run.posterior import Posterior
-from ppl_models.run.protocol import HasLayer, ModelsVectors
 from ppl_models.run.run import Run
 
 # Okabe and Ito's colours. Each has its own marker and line too.
@@ -68,7 +76,7 @@ def plot_training(
     counts_tokens = (train.tokens != train.documents).any()
     noun = (
         "vector"
-        if isinstance(run.model, ModelsVectors | HasLayer) and not counts_tokens
+        if (isinstance(run.model, GMVAE) or offered(run.model, "components")) and not counts_tokens
         else "document"
     )
     unit = "token" if metric == "loss" and counts_tokens else noun
@@ -294,9 +302,9 @@ def plot_path(posterior: Posterior, row: int | None = None, *, ax: Axes | None =
     Examples:
         >>> ax = ppl.analysis.plot_path(run.posterior(corpus[:5]))
     """
-    if not (sites := posterior.by_sentence):
+    if not posterior.by_sentence:
         raise InputError("This takes a site with a vector for each sentence, and there is none.")
-    site = "z" if "z" in sites else sites[0]
+    site = local_site(posterior)
     posterior = posterior.whole()
     at = place_of(posterior, row)
     ax, points = _project(posterior.joined(site).mean.flatten(1).numpy(), f"{site}_i", ax)

@@ -14,9 +14,9 @@ from ppl_models.data.document import Document
 from ppl_models.data.fields import label_of
 from ppl_models.data.lengths import report_skipped
 from ppl_models.errors import InputError
+from ppl_models.protocol import kind_of
 from ppl_models.run.codes import Codes, Inputs, codes_of, inputs_of
 from ppl_models.run.posterior import mended
-from ppl_models.run.protocol import kind_of
 from ppl_models.run.run import Run
 
 

@@ -20,16 +20,20 @@ from ppl_models.analysis.surprise import surprise
 from ppl_models.data.corpus import counted_documents, sources_of
 from ppl_models.data.files import OutputFile
 from ppl_models.errors import InputError, counted
+from ppl_models.models.gmvae.model import GMVAE
+from ppl_models.protocol import kind_of, offered, optional_method
 from ppl_models.run.config import ReportConfig
+from ppl_models.run.documents import kept_by
 from ppl_models.run.evaluate import documents_trained_on
 from ppl_models.run.posterior import Posterior
-from ppl_models.run.protocol import Generates, HasLayer, Imputes, ModelsVectors, kept_by, kind_of
 from ppl_models.run.run import Run
 from ppl_models.run.views import render
 from ppl_models.text.batch import MissingField
 
 _SAMPLES = 3
 _SAMPLE_TOKENS = 120
+
+_USUAL = ReportConfig.model_construct()
 
 
 class Verdicts(dict[str, str]):
@@ -46,8 +50,8 @@ def report(
     lm: Run | None = None,
     by: str | None = None,
     topics: int | None = None,
-    decoded: int = 32,
-    guide_documents: int = 0,
+    decoded: int = _USUAL.decoded,
+    guide_documents: int = _USUAL.guide_documents,
     overwrite: bool = False,
     seed: int = 0,
     progress: bool = True,
@@ -75,10 +79,17 @@ def report(
         >>> "Is it collapsed?" in ppl.analysis.report(run, corpus[:4], "report.html")
         True
     """
-    parsed = ReportConfig.pick(locals())
+    parsed = ReportConfig.of(
+        by=by,
+        topics=topics,
+        decoded=decoded,
+        guide_documents=guide_documents,
+        seed=seed,
+        progress=progress,
+    )
     inputs = [*getattr(data, "files", ()), *run.files, *getattr(lm, "files", ())]
     file, kind = OutputFile(out, overwrite, inputs), kind_of(run.model)
-    is_gmvae = isinstance(run.model, ModelsVectors | HasLayer)
+    is_gmvae = isinstance(run.model, GMVAE) or offered(run.model, "components")
     if is_gmvae and (lm is not None or parsed.changed("by", "topics")):
         raise InputError(f"lm, by and topics are for a model of text with latents, not {kind}.")
     data = list(data) if isinstance(data, Iterator) else data  # it is read twice
@@ -102,7 +113,7 @@ def report(
 
 
 def _about(run: Run, kept: Any) -> str:
-    if isinstance(run.model, ModelsVectors):
+    if isinstance(run.model, GMVAE):
         return f"On {counted(len(kept), 'vector')}."
     seen = documents_trained_on(run.model, kept)
     return (
@@ -148,7 +159,11 @@ def _of_a_text_model(
         *_training(run),
         _guide(run, corpus, options),
         *(_sentences(run, posterior, options.seed) if posterior.by_sentence else []),
-        *([_samples(run, corpus, options.seed)] if isinstance(run.model, Generates) else []),
+        *(
+            [_samples(run, corpus, options.seed)]
+            if optional_method(run.model, "generator_for")
+            else []
+        ),
         Section(next_steps.title, next_steps),
     ]
 
@@ -207,7 +222,7 @@ def _of_a_gmvae(run: Run, data: Any, options: ReportConfig) -> list[Section]:
     first.draw("The use of each component", plots.plot_components, found)
     if found.tokens is not None:
         first.draw("Each token's noise against how common it is", plots.plot_noise, found)
-    if isinstance(run.model, Imputes):
+    if offered(run.model, "impute"):
         if options.guide_documents:
             raise InputError("guide_documents is not for a layer. Judge a GMVAE's own run.")
         _, some = some_of(data, 2 * _SAMPLES, options.seed)

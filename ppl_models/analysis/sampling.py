@@ -17,11 +17,12 @@ from ppl_models.infer.check.guide import require_valid
 from ppl_models.infer.check.sites import takes_particles
 from ppl_models.infer.enumeration import depends_on_enumeration
 from ppl_models.infer.mode import collated, device_of, evaluating
+from ppl_models.infer.structure import sampled_latents, step_texts, structure_of
 from ppl_models.infer.terms import Draw
 from ppl_models.infer.traces import as_float64
-from ppl_models.run.job import sampled_latents
+from ppl_models.protocol import kind_of, optional_method, require_guide
+from ppl_models.run.documents import kept_by
 from ppl_models.run.latents import draws_for, seeded_by
-from ppl_models.run.protocol import ScoresItself, kept_by, kind_of, require_guide
 from ppl_models.run.run import Run
 from ppl_models.seeding import sample_places
 
@@ -61,7 +62,7 @@ def kept_documents(run: Run, texts: Any, least: int) -> Any:
     model, guide = run.model, run.guide
     documents = kept_by(model, texts)[:]
     first = collated(model, documents[:1], device_of(model, guide))
-    if isinstance(model, ScoresItself) or not sampled_latents(model, guide, first):
+    if optional_method(model, "evaluate_otherwise") or not sampled_latents(model, guide, first):
         raise InputError(f"A model of the kind {kind_of(model)} has no guide's latents to study.")
     if (count := sources_of(documents).count) < least:
         raise InputError(f"This takes {counted(least, 'document')} or more, not {count}.")
@@ -82,10 +83,12 @@ def latent_draws(run: Run, documents: Any, count: int, seed: int) -> Iterator[li
     Until the next is asked for, random numbers come from the document's own stream.
     """
     model, guide, device = run.model, require_guide(run.guide), device_of(run.model, run.guide)
-    at_once = takes_particles(model, guide, collated(model, documents[:1], device))
+    first = collated(model, documents[:1], device)
+    at_once, structure = takes_particles(model, guide, first), structure_of(model, first)
     for document in documents:
         with seeded_by(document, seed, device):
-            own = draws_for(batch := collated(model, [document], device), count)
+            batch = collated(model, [document], device)
+            own = draws_for(len(step_texts(model, batch, structure)), count)
             sizes: list[int | None] = [own] if at_once else [None] * own
             yield [Draw.of_latents(model, guide, batch, size) for size in sizes]
 

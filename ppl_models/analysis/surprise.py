@@ -22,6 +22,8 @@ from ppl_models.analysis.words import words_of
 from ppl_models.data.corpus import sources_of
 from ppl_models.errors import InputError
 from ppl_models.infer.importance import log_mean
+from ppl_models.infer.mode import collated, device_of
+from ppl_models.infer.structure import structure_of
 from ppl_models.infer.terms import TEXT
 from ppl_models.infer.traces import run_sites
 from ppl_models.run.latents import seeded_by
@@ -83,12 +85,12 @@ class Surprise(Shown):
 
 
 def surprise(run: Run, texts: Any, *, seed: int = 0) -> Surprise:
-    """How far each sentence's latent "z" is from what the model's prior expected.
+    """How far each sentence's latent is from what the model's prior expected.
 
     No decoder runs, unless the model is one of text with no topic head.
 
     Args:
-        run: Of a model whose site "z" has a vector for each sentence.
+        run: Of a model with a site that has a vector for each sentence.
         texts: A corpus or strings.
         seed: Of the guide's draws.
 
@@ -103,11 +105,15 @@ def surprise(run: Run, texts: Any, *, seed: int = 0) -> Surprise:
     documents = documents.take(sources_of(documents).order)
     found, is_text = [], isinstance(run.model, TextModel)
     with studying(run, seed):
+        first = collated(run.model, documents[:1], device_of(run.model, run.guide))
+        sites = structure_of(run.model, first).names("latent", "step")
+        site = "z" if "z" in sites else next(iter(sites), "z")
         for draws in latent_draws(run, documents, _DRAWS, seed):
-            terms = sentence_log_probs(draws, "z") if "z" in draws[0].guide else None
+            terms = sentence_log_probs(draws, site) if site in sites else None
             if terms is None:
                 raise InputError(
-                    f'surprise takes a "z" with a term for each sentence, as a MarkovChain, '
+                    f'surprise takes a "{site}" with a term for each sentence, as a '
+                    "MarkovChain, "
                     f"HiddenMarkovChain or Padded has unless it depends on an enumerated site. "
                     f"{type(run.model).__name__} with "
                     f"{type(run.guide).__name__} has none."
@@ -116,7 +122,7 @@ def surprise(run: Run, texts: Any, *, seed: int = 0) -> Surprise:
             found.append(torch.stack([log_q - log_p, -log_p], -1))
         explained = [*_explained(run, documents, seed)] if is_text else [0.0] * len(documents)
     kl, cross_entropy = torch.cat(found).T.numpy()
-    labels = run.posterior(documents, draws=1).whole().labels("z")
+    labels = run.posterior(documents, draws=1).whole().labels(site)
     sentences = labels.assign(surprise=kl, cross_entropy=cross_entropy)
     return Surprise(sentences, sources_of(documents).total(explained))
 

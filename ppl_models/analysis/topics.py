@@ -16,7 +16,7 @@ from ppl_models.data.fields import is_date, label_of, numbers_of
 from ppl_models.errors import InputError, counted
 from ppl_models.infer.mode import device_of
 from ppl_models.run.clusters import clusters_by_piece, mixture_prior
-from ppl_models.run.posterior import lengths_of
+from ppl_models.run.documents import lengths_of
 from ppl_models.run.run import Run
 from ppl_models.run.views import Shown
 from ppl_models.seeding import seeded

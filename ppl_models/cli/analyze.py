@@ -5,8 +5,8 @@ from typing import Any
 from ppl_models.analysis import report
 from ppl_models.cli.opening import open_run, output_of, read_for
 from ppl_models.cli.printing import records, verdicts
+from ppl_models.models.gmvae.model import GMVAE
 from ppl_models.run.config import ReportConfig
-from ppl_models.run.protocol import ModelsVectors
 
 _VECTORS = 20_000
 
@@ -14,7 +14,7 @@ _VECTORS = 20_000
 def run(given: dict[str, Any]) -> dict[str, Any]:
     options, out, loaded = ReportConfig.pick(given), output_of(given), open_run(given)
     lm = open_run(given, "lm", needs_guide=False) if "lm" in given else None
-    of_vectors = isinstance(loaded.model, ModelsVectors)
+    of_vectors = isinstance(loaded.model, GMVAE)
     most = given.pop("limit", _VECTORS if of_vectors else None)
     data = read_for([each for each in (loaded, lm) if each is not None], given["data"], given)
     if most is not None and (size := data.source_count) > most:

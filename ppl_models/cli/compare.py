@@ -11,9 +11,9 @@ from ppl_models.cli.opening import open_run, read_for
 from ppl_models.cli.printing import records
 from ppl_models.errors import InputError, counted
 from ppl_models.guides import Laplace
+from ppl_models.protocol import options_of
 from ppl_models.run.compare import compare
 from ppl_models.run.config import EvalConfig
-from ppl_models.run.protocol import options_of
 from ppl_models.run.run import Run
 from ppl_models.run.storage import StoredRun
 from ppl_models.train.weights import weights_of

@@ -16,8 +16,8 @@ from ppl_models.cli.printing import printable, records, table
 from ppl_models.data.corpus import Corpus
 from ppl_models.data.files import OutputFile
 from ppl_models.hardware import pick_device
+from ppl_models.run.config import settings_of
 from ppl_models.run.fit import fit
-from ppl_models.run.protocol import settings_of
 from ppl_models.run.registry import installed_class
 from ppl_models.run.run import Run
 from ppl_models.run.scores import in_words

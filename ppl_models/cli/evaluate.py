@@ -8,9 +8,11 @@ from ppl_models.cli.opening import open_run, output_of, read_for
 from ppl_models.cli.parser import SCORING_FLAGS
 from ppl_models.cli.printing import table
 from ppl_models.errors import InputError
+from ppl_models.protocol import kind_of
 from ppl_models.run.comparable import about_the_other_run, require_same_conditions
+from ppl_models.run.config import settings_of
+from ppl_models.run.documents import kept_by
 from ppl_models.run.evaluate import conditions, measure_of
-from ppl_models.run.protocol import kept_by, kind_of, settings_of
 
 
 def run(given: dict[str, Any]) -> dict[str, Any]:

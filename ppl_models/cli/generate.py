@@ -10,7 +10,7 @@ from ppl_models.data.corpus import Corpus
 from ppl_models.data.table_writing import json_lines
 from ppl_models.errors import InputError, counted
 from ppl_models.run.config import GenerationConfig, ReportConfig
-from ppl_models.run.protocol import kept_by
+from ppl_models.run.documents import kept_by
 from ppl_models.run.run import Run
 from ppl_models.train.config import TrainConfig
 

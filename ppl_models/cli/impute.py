@@ -8,15 +8,16 @@ from ppl_models.cli.opening import open_run, output_of, read_whole
 from ppl_models.cli.printing import printable
 from ppl_models.data.config import ReadConfig
 from ppl_models.data.table_writing import TableCopy
-from ppl_models.errors import counted
-from ppl_models.run.config import ImputeConfig
-from ppl_models.run.protocol import Imputes, require
+from ppl_models.errors import InputError, counted
+from ppl_models.models.norbert.config import ImputeConfig
+from ppl_models.protocol import kind_of, offered
 
 
 def run(given: dict[str, Any]) -> dict[str, Any]:
     options = ImputeConfig.pick(given)
     out, loaded = output_of(given) if "out" in given else None, open_run(given)
-    require(loaded.model, Imputes)
+    if not offered(loaded.model, "impute"):  # before the data is read
+        raise InputError(f"A model of the kind {kind_of(loaded.model)} cannot fill masks.")
     corpus, reading = read_whole([loaded], given["data"], given | {"title_field": None})
     corpus = corpus.head(given.get("limit", len(corpus)))
     copy = None

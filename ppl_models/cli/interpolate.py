@@ -7,7 +7,7 @@ from ppl_models.cli.printing import numbered
 from ppl_models.data.config import LengthConfig
 from ppl_models.errors import InputError
 from ppl_models.run.config import GenerationConfig
-from ppl_models.run.protocol import filtered_by_length, kept_by
+from ppl_models.run.documents import filtered_by_length, kept_by
 from ppl_models.train.config import TrainConfig
 
 

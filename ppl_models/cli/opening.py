@@ -14,7 +14,9 @@ from ppl_models.data.prepared import part_names
 from ppl_models.data.sources import MissingColumn
 from ppl_models.data.vectors import Vectors
 from ppl_models.errors import InputError
-from ppl_models.run.protocol import Model, filtered_by_length, kind_of, options_of, settings_of
+from ppl_models.protocol import Model, kind_of, options_of
+from ppl_models.run.config import settings_of
+from ppl_models.run.documents import filtered_by_length
 from ppl_models.run.registry import Role, find_class
 from ppl_models.run.run import Run, load
 from ppl_models.run.storage import StoredRun

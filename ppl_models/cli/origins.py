@@ -5,9 +5,10 @@ from typing import Any
 
 from ppl_models.errors import InputError
 from ppl_models.guides import EncoderGuide
-from ppl_models.run.fit import changed
-from ppl_models.run.protocol import BuildsFromData, Model, require_model, settings_of
-from ppl_models.run.registry import build_guide, build_model, find_class
+from ppl_models.protocol import Model, optional_method, require_model
+from ppl_models.run.config import settings_of
+from ppl_models.run.registry import build, find_class
+from ppl_models.run.resuming import changed
 from ppl_models.run.storage import StoredRun, stored_networks
 from ppl_models.text.config import EncoderConfig
 from ppl_models.train.weights import copy_matching_parts
@@ -15,9 +16,10 @@ from ppl_models.train.weights import copy_matching_parts
 
 def build_pair(model_class: Any, settings: Mapping[str, Any], data: Any) -> tuple[Any, Any]:
     """Only the settings that were given are passed, since a subclass may have other defaults."""
-    arguments = model_class.options_from(data) if isinstance(model_class, BuildsFromData) else {}
+    options_from = optional_method(model_class, "options_from")
+    arguments = options_from(data) if options_from else {}
     arguments |= settings_of(model_class).model.pick(settings).model_dump(include=set(settings))
-    model = build_model(model_class, arguments | (settings.get("model_options") or {}))
+    model = build(model_class, arguments | (settings.get("model_options") or {}))
     require_model(model)
     return model, _new_guide(model, settings)
 
@@ -27,8 +29,8 @@ def _new_guide(model: Model, settings: Mapping[str, Any]) -> Any:
     if not (choice := settings.get("guide") or groups.default_guide):
         return None
     options = groups.guide.pick(settings).model_dump(include=set(settings))
-    return build_guide(
-        find_class("guide", choice), model, options | (settings.get("guide_options") or {})
+    return build(
+        find_class("guide", choice), options | (settings.get("guide_options") or {}), model
     )
 
 
@@ -36,8 +38,8 @@ def reopen(stored: StoredRun, choice: str, settings: Mapping[str, Any]) -> tuple
     """The stored pair, unless the flags describe another."""
     about_guide = stored.index["guide"] or {"options": {}}
     asked = {**settings, **(settings.get("guide_options") or {})}
-    for name, before, now in _differences(stored, choice, asked, about_guide["options"]):
-        raise changed(stored, name, before, now)
+    if difference := next(_differences(stored, choice, asked, about_guide["options"]), None):
+        raise changed(stored, *difference)
     guide = find_class("guide", settings["guide"]) if "guide" in settings else None
     return stored.build(_own_class(choice), guide, "cpu")
 

@@ -8,14 +8,8 @@ from typing import Any, NoReturn, get_args
 
 from ppl_models.cli.settings import training_groups
 from ppl_models.data.config import LengthConfig, MatrixConfig, ReadConfig
-from ppl_models.run.config import (
-    EvalConfig,
-    GenerationConfig,
-    ImputeConfig,
-    MaskEvalConfig,
-    ReportConfig,
-    SamplingConfig,
-)
+from ppl_models.models.norbert.config import ImputeConfig, MaskEvalConfig
+from ppl_models.run.config import EvalConfig, GenerationConfig, ReportConfig, SamplingConfig
 from ppl_models.run.registry import find_class, installed_names
 from ppl_models.settings import Settings
 from ppl_models.text.config import DecoderConfig

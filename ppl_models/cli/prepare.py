@@ -1,6 +1,5 @@
 """`ppl-models prepare`, which holds a block of documents at a time."""
 
-import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
@@ -17,12 +16,12 @@ from ppl_models.data.corpus import Corpus, Fingerprint, split_places, stream
 from ppl_models.data.document import Document, Skip, blocks
 from ppl_models.data.lengths import report_skips
 from ppl_models.data.prepared import PreparedWriter, is_prepared, part_names, read_prepared
-from ppl_models.errors import InputError
+from ppl_models.errors import InputError, warn
+from ppl_models.progress import progress_bar
 from ppl_models.text.checkpoints import context_length
 from ppl_models.text.config import DecoderConfig
 from ppl_models.text.pretrained import load_description
 from ppl_models.text.tokenizer import Tokenizer
-from ppl_models.train.logs import progress_bar
 
 
 def run(given: dict[str, Any]) -> dict[str, Any]:
@@ -104,7 +103,7 @@ def _parts(
             parts[name] = np.flatnonzero(np.isin(rows, documents.rows))
     for name, part in parts.items():
         if not len(part):
-            warnings.warn(f"The {name} part would be empty, so there is none.", stacklevel=2)
+            warn(f"The {name} part would be empty, so there is none.")
     return {name: part for name, part in parts.items() if len(part)} or {
         "all": np.arange(len(rows))
     }

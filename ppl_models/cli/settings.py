@@ -35,7 +35,7 @@ class GuideChoice(Settings):
 
 def training_groups(model_class: Any) -> dict[str, list[type[Settings]]]:
     """By the title that they have in the help."""
-    from ppl_models.run.protocol import settings_of
+    from ppl_models.run.config import settings_of
 
     own = settings_of(model_class)
     default = with_default(GuideChoice, "guide", own.default_guide)

@@ -1,5 +1,6 @@
 """`ppl-models train`"""
 
+import time
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,9 +19,11 @@ from ppl_models.data.prepared import part_names
 from ppl_models.data.vectors import Vectors
 from ppl_models.errors import InputError, counted
 from ppl_models.hardware import pick_device, pick_precision
-from ppl_models.run.fit import claimed, run_to_resume, train_run, training_config
-from ppl_models.run.protocol import CountsTokens, filtered_by_length, settings_of
+from ppl_models.run.config import settings_of
+from ppl_models.run.documents import counts_tokens, filtered_by_length
+from ppl_models.run.fit import Training, claimed
 from ppl_models.run.registry import find_class
+from ppl_models.run.resuming import run_to_resume, training_config
 from ppl_models.run.run import Run
 from ppl_models.run.scores import kl_levels
 from ppl_models.run.storage import StoredRun
@@ -49,9 +52,10 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
             defaults = stored.settings["reading"]
         elif origin is not None:
             defaults = trained_columns(origin.settings, origin.index["model"]["options"], settings)
-        elif getattr(config, "freeze_model", False):
+        elif config.trains_guide_alone:
             raise InputError("--freeze-model needs a trained model: pass --from RUN.")
         train, valid, settings = _read(model_class, data, valid_data, defaults, settings)
+        began = time.monotonic()
         report_skips(len(train), () if train else train.skipped)  # before any network is loaded
         with seeded(config.seed, torch.device("cpu")):
             if stored is not None:
@@ -66,11 +70,11 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
             for part in (train, valid)
         )
         precision = str(pick_precision(config.precision, device)).removeprefix("torch.")
-        others = f", with {processes.count() - 1} more beside it," * (processes.count() > 1)
+        others = f", with {processes.count() - 1} more beside it," if processes.count() > 1 else ""
         print(f"Training {kind} on {device}{others} in {precision}.")
         reading = groups.reading.pick(settings).model_dump() | lengths.model_dump()
         trained = Run(model, guide, settings=training)
-        outcome = train_run(trained, train, valid, folder, stored, reading=reading)
+        outcome = Training(trained, folder, stored, began).on(train, valid, reading)
     sizes = {
         name: trained.settings["data"][name] for name in ("documents", "valid_documents", "skipped")
     }
@@ -81,7 +85,7 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
         **outcome._asdict(),
         "run": str(folder),
         "model": kind,
-        "_nouns": (noun, "token" if isinstance(model, CountsTokens) else noun),
+        "_nouns": (noun, "token" if counts_tokens(model) else noun),
     }
 
 

@@ -106,7 +106,17 @@ class Corpus(Sequence[Document]):
             >>> ppl.Corpus.read("reviews.csv", text_field="body")[0].fields["stars"]
             '4'
         """
-        reading = ReadConfig.pick(locals())
+        reading = ReadConfig.of(
+            text_field=text_field,
+            title_field=title_field,
+            no_header=no_header,
+            whole_lines=whole_lines,
+            encoding=encoding,
+            separator=separator,
+            no_quotes=no_quotes,
+            sheet=sheet,
+            part=part,
+        )
         path = Path(path).expanduser()
         if is_prepared(path):
             return cls._of(*read_prepared(path, reading))

@@ -1,6 +1,5 @@
 """Which documents a model keeps, splits or skips, and how the user is told."""
 
-import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Protocol
@@ -9,7 +8,7 @@ from ppl_models.data.config import LengthConfig, Splitter
 from ppl_models.data.corpus import Corpus
 from ppl_models.data.document import Document, Skip, SkippedPiece
 from ppl_models.data.pieces import pieces
-from ppl_models.errors import InputError, counted
+from ppl_models.errors import InputError, counted, warn
 
 
 class Measure(Protocol):
@@ -78,14 +77,13 @@ def report_skips(kept: int, skipped: Sequence[Skip]) -> None:
     if of_pieces:
         lost.append(f"{counted(of_pieces, 'piece')} of long documents")
     if lost:
-        warnings.warn(f"Skipped {' and '.join(lost)}: {reasons}.", stacklevel=4)
+        warn(f"Skipped {' and '.join(lost)}: {reasons}.")
 
 
 def report_splits(sizes: Sequence[int]) -> None:
     """`sizes` has the number of pieces of each document that was split."""
     if sizes:
-        warnings.warn(
+        warn(
             f"Split {counted(len(sizes), 'long document')} into {sum(sizes):,} pieces. The model "
-            "reads each piece alone, and results join them again.",
-            stacklevel=4,
+            "reads each piece alone, and results join them again."
         )

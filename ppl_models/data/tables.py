@@ -13,7 +13,7 @@ from typing import Any
 from ppl_models.data.config import ReadConfig
 from ppl_models.data.headers import Row, filled, find_column, find_header, quoted_with_apostrophes
 from ppl_models.data.sources import MOST_CHARACTERS, Record, extension, lines, too_large
-from ppl_models.errors import InputError
+from ppl_models.errors import InputError, warn
 
 HEAD = 20  # rows among which the header is
 
@@ -140,10 +140,9 @@ def _delimited_rows(
             if suspect and rows.line_num > line:
                 # Many TSV files quote nothing, and there two stray marks join the rows between.
                 suspect = False
-                warnings.warn(
+                warn(
                     f"{path}, lines {line} to {rows.line_num} are read as one row, since a quote "
-                    "mark opens a cell there. If the file quotes no cells, pass --no-quotes.",
-                    stacklevel=2,
+                    "mark opens a cell there. If the file quotes no cells, pass --no-quotes."
                 )
             line, size = rows.line_num + 1, 0
     except csv.Error as error:

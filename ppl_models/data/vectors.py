@@ -158,14 +158,11 @@ class Vectors:
         """All that the rows are read from."""
         return {each.path for each in (self._x, self._condition) if isinstance(each, StoredMatrix)}
 
-    def fingerprint(self, most: int | None = None) -> str:
-        """SHA-256 of all rows, or of `most` evenly spaced ones. A row with NaN is an error."""
+    def fingerprint(self) -> str:
+        """SHA-256 of all rows. A row with NaN is an error."""
         digest = hashlib.sha256(str(len(self)).encode())
         size = max(1, _POOL_NUMBERS // (self.dim + self.condition_dim))
-        blocks = (
-            map(Vectors.rows, self.parts(size)) if most is None else [self.rows(self.spread(most))]
-        )
-        for rows in blocks:
+        for rows in map(Vectors.rows, self.parts(size)):
             for part in (rows.x, rows.condition):
                 digest.update(b"" if part is None else part.numpy().tobytes())
         return digest.hexdigest()

@@ -23,6 +23,7 @@ class PlannedLikelihood(Protocol):
     """
 
     plans: Tensor | None
+    sentence_mask: Tensor  # [documents, sentences]
     evenly_weighted: bool
 
     def sentence_log_prob(self, value: Tensor, i: int, caches: dict[int, Any]) -> Tensor: ...

@@ -25,7 +25,8 @@ from ppl_models.infer.importance import (
     log_mean,
     pareto_k,
 )
-from ppl_models.infer.mode import computing_in, device_of, evaluating
+from ppl_models.infer.mode import device_of, evaluating, modules_among
+from ppl_models.infer.precision import computing_in
 from ppl_models.infer.refine import refined
 from ppl_models.infer.smc import require_sequential, smc
 from ppl_models.infer.traces import Guide, Program, no_guide
@@ -84,7 +85,9 @@ def estimate(
         >>> (found.log_likelihood - toy.log_likelihood(documents)).abs() < 0.1
         tensor([True, True])
     """
-    config = EstimatorConfig.pick(locals())
+    config = EstimatorConfig.of(
+        particles=particles, estimator=estimator, temperatures=temperatures, refine=refine
+    )
     batch = ordinary_batch(batch)
     with evaluating(model, guide, None):
         vectorized = require_valid(model, guide, batch)
@@ -127,7 +130,8 @@ def run_estimator(
         require_sequential(model, guide, batch, vectorized)
     if config.refine:
         # Any guide gives a valid bound, so the search for one need not be precise.
-        with computing_in(pick_precision("auto", device_of(model, guide)), model, guide):
+        precision = pick_precision("auto", device_of(model, guide))
+        with computing_in(precision, modules_among(model, guide)):
             guide = refined(model, guide, batch, config.refine)
     if config.estimator == "ais":
         return _annealed(model, guide, batch, config, vectorized)

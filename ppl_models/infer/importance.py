@@ -8,14 +8,25 @@ from collections import defaultdict
 from typing import Any, NamedTuple, cast
 
 import torch
+from pyro.infer.enum import get_importance_trace
+from pyro.infer.importance import vectorized_importance_weights
 from pyro.ops.stats import fit_generalized_pareto
 from torch import Tensor
 
 from ppl_models.distributions.forms import PlannedLikelihood
 from ppl_models.infer.float64 import computing_as, scoring_dtype
 from ppl_models.infer.mode import device_of
+from ppl_models.infer.structure import structure_of
 from ppl_models.infer.terms import Draw, log_probs, score, scored_as_the_likelihood
-from ppl_models.infer.traces import Guide, Program, as_float64, run_sites
+from ppl_models.infer.traces import (
+    MOST_PLATES,
+    Guide,
+    Program,
+    as_float64,
+    enumerating,
+    in_particles,
+    run_sites,
+)
 from ppl_models.seeding import seeded
 
 _CHUNK_TOKENS = 2048  # that the decoder takes at a time, over a chunk's particles
@@ -37,11 +48,16 @@ def importance_weights(
     """Draw `chunk` particles at a time, or with None one at a time and in no outer plate."""
     log_weights, observed = [], defaultdict(list)
     kl: dict[str, Any] = defaultdict(float)
+    enumerates = bool(structure_of(model, batch).names("enumerated"))
     for done in range(0, particles, chunk or 1):
         size = chunk and min(chunk, particles - done)
-        draw = Draw.unscored(model, guide, batch, size)
+        draw = _sampled(model, guide, batch, size, enumerates)
         with computing_as(scoring_dtype(draw.model)):
-            draw = Draw(score(draw.model), score(draw.guide))
+            # Pyro has scored the sites in the model's precision. Only a decoder's score is kept.
+            score(
+                {k: s for k, s in draw.model.items() if not isinstance(s["fn"], PlannedLikelihood)}
+            )
+            score(draw.guide)
             log_p = log_probs(draw.model, scaled=False)
             kls, shape = draw.kl(log_p), (size or 1, draw.plate.size)
         for name, term in kls.items():
@@ -53,6 +69,20 @@ def importance_weights(
         log_weights.append(cast(Tensor, total).expand(shape))
     beside = {name: torch.cat(each) for name, each in observed.items()}
     return Draws(torch.cat(log_weights), dict(kl), beside)
+
+
+def _sampled(
+    model: Program, guide: Guide, batch: Any, particles: int | None, enumerates: bool
+) -> Draw:
+    """The traces of Pyro's importance sampler, whose own weights are sums over the documents."""
+    if particles is not None and not enumerates:
+        _, *traces = vectorized_importance_weights(
+            model, guide, batch, num_samples=particles, max_plate_nesting=1
+        )
+        return Draw.of(*traces)
+    # That sampler always adds a plate, and puts it outside any enumeration. This is its core.
+    pair = enumerating(in_particles(model, particles)), in_particles(guide, particles)
+    return Draw.of(*get_importance_trace("flat", MOST_PLATES, *pair, [batch], {}))
 
 
 def chunk_for(model: Program, batch: Any) -> int:

@@ -1,9 +1,8 @@
-"""The state that a model and its guide run in: mode, device, precision and Pyro's store."""
+"""The state that a model and its guide run in: mode, device and Pyro's store."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from contextvars import ContextVar
 from itertools import chain
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -12,10 +11,10 @@ import pyro
 import torch
 from torch import Tensor, nn
 
-from ppl_models.data.document import Document, text_digest
+from ppl_models.data.seen import digests_of_texts, trained_on
 from ppl_models.data.vectors import Vectors
+from ppl_models.infer.precision import computing_in
 from ppl_models.isolation import isolated, make_ordinary, one_at_a_time, ordinary_batch
-from ppl_models.products import fast_products, with_fixed
 from ppl_models.seeding import seeded
 
 _names: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
@@ -47,7 +46,9 @@ def register(module: nn.Module, *_: object) -> None:
     Under a shared name the store would hand SVI the first instance's tensors, and the second
     would train nothing.
     """
-    if not torch.is_grad_enabled() or not getattr(module, "needs_the_store", True):
+    if not torch.is_grad_enabled() or (
+        isinstance(module, SelfRegistering) and not module.needs_the_store
+    ):
         return  # no optimiser of Pyro's will look, so the store need not keep the module alive
     if module not in _names:
         kind = type(module).__name__
@@ -86,27 +87,9 @@ def without_registering(*callables: object) -> Iterator[None]:
             part.needs_the_store = True
 
 
-def trained_on(model: object) -> set[int]:
-    """The digests of the texts that the model has trained on. A run stores them."""
-    return vars(model).setdefault("trained_on", set())
-
-
-def note_trained_on(model: object, documents: Iterable[Any]) -> None:
+def note_trained_on(model: object, documents: Iterable[object]) -> None:
     if any(weight.requires_grad for weight in modules_among(model).parameters()):
         trained_on(model).update(digests_of_texts(documents))
-
-
-def digests_of_texts(documents: Iterable[Any]) -> Iterator[int]:
-    """Other items have none, since equal numbers need not be copies of one another."""
-    for each in documents:
-        if isinstance(each, Document | str):
-            yield from each.digests if isinstance(each, Document) else [text_digest(each)]
-
-
-def count_trained_on(model: object, documents: Iterable[Any]) -> int:
-    """A document counts if the model has trained on it, or on any piece of the same source."""
-    seen = trained_on(model)
-    return sum(not seen.isdisjoint(digests_of_texts([each])) for each in documents) if seen else 0
 
 
 def own_parameters(*callables: object) -> AbstractContextManager[object]:
@@ -180,7 +163,7 @@ def evaluating(model: object, guide: object, seed: int | None) -> Iterator[None]
         with (
             in_mode(model, guide, training=False),
             seeded(seed, device_of(model, guide)),
-            with_fixed(modules_among(model, guide).parameters()),
+            computing_in(torch.float32, modules_among(model, guide)),
         ):
             yield
 
@@ -201,66 +184,6 @@ def frozen_weights(weights: Iterable[nn.Parameter]) -> Iterator[None]:
             weight.requires_grad_(True)
 
 
-class MixedPrecision(nn.Module):
-    """A large network that computes in a lower precision while `computing_in` allows it.
-
-    Autocast around a whole step would put the latents' densities in bfloat16 too.
-    """
-
-    precision = torch.float32
-
-    def autocast(self, device: torch.device) -> AbstractContextManager[object]:
-        is_mixed = self.precision != torch.float32
-        return _autocast(device, self.precision) if is_mixed else fast_products()
-
-
-@contextmanager
-def _autocast(device: torch.device, precision: torch.dtype) -> Iterator[None]:
-    """torch keeps each weight's cast until the outermost autocast ends, which may be the caller's.
-
-    Every step of training would then compute with the first step's weights.
-    """
-    torch.clear_autocast_cache()
-    try:
-        with torch.autocast(device.type, precision):
-            yield
-    finally:
-        torch.clear_autocast_cache()
-
-
-@contextmanager
-def computing_in(precision: torch.dtype, *callables: object) -> Iterator[None]:
-    """In this block, their `MixedPrecision` parts use this precision."""
-    parts = [
-        each for each in modules_among(*callables).modules() if isinstance(each, MixedPrecision)
-    ]
-    before = [part.precision for part in parts]
-    for part in parts:
-        part.precision = precision
-    try:
-        yield
-    finally:
-        for part, earlier in zip(parts, before, strict=True):
-            part.precision = earlier
-
-
-_may_sample: ContextVar[bool] = ContextVar("may sample gradients", default=False)
-
-
-@contextmanager
-def sampling_gradients() -> Iterator[None]:
-    """In this block a part may give an unbiased estimate of its gradient, if that saves work."""
-    token = _may_sample.set(True)
-    try:
-        yield
-    finally:
-        _may_sample.reset(token)
-
-
-def may_sample_gradients() -> bool:
-    return _may_sample.get() and torch.is_grad_enabled()
-
-
 def collated(model: Any, documents: Iterable[Any], device: torch.device) -> Any:
     """The model's batch of these documents. Plain tensors in it are moved to `device`."""
     with isolated():
@@ -277,5 +200,6 @@ def map_tensors(function: Callable[[Tensor], Tensor], batch: Any) -> Any:
         return {name: map_tensors(function, each) for name, each in batch.items()}
     if isinstance(batch, tuple | list):
         parts = [map_tensors(function, each) for each in batch]
-        return getattr(batch, "_make", type(batch))(parts)
+        is_named = isinstance(batch, tuple) and hasattr(batch, "_fields")
+        return type(batch)(*parts) if is_named else type(batch)(parts)
     return batch

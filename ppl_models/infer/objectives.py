@@ -1,15 +1,19 @@
 """The ELBO and the importance-weighted bound, for each document.
 
-They are subclasses of `pyro.infer.ELBO`, so `SVI` takes them. Pyro runs the programs, repeats them
-for particles and eliminates enumerated variables. The bounds themselves are computed here.
+`ELBO` is Pyro's `TraceMeanField_ELBO`, with what that lacks: a value for each document, beta and
+free bits, the closed form of a chain, and a guard on the order of the sites. `SVI` takes both.
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import pyro
 import torch
+from pyro.infer import TraceMeanField_ELBO
+from pyro.infer.enum import get_importance_trace
+from pyro.poutine import Trace
 from pyro.poutine.messenger import Messenger
 from torch import Tensor, nn
 
@@ -18,7 +22,7 @@ from ppl_models.errors import InputError
 from ppl_models.infer.mode import SelfRegistering, note_trained_on, register
 from ppl_models.infer.schedules import KLController, kl_targets
 from ppl_models.infer.terms import Draw, Terms, log_probs
-from ppl_models.infer.traces import Program, Site, plates_of
+from ppl_models.infer.traces import MOST_PLATES, Program, Site, enumerating, plates_of, sample_sites
 
 Beta = float | Callable[[int], float]
 
@@ -35,7 +39,7 @@ class Bound(pyro.infer.ELBO):
     objective: Tensor | None = None
 
     def differentiable_loss(self, model: Program, guide: Any, *args: Any, **kwargs: Any) -> Tensor:
-        draws = list(self._get_traces(model, guide, args, kwargs))
+        draws = [Draw.of(*traces) for traces in self._get_traces(model, guide, args, kwargs)]
         drawn = [each.terms() for each in draws]
         reconstruction = self._by_particle(each.reconstruction for each in drawn).mean(0)
         kl = {
@@ -66,16 +70,17 @@ class Bound(pyro.infer.ELBO):
     def _objective(self, model: Program, terms: Terms, draws: list[Draw]) -> Tensor:
         raise NotImplementedError
 
-    def _get_trace(self, model: Program, guide: Any, args: Any, kwargs: Any) -> Draw:
-        draw = Draw.scored(model, guide, *args, **kwargs)
-        for name, site in draw.guide.items() if torch.is_grad_enabled() else ():
-            if not site["fn"].has_rsample:
+    def _get_trace(self, model: Program, guide: Any, args: Any, kwargs: Any) -> tuple[Trace, Trace]:
+        """Pyro's traces. They need no warning on the order of sites, since `Draw` guards that."""
+        traces = get_importance_trace("flat", MOST_PLATES, enumerating(model), guide, args, kwargs)
+        for name, site in sample_sites(traces[1]).items():
+            if torch.is_grad_enabled() and not site["fn"].has_rsample:
                 raise InputError(
                     f'The guide\'s site "{name}" has no rsample, which {type(self).__name__} '
                     "needs for its gradient. Use pyro.infer.Trace_ELBO, or have the model "
                     "enumerate the site."
                 )
-        return draw
+        return traces
 
     def _by_particle(self, values: Iterable[Tensor]) -> Tensor:
         """One value for each draw -> [particles, documents]."""
@@ -85,11 +90,12 @@ class Bound(pyro.infer.ELBO):
         return value.reshape(self.num_particles, -1)
 
 
-class ELBO(Bound):
+class ELBO(Bound, TraceMeanField_ELBO):
     """reconstruction - sum over sites of beta * max(KL, free_bits), for each document.
 
-    A site's KL is in closed form if torch's `register_kl` has one and the guide samples its sites
-    in the model's order. Otherwise it is by Monte Carlo. Sites that the model enumerates are
+    It is a `TraceMeanField_ELBO`. A site's KL is in closed form if torch's `register_kl` has one
+    and the guide samples its sites in the model's order.
+    Otherwise it is by Monte Carlo. Sites that the model enumerates are
     summed out. After each loss, `terms` and `objective` have a value for each document, and
     `betas` has the weights that were used.
 
@@ -109,8 +115,8 @@ class ELBO(Bound):
         >>> elbo = ppl.ELBO(rate=10)
         >>> svi = pyro.infer.SVI(model, guide, pyro.optim.Adam({"lr": 1e-4}), elbo)
         >>> loss = svi.step(batch)
-        >>> sorted(elbo.terms.kl)
-        ['z', 'z_t']
+        >>> len(elbo.terms.reconstruction) == len(batch)
+        True
     """
 
     def __init__(
@@ -145,11 +151,29 @@ class ELBO(Bound):
         )
         self.beta, self.free_bits, self.rate, self.step = beta, free_bits, rate, 0
         self.betas: dict[str, float] = {}
-        self.floored_kl: Any = 0.0  # the last batch's in all, with free bits and without beta
+        self.final_kl: Tensor | float = 0.0  # the last batch's, with floors and the peaks of beta
         self._controller: KLController | None = None
+        self._counts_steps = True
+
+    def end_step(self, kl: Mapping[str, float]) -> None:
+        """Count one step, whose KL by site was this many nats a document."""
+        self.step += 1
+        if self._controller is not None:
+            self._controller.observe(kl)
+
+    @contextmanager
+    def stepped_by_caller(self) -> Iterator[None]:
+        """In this block a step may take several losses, and the caller calls `end_step`."""
+        self._counts_steps = False
+        try:
+            yield
+        finally:
+            self._counts_steps = True
 
     def peak(self, site: str) -> float:
         """The site's beta, or the one that its schedule leads to."""
+        if self.rate is not None:
+            return 1.0
         beta = self._beta(site)
         return getattr(beta, "peak", 1.0) if callable(beta) else beta
 
@@ -170,17 +194,17 @@ class ELBO(Bound):
                 raise InputError(f"{name} names {min(unknown)}, and the sites are {[*terms.kl]}.")
         if (controller := self.controller(model, terms.kl)) is not None:
             self.beta = dict.fromkeys(terms.kl, 1.0) | controller.betas()
-            if torch.is_grad_enabled():
-                controller.observe({site: kl.mean().item() for site, kl in terms.kl.items()})
-        objective, self.betas, self.floored_kl = terms.reconstruction, {}, 0.0
+        objective, self.betas, self.final_kl = terms.reconstruction, {}, 0.0
         for site, kl in terms.kl.items():
             beta = self._beta(site)
             self.betas[site] = _checked("beta", beta(self.step) if callable(beta) else beta)
             # No floor at 0: a Monte Carlo KL can be negative, and cutting it off would bias it.
             floored = kl.clamp(min=floors[site]) if floors.get(site) else kl
             objective = objective - self.betas[site] * floored
-            self.floored_kl = self.floored_kl + floored.detach().sum()
-        self.step += torch.is_grad_enabled()
+            self.final_kl = self.final_kl + self.peak(site) * floored.detach().sum()
+        if self._counts_steps and torch.is_grad_enabled():
+            held = terms.kl if controller is not None else {}  # reading a value waits for a GPU
+            self.end_step({site: kl.mean().item() for site, kl in held.items()})
         return objective
 
     def _beta(self, site: str) -> Beta:
@@ -233,7 +257,7 @@ class IWAE(Bound):
             **pyro_options,
         )
 
-    def _get_trace(self, model: Program, guide: Any, args: Any, kwargs: Any) -> Draw:
+    def _get_trace(self, model: Program, guide: Any, args: Any, kwargs: Any) -> tuple[Trace, Trace]:
         return super()._get_trace(_UnevenlyWeighted()(model), guide, args, kwargs)
 
     def _objective(self, model: Program, terms: Terms, draws: list[Draw]) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ppl_models.errors import InputError
+from ppl_models.protocol import attribute_of
 
 _SMOOTHING = 0.1  # the share of a new step in the running error
 _INTEGRAL_GAIN = 0.02
@@ -69,9 +70,27 @@ class CyclicalSchedule:
         return LinearSchedule(self.rise * self.period, self.peak)(step % self.period)
 
 
+@dataclass
+class Warmup:
+    """The beta of a stage of `fit`, which follows the stage's `progress` and not its step.
+
+    It is 0 for the share `delay` of each cycle, and then rises over the share `rise`.
+    """
+
+    peak: float
+    rise: float
+    delay: float
+    cycles: int
+    progress: float = 0.0
+
+    def __call__(self, step: float) -> float:
+        in_cycle = self.progress * self.cycles % 1 if self.cycles > 1 else self.progress
+        return LinearSchedule(self.rise, self.peak)(max(in_cycle - self.delay, 0.0))
+
+
 def kl_targets(model: object, sites: Iterable[str], total: float) -> dict[str, float]:
     """Share a target out between the sites: equally, unless the model has `kl_shares`."""
-    declared = getattr(model, "kl_shares", {})
+    declared: dict[str, float] = attribute_of(model, "kl_shares", {})
     shares = {site: declared.get(site, 0.5) for site in sites}
     return {site: total * share / sum(shares.values()) for site, share in shares.items()}
 
@@ -87,7 +106,7 @@ class KLController:
         self.error = dict.fromkeys(targets, 0.0)  # relative, and smoothed
         self.integral = dict.fromkeys(targets, math.log(_FIRST_BETA))
 
-    def betas(self, progress: float = 0.0) -> dict[str, float]:
+    def betas(self) -> dict[str, float]:
         return {
             site: math.exp(self.integral[site] + _PROPORTIONAL_GAIN * self.error[site])
             for site in self.targets

@@ -15,6 +15,7 @@ from ppl_models.infer.float64 import computing_as, widest_on
 from ppl_models.infer.importance import effective_size, log_mean, resampled
 from ppl_models.infer.mode import device_of
 from ppl_models.infer.recurrence import OneSentence
+from ppl_models.infer.structure import structure_of
 from ppl_models.infer.terms import scored_as_the_likelihood
 from ppl_models.infer.traces import (
     Guide,
@@ -22,6 +23,7 @@ from ppl_models.infer.traces import (
     Site,
     Sites,
     as_float64,
+    is_flat,
     latents_of,
     run_sites,
     values_of,
@@ -37,28 +39,30 @@ def smc(
 
     Particles are resampled when that size falls under the share `threshold` of their number.
     """
+    step, mask = _step_site(guide, batch)
     q = run_sites(guide, batch, particles)
-    latents, mask = values_of(q), batch.sentence_mask.cpu()
-    latents["z"] = latents["z"].clone()
+    latents, mask = values_of(q), mask.cpu()
+    latents[step] = latents[step].clone()
     p = run_sites(model, batch, particles, given=latents)
-    # Paid at once, z_t's ratio would thin the particles out before any sentence had spoken for
-    # them. Spread evenly, it is the same by the end.
-    share = (_score(p["z_t"]["fn"], latents["z_t"]) - _score(q["z_t"]["fn"], latents["z_t"])) / (
-        mask.sum(1)
-    )
-    log_weights = torch.zeros_like(share)  # [particles, documents]
+    log_weights = as_float64(torch.zeros(particles, len(mask), device="cpu"))
+    # Paid at once, the ratio of the document's own latents would thin the particles out before any
+    # sentence had spoken for them. Spread evenly, it is the same by the end.
+    share = torch.zeros_like(log_weights)
+    for name in (name for name in q if name != step):
+        ratio = _score(p[name]["fn"], latents[name]) - _score(q[name]["fn"], latents[name])
+        share += ratio / mask.sum(1)
     lowest = effective_size(log_weights)
     caches: dict[int, Any] = {}
     planning = OneSentence(mask.shape[1])
 
     for i in range(mask.shape[1]):
-        z = latents["z"]
-        proposal, _, at = _around(q["z"]["fn"], z, i)
+        z = latents[step]
+        proposal, _, at = _around(q[step]["fn"], z, i)
         drawn = proposal.sample()
         z[..., i, :] = drawn[..., at, :]
         p = run_sites(planning(model), batch, particles, given=latents)
-        log_ratio = _score_at(p["z"], i) - _score(proposal, drawn)[..., at]
-        gain = share + log_ratio + _sentence_log_prob(p, i, caches)
+        log_ratio = _score_at(p[step], i) - _score(proposal, drawn)[..., at]
+        gain = share + log_ratio + _sentence_log_prob(_others(p, q), i, caches)
         log_weights = log_weights + torch.where(mask[:, i], gain, 0)
 
         size = effective_size(log_weights)
@@ -74,12 +78,14 @@ def smc(
             log_weights = torch.where(due, log_mean(log_weights), log_weights)
             share = share.gather(0, ancestors)
             ancestors = ancestors.to(drawn.device)
-            documents = torch.arange(len(batch), device=drawn.device)
+            documents = torch.arange(len(mask), device=drawn.device)
             latents = {name: value[ancestors, documents] for name, value in latents.items()}
             planning.reorder(ancestors)
             for d, cache in caches.items():
                 cache.reorder_cache(ancestors[:, d])
-            q = run_sites(guide, batch, particles, given=latents)  # its z may depend on z_t
+            q = run_sites(
+                guide, batch, particles, given=latents
+            )  # its steps may depend on the rest
     return log_mean(log_weights), lowest
 
 
@@ -94,35 +100,59 @@ def require_sequential(model: Program, guide: Guide, batch: Any, vectorized: boo
         )
 
 
+def _step_site(guide: Guide, batch: Any) -> tuple[str, Tensor]:
+    """The guide's last site, and which of its steps are no padding."""
+    structure = structure_of(guide, batch)
+    name = structure.names("latent")[-1]
+    if structure.step_mask is not None:
+        return name, structure.step_mask
+    return name, torch.ones(structure.sites[name].shape[:2], dtype=torch.bool, device="cpu")
+
+
+def _others(model: Sites, guide: Sites) -> Sites:
+    return {name: site for name, site in model.items() if name not in guide}
+
+
 def _obstacles(model: Program, guide: Guide, batch: Any) -> Iterator[str]:
+    """Only the first is sure to be true, since each check relies on those before it."""
     forms = (
         "It takes a Padded, a MarkovChain, or a distribution that is independent across sentences"
     )
-    q = run_sites(guide, batch)
-    if list(q) != ["z_t", "z"] or not hasattr(batch, "sentence_mask"):
-        yield f"this guide samples {', '.join(q)}, where SMC needs z_t and then z"
+    q, structure = run_sites(guide, batch), structure_of(guide, batch)
+    *earlier, step = q or [""]
+    has_steps = step in q and len(q[step]["fn"].event_shape) == 2
+    if not has_steps or not is_flat(q) or {*earlier} - {*structure.names("latent", "document")}:
+        yield (
+            f"this guide samples {', '.join(q)}, where SMC needs the latents of the whole document "
+            "and then one site with a vector for each sentence"
+        )
     given = values_of(q)
     p = run_sites(model, batch, given=given)
-    for whose, site in (("guide", q["z"]), ("model", p["z"])):
+    for whose, site in (("guide", q[step]), ("model", p[step])):
         if by_sentence(site["fn"], site["value"]) is None:
             kind = type(site["fn"]).__name__
-            yield f'this {whose} draws all sentences\' "z" together, from a {kind}. {forms}'
+            yield f'this {whose} draws all sentences\' "{step}" together, from a {kind}. {forms}'
     for name in latents_of(p):
         yield f'this model also has the latent "{name}"'
-    if [name for name in p if name in q] != list(q):
-        yield 'this model draws "z" before "z_t"'
-    name, *more = scored_as_the_likelihood({k: site for k, site in p.items() if k not in q})
+    if (last := [name for name in p if name in q][-1]) != step:
+        yield f'this model draws "{step}" before "{last}"'
+    name, *more = scored_as_the_likelihood(_others(p, q))
     likelihood = p[name]["fn"]
-    if not isinstance(likelihood, PlannedLikelihood):
-        if more or by_sentence(likelihood, p[name]["value"]) is None:
-            yield f'this model\'s "{name}" has no term for each sentence'
-        return
-    # The first sentence's plan must not depend on the z_i that have yet to be drawn.
-    later = torch.cat([given["z"][:, :1], given["z"][:, 1:] + 1], 1)
-    other = run_sites(model, batch, given=given | {"z": later})[name]["fn"].plans
-    plans = likelihood.plans
-    if plans is not None and not torch.allclose(other[:, 0], plans[:, 0], atol=1e-4):
-        yield f'in this model\'s "{name}", a sentence\'s plan depends on later sentences\' "z"'
+    has_terms = not more and by_sentence(likelihood, p[name]["value"]) is not None
+    if not (has_terms or isinstance(likelihood, PlannedLikelihood)):
+        yield f'this model\'s "{name}" has no term for each sentence'
+    # The first sentence must not depend on the latents that have yet to be drawn.
+    later = torch.cat([given[step][:, :1], given[step][:, 1:] + 1], 1)
+    other = run_sites(model, batch, given=given | {step: later})[name]
+    if not torch.allclose(_first_sentence(p[name]), _first_sentence(other), atol=1e-4):
+        yield f'in this model\'s "{name}", a sentence\'s plan depends on later sentences\' "{step}"'
+
+
+def _first_sentence(site: Site) -> Tensor:
+    """Numbers that change if its likelihood does. A decoder's plans save running the decoder."""
+    if not isinstance(site["fn"], PlannedLikelihood):
+        return _score_at(site, 0)
+    return torch.zeros(()) if site["fn"].plans is None else site["fn"].plans[:, 0]
 
 
 def _around(distribution: Any, value: Tensor, i: int) -> tuple[Distribution, Tensor, int]:
@@ -141,7 +171,8 @@ def _around(distribution: Any, value: Tensor, i: int) -> tuple[Distribution, Ten
     else:
         own = value
     shape = torch.broadcast_shapes(each.batch_shape, own.shape[:-1])
-    return each if each.batch_shape == shape else each.expand(shape), own, i * (own is value)
+    each = each if each.batch_shape == shape else each.expand(shape)
+    return each, own, i if own is value else 0
 
 
 def _score_at(site: Site, i: int) -> Tensor:
@@ -155,10 +186,8 @@ def _score(distribution: Distribution, value: Tensor) -> Tensor:
 
 
 def _sentence_log_prob(model: Sites, i: int, caches: dict[int, Any]) -> Tensor:
-    """log p(x_i | x_<i, z_t, z_1..i)"""
-    (name,) = scored_as_the_likelihood(
-        {k: site for k, site in model.items() if k not in ("z_t", "z")}
-    )
+    """log p(x_i | x_<i, the latents up to sentence i), from the model's observed sites."""
+    (name,) = scored_as_the_likelihood(model)
     likelihood, x = model[name]["fn"], model[name]["value"]
     if isinstance(likelihood, PlannedLikelihood):
         return as_float64(likelihood.sentence_log_prob(x, i, caches))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from pyro import poutine
 from pyro.distributions.util import scale_and_mask
-from pyro.infer.enum import get_importance_trace
+from pyro.poutine import Trace
 from torch import Tensor
 
 from ppl_models.distributions.forms import closed_form_kl
@@ -14,7 +14,6 @@ from ppl_models.distributions.support import log_prob_within
 from ppl_models.errors import InputError
 from ppl_models.infer.enumeration import depends_on_enumeration, is_enumerated, summed_out
 from ppl_models.infer.traces import (
-    MOST_PLATES,
     Program,
     Sites,
     documents_plate,
@@ -47,10 +46,8 @@ class Draw(NamedTuple):
     guide: Sites
 
     @classmethod
-    def scored(cls, model: Program, guide: Program, *args: Any, **kwargs: Any) -> "Draw":
-        """One run of both. Every site has its `log_prob`."""
-        traces = get_importance_trace("flat", MOST_PLATES, enumerating(model), guide, args, kwargs)
-        return cls(*map(sample_sites, traces))
+    def of(cls, model_trace: Trace, guide_trace: Trace) -> "Draw":
+        return cls(sample_sites(model_trace), sample_sites(guide_trace))
 
     @classmethod
     def unscored(cls, model: Program, guide: Program, batch: Any, particles: int | None) -> "Draw":
@@ -63,7 +60,7 @@ class Draw(NamedTuple):
     def of_latents(
         cls, model: Program, guide: Program, batch: Any, particles: int | None
     ) -> "Draw":
-        """As `scored`, but without the model's observed sites, so that no decoder runs."""
+        """One run of both, scored without the model's observed sites, so that no decoder runs."""
         draw = cls.unscored(model, guide, batch, particles)
         return cls(score(latents_of(draw.model)), score(draw.guide))
 
@@ -126,9 +123,8 @@ def log_probs(sites: Sites, scaled: bool = True) -> dict[str, Tensor]:
     """
     plate, found = documents_plate(sites) or _NO_PLATE, {}
     groups: dict[str | None, list[str]] = {}
-    for name, site in sorted(
-        sites.items(), key=lambda it: it[1]["is_observed"] * (1 + (it[0] != TEXT))
-    ):
+    for name in sorted(sites, key=lambda name: (sites[name]["is_observed"], name != TEXT)):
+        site = sites[name]
         if is_enumerated(site):
             continue
         if depends_on_enumeration(site):

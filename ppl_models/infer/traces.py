@@ -142,7 +142,9 @@ def guide_moments(guide: Guide, batch: Any, draws: int) -> dict[str, Moments]:
 
     They are exact for a site that depends on no other and whose distribution knows its moments.
     """
-    if is_flat(sites := run_sites(guide, batch)):
+    with torch.random.fork_rng([]):  # so that looking does not move the CPU's stream
+        sites = run_sites(guide, batch)
+    if is_flat(sites):
         return {name: site_moments(site) for name, site in run_sites(guide, batch, draws).items()}
     drawn = [values_of(run_sites(guide, batch)) for _ in range(draws)]
     return {name: value_moments(torch.stack([each[name] for each in drawn])) for name in sites}

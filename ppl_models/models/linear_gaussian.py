@@ -18,15 +18,15 @@ from ppl_models.distributions.chain import MarkovChain
 from ppl_models.errors import InputError, counted
 from ppl_models.models.ht_hvae.priors import StandardPrior
 from ppl_models.run.codes import places_by_count
+from ppl_models.run.config import ModelSettings
 from ppl_models.run.held_out import Split
 from ppl_models.run.job import TrainingJob, TrainingPlan
-from ppl_models.run.protocol import ModelSettings
 from ppl_models.seeding import seeded
 from ppl_models.settings import Settings, with_default
 from ppl_models.text.batch import prefix_mask, to_device
-from ppl_models.text.config import EncoderConfig
+from ppl_models.text.config import EncoderConfig, FreeBits
 from ppl_models.text.encoders.hierarchical import HierarchicalEncoder
-from ppl_models.train.config import FreeBits, KLTarget, Optimizer, SVIConfig
+from ppl_models.train.config import KLTarget, NewWeights, Optimizer, SVIConfig
 from ppl_models.train.loader import shuffled_groups
 from ppl_models.train.optimizer import ParamGroup
 from ppl_models.train.weights import joined
@@ -43,11 +43,8 @@ class _Options(Settings):
     seed: int
 
 
-class _TrainConfig(FreeBits, KLTarget, SVIConfig):
+class _TrainConfig(FreeBits, NewWeights, KLTarget, SVIConfig):
     batch_size: int = with_default(Optimizer, "batch_size", 64)
-    new_learning_rate: float | None = Field(
-        None, gt=0, description="if set, in place of learning_rate"
-    )
 
 
 @dataclass(frozen=True, repr=False)

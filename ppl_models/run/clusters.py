@@ -11,16 +11,16 @@ from ppl_models.data.corpus import sources_of
 from ppl_models.data.vectors import Vectors
 from ppl_models.errors import InputError
 from ppl_models.infer.mode import collated, device_of, evaluating
+from ppl_models.infer.structure import sampled_latents
 from ppl_models.infer.traces import (
     Guide,
     no_guide,
     run_sites,
     values_of,
 )
-from ppl_models.run.job import sampled_latents
+from ppl_models.protocol import Model
+from ppl_models.run.documents import kept_by, lengths_of
 from ppl_models.run.latents import FOR_MOMENTS, seeded_by
-from ppl_models.run.posterior import lengths_of
-from ppl_models.run.protocol import Model, kept_by
 from ppl_models.seeding import seeded
 
 _VECTORS_AT_ONCE, _VECTOR_DRAWS = 256, 16

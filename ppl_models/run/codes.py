@@ -16,19 +16,14 @@ from ppl_models.data.corpus import Corpus, as_corpus, listed
 from ppl_models.data.document import Document, blocks
 from ppl_models.data.joining import Sources
 from ppl_models.data.vectors import Vectors
-from ppl_models.errors import InputError, counted
+from ppl_models.errors import InputError, counted, warn
 from ppl_models.infer.mode import collated, device_of, evaluating
-from ppl_models.infer.traces import Moments, guide_moments, is_flat, run_sites, site_moments
+from ppl_models.infer.structure import step_texts, structure_of
+from ppl_models.infer.traces import Moments, guide_moments, is_flat, run_sites
+from ppl_models.protocol import Model, attribute_of, kind_of, offered, optional_method
+from ppl_models.run.config import settings_of
+from ppl_models.run.documents import kept_by, lengths_of
 from ppl_models.run.latents import draws_for, seeded_by
-from ppl_models.run.posterior import lengths_of
-from ppl_models.run.protocol import (
-    Encodes,
-    FiltersByLength,
-    Model,
-    kept_by,
-    kind_of,
-    settings_of,
-)
 
 _AT_ONCE = 64  # documents
 
@@ -62,12 +57,9 @@ class Codes(NamedTuple):
 
 def inputs_of(model: Model, data: Any) -> Inputs:
     """Nothing is left out: a long text has several pieces, and an empty one has none."""
+    filter_by_length = optional_method(model, "filter_by_length")
     if settings_of(model).reading is not MatrixConfig and not isinstance(data, Corpus):
-        data = (
-            listed(data, "texts")
-            if isinstance(model, FiltersByLength) or isinstance(data, str)
-            else list(data)
-        )
+        data = listed(data, "texts") if filter_by_length or isinstance(data, str) else list(data)
     if not _takes_documents(model, data):
         kept = kept_by(model, data)
         return Inputs(
@@ -82,14 +74,14 @@ def inputs_of(model: Model, data: Any) -> Inputs:
         items = sorted([*items, *blanks], key=lambda each: each.row)
     sources = Corpus._of(items).sources
     documents, numbers = sources.documents(items), sources.numbers.tolist()
-    title = "" if getattr(model, "conditional", False) else None  # a guide reads the text alone
+    title = "" if filter_by_length else None  # a model may want one, but its guide reads none
     numbered = Corpus._of(
         _at_row(items[at], numbers[at], title) for at in sources.order if items[at].text
     )
-    if isinstance(model, FiltersByLength) and numbered:
+    if filter_by_length and numbered:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Split ")  # the pieces are joined again
-            numbered = model.filter_by_length(numbered)
+            numbered = filter_by_length(numbered)
     elif numbered:
         numbered = kept_by(model, numbered)
     return Inputs(documents, numbered, numbered.rows)
@@ -99,7 +91,7 @@ def _takes_documents(model: Model, data: Any) -> bool:
     """A model of one's own may be written for strings, or for other items."""
     if settings_of(model).reading is MatrixConfig:
         return False
-    if isinstance(data, Corpus) or isinstance(model, FiltersByLength) or not len(data):
+    if isinstance(data, Corpus) or optional_method(model, "filter_by_length") or not len(data):
         return True
     try:
         example = next((each for each in data if isinstance(each, str)), data[0])
@@ -117,8 +109,8 @@ def _at_row(document: Document, row: int, title: str | None) -> Document:
 
 @torch.no_grad()
 def codes_of(model: Model, guide: Any, inputs: Inputs, seed: int) -> Codes:
-    if guide is None and isinstance(model, Encodes):
-        guide = model.code_sites
+    if guide is None:
+        guide = offered(model, "embed")  # a program that samples the code, in a guide's place
     if guide is None:
         raise InputError(
             f"This needs a guide, and the run of {kind_of(model)} has none. If it has a custom "
@@ -139,10 +131,9 @@ def codes_of(model: Model, guide: Any, inputs: Inputs, seed: int) -> Codes:
         for at in np.flatnonzero(~is_read):
             mean[at], variance[at] = _prior(model, inputs.documents[at], site)
     if unread := int((~is_read).sum()):
-        warnings.warn(
+        warn(
             f"{unread:,} of {counted(size, 'text')} had nothing that the model can read. Such a "
-            "text keeps its row, with the prior in place of a posterior.",
-            stacklevel=4,
+            "text keeps its row, with the prior in place of a posterior."
         )
     return Codes(site, mean, variance, is_read, moments[0])
 
@@ -153,9 +144,11 @@ def embed(model: Model, guide: Any, data: Any, seed: int) -> np.ndarray:
 
 def _survey(model: Model, guide: Any, documents: Any) -> tuple[str, int, bool]:
     """The site, its size, and whether one run of the guide gives its moments exactly."""
-    sites = run_sites(guide, collated(model, documents, device_of(model, guide)))
-    names = [name for name in (getattr(model, "code_site", None), "z_t") if name in sites]
-    names += [name for name, site in sites.items() if site["value"].dim() <= 2]
+    batch = collated(model, documents, device_of(model, guide))
+    sites, structure = run_sites(guide, batch), structure_of(guide, batch)
+    names = [n for n in structure.names("latent", "document") if len(structure.sites[n].shape) <= 2]
+    if (chosen := attribute_of(model, "code_site", "")) in sites:
+        names = [chosen]
     if not names:
         raise InputError("This takes a site with one vector for each document, and there is none.")
     own, is_exact = sites[names[0]], False
@@ -167,27 +160,23 @@ def _survey(model: Model, guide: Any, documents: Any) -> tuple[str, int, bool]:
 def _moments(
     model: Model, guide: Any, kept: Any, site: str, is_exact: bool, seed: int
 ) -> Iterator[tuple[list[int], Moments]]:
-    device, takes_particles = device_of(model, guide), None
+    device, structure = device_of(model, guide), None
     for places in without_padding(model, kept) if is_exact else ([at] for at in range(len(kept))):
         batch = collated(model, documents := kept.take(places), device)
         if is_exact:
             distribution = run_sites(guide, batch)[site]["fn"]
             yield places, Moments(distribution.mean, distribution.variance.sqrt())
             continue
-        if takes_particles is None:
-            takes_particles = is_flat(run_sites(guide, batch))
-        with seeded_by(documents[0], seed, device):
-            found = (  # with particles, from the same draws as in `Run.posterior`
-                site_moments(run_sites(guide, batch, draws_for(batch))[site])
-                if takes_particles
-                else guide_moments(guide, batch, draws_for(batch))[site]
-            )
+        structure = structure or structure_of(guide, batch)
+        draws = draws_for(len(step_texts(guide, batch, structure)))
+        with seeded_by(documents[0], seed, device):  # the same draws as in `Run.posterior`
+            found = guide_moments(guide, batch, draws)[site]
         yield places, found
 
 
 def without_padding(model: Model, kept: Any) -> Iterator[list[int]]:
     """Batches of documents with one number of sentences, so that a guide need not know padding."""
-    if (count := getattr(model, "sentence_count", None)) is None:
+    if (count := optional_method(model, "sentence_count")) is None:
         yield from ([at] for at in range(len(kept)))  # nothing shows which documents are alike
         return
     for sentences, places in places_by_count(map(count, kept)).items():

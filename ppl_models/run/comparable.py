@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from ppl_models.errors import InputError
+from ppl_models.errors import InputError, warn
 
 _DIFFERENCES = {
     "vectors": "Likelihoods compare only over the same vectors, and these differ.",
@@ -67,4 +67,4 @@ def about_the_other_run(name: object) -> Iterator[None]:
             message = message.replace("The run", subject, 1)
         else:
             message = f"{subject} has this warning: {message}"
-        warnings.warn(message, each.category, stacklevel=3)
+        warn(message, each.category)

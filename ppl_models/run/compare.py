@@ -11,9 +11,10 @@ import pandas as pd
 from ppl_models.errors import InputError
 from ppl_models.infer.config import Estimator
 from ppl_models.infer.traces import Guide
+from ppl_models.protocol import Model, kind_of, optional_method, require_model
 from ppl_models.run.config import EvalConfig
+from ppl_models.run.documents import kept_by
 from ppl_models.run.evaluate import evaluate, with_defaults
-from ppl_models.run.protocol import Model, ScoresItself, kept_by, kind_of, require_model
 from ppl_models.run.scores import LooseWarning
 
 
@@ -53,11 +54,18 @@ def compare(
         >>> list(ppl.compare(model, guides, corpus[:2], particles=2).index)
         ['trained', 'new']
     """
-    config = EvalConfig.pick(locals())
+    config = EvalConfig.of(
+        particles=particles,
+        estimator=estimator,
+        temperatures=temperatures,
+        refine=refine,
+        seed=seed,
+        progress=progress,
+    )
     if not isinstance(guides, Mapping) or not guides:
         raise InputError('Give the guides by name, such as {"mine": guide, "theirs": other}.')
     require_model(model)
-    if isinstance(model, ScoresItself):
+    if optional_method(model, "evaluate_otherwise"):
         raise InputError(f"A model of the kind {kind_of(model)} has no guides to compare.")
     kept, first, rows = kept_by(model, documents), next(iter(guides.values())), {}
     config, annealed = with_defaults(config, model, first, kept), None

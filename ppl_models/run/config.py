@@ -1,65 +1,23 @@
-"""The settings of what a `Run` does. The command makes flags from them, so no torch here."""
+"""The settings of a model, and of what a `Run` does. They make flags, so no torch here."""
 
-from typing import Literal, Self
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
-from ppl_models.data.config import Policy
+from ppl_models.data.config import MatrixConfig, ReadConfig
 from ppl_models.infer.config import EstimatorConfig
-from ppl_models.settings import Settings
-
-Output = Literal["sample", "noisy", "mean"]
-LayerOutput = Literal["sample", "noisy", "mean", "read"]
+from ppl_models.settings import Seeded, Settings
+from ppl_models.train.config import DefaultTrainConfig, TrainConfig
 
 
-class _Seeded(Settings):
-    seed: int = Field(0, description="the seed of every random draw")
-
-
-class _Shown(_Seeded):
+class WithProgress(Seeded):
     progress: bool = Field(True, description="show a progress bar")
 
 
-class EvalConfig(_Shown, EstimatorConfig):
+class EvalConfig(WithProgress, EstimatorConfig):
     """For a likelihood."""
-
-
-class MaskEvalConfig(_Shown):
-    """For a model that is scored on filling masks."""
-
-    masking: Policy = Field(
-        "low", description="how to mask the texts: low, medium, high, disrupted, b1 or b2"
-    )
-    output: LayerOutput | None = Field(
-        None, description="what the layer gives: sample, noisy, mean or read"
-    )
-
-
-class ImputeConfig(_Shown):
-    output: LayerOutput | None = Field(
-        None, description="what the layer gives: sample, noisy, mean or read"
-    )
-    samples: int | None = Field(
-        None,
-        ge=1,
-        description="draw this many fillings of each text; if not set, take the likeliest words",
-    )
-    temperature: float = Field(
-        1.0, ge=0, description="the samples' temperature; at 0, only the layer varies them"
-    )
-    top: int = Field(0, ge=0, description="also give this many alternatives for each mask")
-    masking: Literal["low", "medium", "high", "b1", "b2"] | None = Field(
-        None, description="first hide words by this policy: low, medium, high, b1 or b2"
-    )
-    rewrite: bool = Field(False, description="let the model change the other words too")
-
-    @model_validator(mode="after")
-    def _nothing_ignored(self) -> Self:
-        if self.rewrite and self.top:
-            raise ValueError("top is for masks alone, so it does not go with rewrite.")
-        if self.samples is None and self.temperature != 1:
-            raise ValueError("temperature goes with samples.")
-        return self
 
 
 class GenerationConfig(Settings):
@@ -96,15 +54,15 @@ class GenerationConfig(Settings):
         return not chosen if self.guards is None else self.guards
 
 
-class SamplingConfig(_Seeded):
+class SamplingConfig(Seeded):
     draws: int = Field(16, ge=1, description="how many draws to keep of each document's posterior")
 
 
-class PosteriorConfig(_Shown, SamplingConfig):
+class PosteriorConfig(WithProgress, SamplingConfig):
     method: Literal["guide", "ais"] = "guide"
 
 
-class ReportConfig(_Shown):
+class ReportConfig(WithProgress):
     by: str | None = Field(
         None, description="the field to contrast; if not set, the first whose values repeat"
     )
@@ -117,3 +75,36 @@ class ReportConfig(_Shown):
     guide_documents: int = Field(
         0, ge=0, description="judge the guide on this many documents, which is slow"
     )
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    """The groups of settings that a model takes. The command makes its flags from them.
+
+    Args:
+        model: Its constructor's arguments.
+        training: The settings of `fit`.
+        evaluation: Those of `Run.evaluate`.
+        reading: Those with which the command reads its data.
+        guide: The arguments of its guides.
+        default_guide: The installed guide that the command uses unless it is given another. With
+            "", the model takes no guide.
+        changeable: The options that `train --from` may change, by the method `with_options`.
+
+    Examples:
+        >>> settings = ppl.ModelSettings(default_guide="mean-field")
+    """
+
+    model: type[Settings] = Settings
+    training: type[TrainConfig] = DefaultTrainConfig
+    evaluation: type[Settings] = EvalConfig
+    reading: type[ReadConfig] | type[MatrixConfig] = ReadConfig
+    guide: type[Settings] = Settings
+    default_guide: str | None = None
+    changeable: Sequence[str] = ()
+
+
+def settings_of(model: object) -> ModelSettings:
+    """Of a model or its class."""
+    settings = getattr(model, "settings", None)
+    return settings if isinstance(settings, ModelSettings) else ModelSettings()

@@ -1,7 +1,6 @@
 """`Run.encode`: a corpus's posterior, written to HDF5 a block at a time."""
 
 import json
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
@@ -16,14 +15,15 @@ from ppl_models.data.document import Skip
 from ppl_models.data.files import OutputFile, append_rows
 from ppl_models.data.items import digest_of
 from ppl_models.data.vectors import Vectors
-from ppl_models.errors import InputError
+from ppl_models.errors import InputError, warn
 from ppl_models.infer.traces import Guide
+from ppl_models.progress import progress_bar
+from ppl_models.protocol import Model
 from ppl_models.run.comparable import hashed
 from ppl_models.run.config import PosteriorConfig, SamplingConfig
+from ppl_models.run.documents import kept_by
 from ppl_models.run.latents import posterior
 from ppl_models.run.posterior import Posterior
-from ppl_models.run.protocol import Model, kept_by
-from ppl_models.train.logs import progress_bar
 
 KIND = "ppl-models posterior"
 FORMAT = 1
@@ -67,9 +67,10 @@ def encode(
         for at in range(0, len(spans), together):
             for block in processes.shared_map(encode_block, spans[at : at + together]):
                 own = {name: values.shape[1:] for name, values in block.items()}
-                for name, _ in own.items() ^ (shapes := shapes or own).items():
+                shapes = shapes or own
+                if unlike := sorted(name for name, _ in own.items() ^ shapes.items()):
                     raise InputError(
-                        f"The shape of {name} varies between documents. Use posterior."
+                        f"The shape of {unlike[0]} varies between documents. Use posterior."
                     )
                 for name, values in block.items() if file is not None else ():
                     append_rows(file, name, values)
@@ -87,7 +88,7 @@ def _new_file(out: OutputFile, skipped: Sequence[Skip], seed: int) -> Iterator[h
 
 def _datasets(block: Posterior, before: int) -> dict[str, np.ndarray]:
     documents = block.labels()
-    rows = documents.row.to_numpy() + before * isinstance(block.corpus, Vectors)
+    rows = documents.row.to_numpy() + (before if isinstance(block.corpus, Vectors) else 0)
     found = {"documents/row": rows, "documents/text": _strings(documents.text)}
     if isinstance(block.corpus, Corpus):
         found["documents/title"] = _strings(each.title or "" for each in block.corpus)
@@ -105,9 +106,7 @@ def _datasets(block: Posterior, before: int) -> dict[str, np.ndarray]:
         if site in (*block.by_document, *block.by_sentence):
             found |= {f"{site}/{name}": each for name, each in _arrays(block, site).items()}
         elif not before:
-            warnings.warn(
-                f'"{site}" is left out, since its shape varies between documents.', stacklevel=2
-            )
+            warn(f'"{site}" is left out, since its shape varies between documents.')
     return found
 
 

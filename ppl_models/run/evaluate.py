@@ -2,7 +2,6 @@
 
 import math
 import sys
-import warnings
 from typing import Any
 
 import numpy as np
@@ -11,37 +10,30 @@ import pandas as pd
 from ppl_models import processes
 from ppl_models.data.corpus import sources_of
 from ppl_models.data.items import digest_of
+from ppl_models.data.seen import has_trained_on, trained_on
 from ppl_models.data.vectors import Vectors
-from ppl_models.errors import InputError, counted
+from ppl_models.errors import InputError, counted, warn
 from ppl_models.infer.check.guide import require_valid
 from ppl_models.infer.conditioning import conditioning_sites
 from ppl_models.infer.config import EstimatorConfig
 from ppl_models.infer.estimators import resolved, run_estimator
-from ppl_models.infer.mode import collated, count_trained_on, device_of, evaluating, trained_on
+from ppl_models.infer.mode import collated, device_of, evaluating
+from ppl_models.infer.structure import sampled_latents, structure_of
+from ppl_models.progress import progress_bar
+from ppl_models.protocol import Model, kl_names_of, optional_method
 from ppl_models.run.comparable import hashed
-from ppl_models.run.config import EvalConfig
+from ppl_models.run.config import EvalConfig, settings_of
+from ppl_models.run.documents import counts_tokens, kept_by
 from ppl_models.run.intervals import perplexity_error
-from ppl_models.run.job import sampled_latents
-from ppl_models.run.protocol import (
-    AddsScores,
-    CountsTokens,
-    GroupsForScoring,
-    Model,
-    ScoresItself,
-    StatesConditions,
-    kept_by,
-    kl_names_of,
-)
 from ppl_models.run.scores import TOLERATED, LooseWarning, Scores, joined_estimates
 from ppl_models.seeding import derive_seed, seeded
-from ppl_models.train.logs import progress_bar
 
 
 def measure_of(model: Model) -> str:
     """What `evaluate` gives. Runs compare only if this is the same."""
-    if isinstance(model, ScoresItself):
-        return model.measures
-    return "perplexity" if isinstance(model, CountsTokens) else "density"
+    if optional_method(model, "evaluate_otherwise"):
+        return settings_of(model).evaluation.__name__
+    return "perplexity" if counts_tokens(model) else "density"
 
 
 def conditions(model: Model, guide: Any, kept: Any, config: Any) -> dict[str, Any]:
@@ -52,11 +44,11 @@ def conditions(model: Model, guide: Any, kept: Any, config: Any) -> dict[str, An
     else:
         digests = np.fromiter(map(digest_of, kept), np.int64)
         found = {"documents": hashed(digests.tobytes(), sources_of(kept).numbers.tobytes())}
-    if isinstance(model, CountsTokens):
-        found["token counts"] = hashed(repr([int(model.token_count(d)) for d in kept]).encode())
-    if isinstance(model, StatesConditions):
-        found |= model.comparison_conditions(kept, config)
-    if not isinstance(model, ScoresItself):
+    if token_count := optional_method(model, "token_count"):
+        found["token counts"] = hashed(repr([int(token_count(each)) for each in kept]).encode())
+    if comparison_conditions := optional_method(model, "comparison_conditions"):
+        found |= comparison_conditions(kept, config)
+    if not optional_method(model, "evaluate_otherwise"):
         config = with_defaults(config, model, guide, kept)
         with evaluating(model, guide, 0):
             first = collated(model, kept[:1], device_of(model, guide))
@@ -77,24 +69,23 @@ def documents_trained_on(model: Model, kept: Any) -> int:
     """How many of these documents the model has trained on, in whole or in part."""
     if not trained_on(model):
         return 0
-    by_piece = [count_trained_on(model, [each]) for each in kept]
+    by_piece = [int(has_trained_on(model, each)) for each in kept]
     return int(np.count_nonzero(sources_of(kept).total(by_piece)))
 
 
 def warn_if_trained_on(model: Model, kept: Any, consequence: str) -> int:
     """Returns how many of these documents the model has trained on."""
     if count := documents_trained_on(model, kept):
-        warnings.warn(
+        warn(
             f"The run trained on {count:,} of these {counted(sources_of(kept).count, 'document')}, "
-            f"so {consequence} than it would be on new text.",
-            stacklevel=4,
+            f"so {consequence} than it would be on new text."
         )
     return count
 
 
 def evaluate(model: Model, guide: Any, data: Any, config: Any) -> Any:
-    if isinstance(model, ScoresItself):
-        return model.scores(data, config)
+    if evaluate_otherwise := optional_method(model, "evaluate_otherwise"):
+        return evaluate_otherwise(data, config)
     kept = kept_by(model, data)
     first = collated(model, kept[:1], device_of(model, guide))
     kl_names = kl_names_of(model, sampled_latents(model, guide, first))
@@ -106,7 +97,7 @@ def evaluate(model: Model, guide: Any, data: Any, config: Any) -> Any:
             "the data's hash": hashed(repr(shared).encode())[:16],
         }
     )
-    is_text = isinstance(model, CountsTokens)
+    is_text = counts_tokens(model)
     seen = warn_if_trained_on(
         model, kept, "the perplexity is lower" if is_text else "the likelihood is higher"
     )
@@ -121,16 +112,18 @@ def evaluate(model: Model, guide: Any, data: Any, config: Any) -> Any:
         figures |= _perplexity(sources.table(table[["log_likelihood", "tokens"]]))
     if given := ", ".join(filter(None, (shared["given"], shared.get("fields")))):
         figures["given"] = given
-    if isinstance(model, AddsScores):
+    if more_scores := optional_method(model, "more_scores"):
         with evaluating(model, guide, config.seed):
-            figures |= model.more_scores(guide, kept, table, config.seed)
+            figures |= more_scores(guide, kept, table, config.seed)
     pieces, table = table, joined_estimates(sources, table)
     if is_text:
         table["perplexity"] = _perplexities(table)
     noun = "vector" if isinstance(kept, Vectors) else "document"
     ess, k = table.ess.median(), table.pareto_k.dropna().median()
     error = math.hypot(*table.get("log_likelihood_se", [math.nan]))
-    _warn_if_loose(table, pieces, config, noun, smc_may_help={*kl} == {"z_t", "z"})
+    with evaluating(model, guide, 0):
+        has_steps = bool(structure_of(model, first).names("latent", "step"))
+    _warn_if_loose(table, pieces, config, noun, smc_may_help=has_steps)
     return Scores(
         documents=len(table),
         skipped=len(kept.skipped),
@@ -157,22 +150,22 @@ def evaluate(model: Model, guide: Any, data: Any, config: Any) -> Any:
 
 def _sizes(model: Model, kept: Any) -> pd.DataFrame:
     table = pd.DataFrame({"row": range(len(kept)) if isinstance(kept, Vectors) else kept.rows})
-    if isinstance(model, CountsTokens):
-        if hasattr(model, "sentence_count"):
-            table["sentences"] = [model.sentence_count(each) for each in kept]
-        table["tokens"] = [int(model.token_count(each)) for each in kept]
+    if token_count := optional_method(model, "token_count"):
+        if sentence_count := optional_method(model, "sentence_count"):
+            table["sentences"] = [*map(sentence_count, kept)]
+        table["tokens"] = [int(token_count(each)) for each in kept]
     return table
 
 
 def _estimates(model: Any, guide: Any, kept: Any, config: EvalConfig) -> pd.DataFrame:
     """A row for each document. Unless the model groups them, each is scored alone and from a seed
     of its own, so that no other document can change its score."""
-    is_grouped, device = isinstance(model, GroupsForScoring), device_of(model, guide)
-    groups = model.scoring_groups(kept) if is_grouped else [[at] for at in range(len(kept))]
+    scoring_groups, device = optional_method(model, "scoring_groups"), device_of(model, guide)
+    groups = scoring_groups(kept) if scoring_groups else [[at] for at in range(len(kept))]
 
     def score(places: Any) -> pd.DataFrame:
         documents = kept.take(places)
-        key = int(places[0]) if is_grouped else digest_of(documents[0])
+        key = int(places[0]) if scoring_groups else digest_of(documents[0])
         with seeded(derive_seed(config.seed, key), device):
             batch = collated(model, documents, device)
             found = run_estimator(model, guide, batch, config, vectorized)
@@ -210,10 +203,11 @@ def _perplexities(table: pd.DataFrame) -> pd.Series:
 
 def _checked_perplexities(table: pd.DataFrame) -> pd.Series:
     worst = table[["elbo", "log_likelihood"]].min(axis=1, skipna=False) / table.tokens.clip(lower=1)
-    for each in table[~(-worst < math.log(sys.float_info.max))].itertuples():
+    diverged = table[~(-worst < math.log(sys.float_info.max))]
+    if len(diverged):
+        row, elbo = diverged.row.iloc[0], diverged.elbo.iloc[0]
         raise FloatingPointError(
-            f"The ELBO of the document in row {each.row} is {each.elbo:.3g}: the model has "
-            "diverged."
+            f"The ELBO of the document in row {row} is {elbo:.3g}: the model has diverged."
         )
     return _perplexities(table)
 
@@ -243,7 +237,7 @@ def _warn_if_loose(
         "the estimator smc": smc_may_help and config.estimator == "is",
         "the option refine": not (config.refine or is_annealed),
     }
-    warnings.warn(
+    warn(
         f"The estimate of log p(x) is loose for {table.loose.sum():,} of "
         f"{counted(len(table), noun)}: the median effective sample size is {ess:.1f} of "
         f"{config.particles}"
@@ -252,5 +246,4 @@ def _warn_if_loose(
         + ", or ".join(["more particles", *filter(untried.get, untried)])
         + ".",
         LooseWarning,
-        stacklevel=4,
     )

@@ -4,11 +4,13 @@ One that goes no further does no harm: it may be in a field that the model never
 missing value that `collate` replaces.
 """
 
+import math
 from dataclasses import replace
 from typing import Any
 
 import pyro
 import torch
+from torch import nn
 
 from ppl_models.data.corpus import Corpus
 from ppl_models.data.document import Document
@@ -17,6 +19,9 @@ from ppl_models.data.items import Items
 from ppl_models.errors import InputError
 from ppl_models.infer.mode import collated, device_of, evaluating
 from ppl_models.infer.traces import run_sites
+from ppl_models.train.stage import Stage
+from ppl_models.train.state import score_of
+from ppl_models.train.weights import weights_of, whole
 
 # A table's cells are text, and these are what `float` makes NaN or infinity of.
 _SPELLINGS = {sign + word for sign in ("", "+", "-") for word in ("nan", "inf", "infinity")}
@@ -41,6 +46,24 @@ def require_finite_fields(model: Any, corpus: Corpus) -> None:
         if not tried.issuperset(doubtful.items()):
             tried.update(doubtful.items())
             _try_fields(model, document, doubtful)
+
+
+def why_not_finite(stage: Stage, networks: nn.Module, data: str) -> str:
+    """For a validation with no finite score. It tries each held-out document alone."""
+    general = "Check the validation data, and that the model's weights are finite."
+    if not all(weight.isfinite().all() for weight in whole(weights_of(networks)).values()):
+        return general
+    with stage.running():
+        for group in stage.loader.valid:
+            rows = group.rows.tolist() if isinstance(group, Corpus | Items) else ()
+            for at, row in enumerate(rows):
+                if score_of(stage.validate([group[at : at + 1]])) == math.inf:
+                    return (
+                        f"The model has no finite score for the document in row {row:,} of the "
+                        f"{data} data. It may hold a value that is huge, or that the model cannot "
+                        "produce. Mend it or leave it out."
+                    )
+    return general
 
 
 def _try_fields(model: Any, document: Document, doubtful: dict[str, str]) -> None:

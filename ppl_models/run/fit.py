@@ -1,13 +1,13 @@
 """`fit`: train a model and its guide, and keep the run in a folder as it goes."""
 
-import copy
-import math
-import warnings
+import time
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from pyro.optim import PyroOptim
 from torch import nn
 
 from ppl_models import processes
@@ -15,39 +15,29 @@ from ppl_models.allocator import keeping_freed_memory
 from ppl_models.data.config import LengthConfig
 from ppl_models.data.corpus import Corpus
 from ppl_models.data.files import PathLike
-from ppl_models.data.items import Items
-from ppl_models.errors import InputError
-from ppl_models.infer.mode import frozen, trained_on
-from ppl_models.run.job import TrainingJob, default_plan
-from ppl_models.run.protocol import Model, PlansTraining, filtered_by_length, settings_of
+from ppl_models.errors import InputError, warn
+from ppl_models.infer.mode import frozen
+from ppl_models.protocol import Model
+from ppl_models.run import resuming
+from ppl_models.run.checkpoints import Checkpoints
+from ppl_models.run.config import settings_of
+from ppl_models.run.documents import filtered_by_length
+from ppl_models.run.finite import why_not_finite
+from ppl_models.run.job import Choices, TrainingJob, TrainingPlan
 from ppl_models.run.run import Run
-from ppl_models.run.storage import StoredRun, describe, write_run
-from ppl_models.settings import set_arguments
-from ppl_models.train.best import score_of
-from ppl_models.train.completed import Completed, Past
-from ppl_models.train.config import BUDGETS, MAY_CHANGE_ON_RESUME, TrainConfig
-from ppl_models.train.kl_weights import check_kl_target
-from ppl_models.train.logs import (
-    MetricsFile,
-    TrainingBar,
-    failed_validations,
-    no_improvement,
-    risen_losses,
-    unused_latents,
-)
+from ppl_models.run.storage import StoredRun, describe
+from ppl_models.settings import without_none
+from ppl_models.train.config import TrainConfig
+from ppl_models.train.logs import TrainingBar
 from ppl_models.train.loop import Callback, CannotValidate, Loop
 from ppl_models.train.parallel import as_launched
 from ppl_models.train.placement import placed
-from ppl_models.train.snapshots import METRICS, NEW_METRICS, claim, is_run
-from ppl_models.train.stage import Stage
-from ppl_models.train.svi import SVIStage
-from ppl_models.train.trackers import require_tracker, tracking
-from ppl_models.train.weights import copy_matching_parts, joined, weights_of, whole
-
-NOT_SETTINGS = (
-    *("model", "guide", "train", "valid", "out", "resume", "overwrite", "objective"),
-    *("start_from", "callbacks", "progress", "model_settings"),
-)
+from ppl_models.train.review import ClosingWarnings
+from ppl_models.train.snapshots import claim
+from ppl_models.train.stage import Metric
+from ppl_models.train.state import steps_in
+from ppl_models.train.trackers import Tracker, require_tracker
+from ppl_models.train.weights import copy_matching_parts, joined, weights_of
 
 
 def fit(
@@ -62,10 +52,12 @@ def fit(
     steps: int | None = None,
     epochs: float | None = None,
     minutes: float | None = None,
+    patience: int | None = None,
     batch_size: int | None = None,
     micro_batch_size: int | None = None,
     learning_rate: float | None = None,
     new_learning_rate: float | None = None,
+    optimizer: PyroOptim | None = None,
     objective: Any = None,
     particles: int | None = None,
     beta: float | None = None,
@@ -77,6 +69,7 @@ def fit(
     skip_check: bool | None = None,
     valid_every: int | None = None,
     valid_size: int | None = None,
+    metrics: Mapping[str, Metric] | None = None,
     save_every: int | None = None,
     track: Literal["tensorboard", "wandb"] | None = None,
     gradient_checkpointing: bool | None = None,
@@ -87,7 +80,7 @@ def fit(
     progress: bool = True,
     **model_settings: Any,
 ) -> Run:
-    """Train a model and its guide in place.
+    """Train a model and its guide in place, by Pyro's `SVI`.
 
     The guide is checked first, by `check_guide`. Ctrl-C saves and returns the run as it stands.
     Under `torchrun`, every process calls this alike. A setting that is None takes the model's
@@ -102,10 +95,13 @@ def fit(
         resume: Go on from the checkpoint in `out`.
         overwrite: Replace the run in `out`, once this one has validated well.
         steps, epochs, minutes: The budget. Give one of them, or none for one epoch.
+        patience: End a stage after this many validations with no gain.
         batch_size: Documents a step, in all processes together.
         micro_batch_size: To save memory, take a batch in parts of at most this size.
         learning_rate: The peak.
         new_learning_rate: The peak for weights that are not pretrained.
+        optimizer: Any of `pyro.optim`, schedulers too, in place of our AdamW with its learning
+            rates, schedule and clip. Pass it again to resume.
         objective: "elbo", "iwae", or any Pyro ELBO that has `differentiable_loss`.
         particles: Draws for each document.
         beta: The weight on the KL, once it has risen.
@@ -117,15 +113,18 @@ def fit(
         skip_check: Do not run `check_guide`.
         valid_every: Steps between validations.
         valid_size: The most documents to validate on.
+        metrics: Functions of the model, the guide and a batch, which give a value for each
+            document. Each one's mean joins each validation's record, under its name.
         save_every: Steps between checkpoints.
         track: Also send the metrics to "tensorboard" or "wandb".
         gradient_checkpointing: To save memory, compute pretrained layers again for their gradient.
         precision: Of the large networks.
         seed: Of every random draw.
         device: Such as "cpu" or "cuda".
-        callbacks: Each is called with every new record of the history.
+        callbacks: Each is called with every new record of the history. One that is a context
+            manager is also entered before training, and left after it.
         progress: Whether to show a progress bar.
-        model_settings: Those of the model's own stages, such as HT-HVAE's `topic_steps`.
+        model_settings: Any others that this model takes. docs/reference/commands.md lists them.
 
     Returns:
         The run. The pair is in evaluation mode, with its best validated weights.
@@ -134,16 +133,43 @@ def fit(
         >>> ppl.fit(model, guide, corpus, steps=2).history[-1]["step"]
         2
     """
-    settings = set_arguments(locals(), *NOT_SETTINGS) | model_settings
+    began, is_named = time.monotonic(), isinstance(objective, str)
+    settings = {
+        "steps": steps,
+        "epochs": epochs,
+        "minutes": minutes,
+        "patience": patience,
+        "batch_size": batch_size,
+        "micro_batch_size": micro_batch_size,
+        "learning_rate": learning_rate,
+        "new_learning_rate": new_learning_rate,
+        "particles": particles,
+        "beta": beta,
+        "kl_warmup": kl_warmup,
+        "kl_cycles": kl_cycles,
+        "rate": rate,
+        "freeze_model": freeze_model,
+        "skip_check": skip_check,
+        "valid_every": valid_every,
+        "valid_size": valid_size,
+        "save_every": save_every,
+        "track": track,
+        "gradient_checkpointing": gradient_checkpointing,
+        "precision": precision,
+        "seed": seed,
+        "device": device,
+        "objective": objective if is_named else None,
+    }
+    if optimizer is not None and (learning_rate or new_learning_rate):
+        raise InputError("An optimizer of your own has its own learning rates. Set them there.")
+    choices = Choices(None if is_named else objective, optimizer, metrics or {})
     folder = None if out is None else Path(out).expanduser()
     with claimed(folder, resume or overwrite, getattr(train, "files", ())):
-        stored = run_to_resume(folder, resume, overwrite)
-        if isinstance(objective, str):
-            settings, objective = settings | {"objective": objective}, None
-        run = Run(model, guide, settings=settings)
-        if start_from is not None and not _copy_guide(start_from, guide):
-            warnings.warn("The guide has no part in common with start_from.", stacklevel=2)
-        train_run(run, train, valid, folder, stored, callbacks, progress, objective=objective)
+        stored = resuming.run_to_resume(folder, resume, overwrite)
+        run = Run(model, guide, settings=without_none(settings) | model_settings)
+        if start_from is not None:
+            _copy_guide(start_from, guide)
+        Training(run, folder, stored, began, choices, callbacks, progress).on(train, valid)
     return run
 
 
@@ -155,24 +181,11 @@ def claimed(
     )
 
 
-def _copy_guide(source: Any, target: Any) -> list[str]:
+def _copy_guide(source: object, target: object) -> None:
     if not isinstance(source, nn.Module) or not isinstance(target, nn.Module):
         raise InputError("start_from copies from one guide to another, and both are nn.Modules.")
-    return copy_matching_parts(weights_of(source), target)
-
-
-def run_to_resume(folder: Path | None, resume: bool, overwrite: bool) -> StoredRun | None:
-    if not resume:
-        return None
-    if folder is None or overwrite:
-        raise InputError("To resume, give the run's folder as out, and do not overwrite it.")
-    if not is_run(folder):
-        warnings.warn(f"{folder} has no checkpoint yet, so training starts anew.", stacklevel=3)
-        return None
-    stored = StoredRun(folder)
-    if stored.index["position"] is None:
-        raise InputError(f"{folder} was written by Run.save, so it has no training to resume.")
-    return stored
+    if not copy_matching_parts(weights_of(source), target):
+        warn("The guide has no part in common with start_from.")
 
 
 class Outcome(NamedTuple):
@@ -180,239 +193,133 @@ class Outcome(NamedTuple):
     saved: bool  # False if there is no folder, or if the run that was in it has been kept
 
 
-def train_run(
-    run: Run,
-    train: Any,
-    valid: Any,
-    folder: Path | None,
-    stored: StoredRun | None,
-    callbacks: Sequence[Callback] = (),
-    progress: bool = True,
-    reading: Mapping[str, Any] | None = None,
-    objective: Any = None,
-) -> Outcome:
-    """Train by `run.settings`, into a folder that the caller has claimed.
+@dataclass(frozen=True)
+class Training:
+    """One call of `fit` or of the command. It trains `run` by its settings, into a claimed folder.
 
-    `reading` is how the command read the data, kept so that it need not be told again.
+    Attributes:
+        stored: The run that it goes on from, if any.
+        began: When the data had been read, by `time.monotonic`.
     """
-    config = as_launched(training_config(run.settings, stored, settings_of(run.model).training))
-    if config.track is not None:
-        require_tracker(config.track, folder)
-    if stored is not None:
-        stored.pass_on(run.model)
-    with placed(joined(run.model, run.guide), config), keeping_freed_memory():
-        return _train(
-            run, config, train, valid, folder, stored, callbacks, progress, reading, objective
+
+    run: Run
+    folder: Path | None
+    stored: StoredRun | None
+    began: float
+    choices: Choices = field(default_factory=Choices)
+    callbacks: Sequence[Callback] = ()
+    progress: bool = True
+
+    def on(self, train: Any, valid: Any, reading: Mapping[str, Any] | None = None) -> Outcome:
+        """`reading` is how the command read the data, kept so that it need not be told again."""
+        run, stored = self.run, self.stored
+        group = settings_of(run.model).training
+        config = as_launched(resuming.training_config(run.settings, stored, group))
+        if config.track is not None:
+            require_tracker(config.track, self.folder)
+        reading = {**({} if stored is None else stored.settings["reading"]), **(reading or {})}
+        if stored is not None:
+            train, valid = self._reopen(stored, train, valid, reading)
+        networks = joined(run.model, run.guide)
+        with (
+            placed(networks, config),
+            keeping_freed_memory(),
+            frozen(run.model) if config.trains_guide_alone else nullcontext(),
+        ):
+            plan = self._plan(train, valid, config, reading)
+            if config.patience is not None and not plan.stages[-1].loader.valid:
+                raise InputError("patience needs validation data, and this training has none.")
+            loop = Loop(plan.stages, networks, config, self.began, plan.given_may_win)
+            if stored is not None:
+                self._resume(stored, loop)
+            checkpoints = self._run(loop, "training" if valid is None else "validation")
+        return self._outcome(loop, checkpoints)
+
+    def _reopen(
+        self, stored: StoredRun, train: Any, valid: Any, reading: Mapping[str, Any]
+    ) -> tuple[Any, Any]:
+        """Give the pair its stored weights. The data is returned as that run had it."""
+        model, guide = self.run.model, self.run.guide
+        stored.pass_on(model)
+        before, now = map(resuming.fixed_in_pair, (stored.index, describe(model, guide)))
+        resuming.require_same(stored, dict.fromkeys(now) | before, now)
+        stored.load_weights(model, guide)
+        lengths = LengthConfig.of(skip_long=reading.get("skip_long"))
+        if lengths.skip_long:
+            train = filtered_by_length(model, train, lengths)
+            valid = None if valid is None else filtered_by_length(model, valid, lengths)
+        return train, valid
+
+    def _plan(
+        self, train: Any, valid: Any, config: TrainConfig, reading: Mapping[str, Any]
+    ) -> TrainingPlan:
+        """The model's stages. The run's settings then describe this training."""
+        run, stored = self.run, self.stored
+        resuming_steps = stored is not None and bool(steps_in(stored.history))
+        decided = dict(stored.settings["decisions"]) if stored and resuming_steps else {}
+        job = TrainingJob(
+            run.model, run.guide, train, valid, config, self.choices, resuming_steps, decided
         )
+        plan = job.model_plan()
+        given = train if plan.given is None else plan.given
+        run.settings = {
+            **config.model_dump(),
+            **self.choices.described(),
+            "data": plan.data,
+            "decisions": job.decisions,
+            "reading": {**reading, **(given.origin.columns if isinstance(given, Corpus) else {})},
+        }
+        return plan
 
+    def _resume(self, stored: StoredRun, loop: Loop) -> None:
+        group = type(loop.config)
+        before, now = (resuming.fixed_in_training(e.settings, group) for e in (stored, self.run))
+        resuming.require_same(stored, before, now)
+        if steps_in(stored.history):  # a run of no steps starts anew
+            stored.resume(loop)
+            if loop.finished:
+                warn("The run has used its budget. Give a larger one to go on.")
 
-def _train(
-    run: Run,
-    config: TrainConfig,
-    train: Any,
-    valid: Any,
-    folder: Path | None,
-    stored: StoredRun | None,
-    callbacks: Sequence[Callback],
-    progress: bool,
-    reading: Mapping[str, Any] | None,
-    objective: Any,
-) -> Outcome:
-    networks = joined(run.model, run.guide)
-    is_frozen = getattr(config, "freeze_model", False)
-    # A run of no steps starts anew.
-    resuming = stored is not None and any(record["split"] == "train" for record in stored.history)
-    if stored is not None:
-        reading = {**stored.settings["reading"], **(reading or {})}
-        if reading.get("skip_long"):
-            skipping = LengthConfig.parse({"skip_long": True})
-            train, valid = (
-                x if x is None else filtered_by_length(run.model, x, skipping)
-                for x in (train, valid)
-            )
-    if stored is not None and not resuming:
-        stored.load_weights(run.model, run.guide)
-    before = Completed.of(run.model)
-    if stored is not None and resuming:
-        before = stored.completed_before
-    fixed = [run.model] if is_frozen else []
-    past = Past(before, resuming)
-    by_piece = stored is not None and stored.settings["data"].get("by_piece", False)
-    with frozen(*fixed):
-        job = TrainingJob(run.model, run.guide, train, valid, config, past, objective, by_piece)
-        plan = (
-            run.model.training_plan(job)
-            if isinstance(run.model, PlansTraining)
-            else default_plan(job)
+    def _run(self, loop: Loop, validated_on: str) -> Checkpoints:
+        """Run the loop with its callbacks."""
+        run, folder, config = self.run, self.folder, loop.config
+        run.history, run.folder = loop.history, folder
+        processes.require_alike(
+            lambda: {
+                **config.model_dump(exclude={"device"}),
+                **resuming.fixed_in_pair(describe(run.model, run.guide)),
+                **resuming.fixed_in_training(run.settings, type(config)),
+                "the checkpoint's length": len(loop.history),
+            }
         )
-    given = getattr(vars(job).get("split"), "given", train)
-    columns = given.origin.columns if isinstance(given, Corpus) else {}
-    pair = describe(run.model, run.guide)
-    run.settings = {
-        **config.model_dump(),
-        "own_objective": None if objective is None else type(objective).__name__,
-        "data": plan.data,
-        "reading": {**(reading or {}), **columns},
-    }
-    loop = Loop(plan.stages, networks, config, plan.given_may_win)
-    if stored is not None:
-        _check_same(stored, pair, run.settings, type(config))
-    if stored is not None and resuming:
-        stored.load_weights(run.model, run.guide)
-        stored.resume(loop)
-        if loop.finished:
-            warnings.warn("The run has used its budget. Give a larger one to go on.", stacklevel=3)
-    run.history, run.folder = loop.history, folder
-    shared = config.model_dump(exclude={"device"}) | _fixed(pair, run.settings, type(config))
-    processes.require_alike(lambda: shared | {"the checkpoint's length": len(loop.history)})
-    # A run that is to be overwritten stays whole until this one has shown that it works.
-    protects_a_run = folder is not None and stored is None and is_run(folder)
-    protects_a_run, is_kept = processes.gathered((protects_a_run, folder is not None))[0]
+        checkpoints = Checkpoints(folder, run, loop, is_resumed=self.stored is not None)
+        loop.callbacks = [ClosingWarnings(loop), checkpoints]
+        if config.track is not None and folder is not None and processes.is_first():
+            loop.callbacks.append(Tracker(config.track, folder, loop.history))
+        if self.progress and not loop.finished:
+            loop.callbacks.append(TrainingBar(last_stage=loop.stages[-1].name))
+        loop.callbacks += self.callbacks
+        with ExitStack() as stack:
+            stack.callback(loop.networks.eval)
+            for callback in loop.callbacks:
+                if isinstance(callback, AbstractContextManager):
+                    stack.enter_context(callback)
+            try:
+                loop.run(checkpoints.save)
+            except FloatingPointError as error:
+                raise FloatingPointError(checkpoints.explained(str(error))) from error
+            except CannotValidate as error:
+                cause = why_not_finite(loop.stages[-1], loop.networks, validated_on)
+                raise InputError(checkpoints.explained(f"{error} {cause}")) from None
+        return checkpoints
 
-    def note_completed() -> None:
-        is_given = loop.best.are_chosen and loop.best.standing.best_is_given
-        unchanged = is_given or is_frozen or not loop.has_stepped
-        run.model.completed = before if unchanged else (plan.basis or before).plus(loop.work)
-
-    def write(tensors: Any) -> None:
-        if folder is not None:
-            write_run(
-                folder, run.model, run.guide, run.settings, loop.history, loop, before, tensors
-            )
-            metrics.path = metrics.path.replace(folder / METRICS)
-
-    def save() -> None:
-        nonlocal protects_a_run
-        run.model.trained_on = set().union(*processes.gathered(trained_on(run.model)))
-        note_completed()
-        if not protects_a_run or _has_worked(loop):
-            tensors = loop.tensors() if is_kept else None
-            processes.by_first(lambda: write(tensors))
-            protects_a_run = False
-
-    with ExitStack() as stack:
-        stack.callback(networks.eval)
-        stack.callback(note_completed)
-        if getattr(config, "gradient_checkpointing", False):
-            _start_checkpointing(networks, stack)
-        logs: list[Callback] = []
-        if folder is not None and processes.is_first():
-            stack.callback((folder / NEW_METRICS).unlink, missing_ok=True)
-            metrics = MetricsFile(
-                folder / (NEW_METRICS if protects_a_run else METRICS), loop.history
-            )
-            logs.append(metrics)
-            if config.track is not None:
-                logs.append(stack.enter_context(tracking(config.track, folder, loop.history)))
-        bar = stack.enter_context(closing(TrainingBar(loop, progress and not loop.finished)))
-        kept = f" The run that was in {folder} has been kept, and this one has not been saved."
-        try:
-            with frozen(*fixed):
-                finished = loop.run([*logs, bar, *callbacks], save)
-        except FloatingPointError as error:
-            raise FloatingPointError(f"{error}{kept * protects_a_run}") from error
-        except CannotValidate as error:
-            cause = _why_not_finite(plan.stages[-1], "training" if valid is None else "validation")
-            raise InputError(f"{error} {cause}{kept if protects_a_run else ''}") from None
-    if finished and protects_a_run:
-        raise FloatingPointError(f"Training made the model worse. Lower the learning rates.{kept}")
-    _warn_of_the_outcome(loop, kept * protects_a_run)
-    return Outcome(finished, folder is not None and not protects_a_run)
-
-
-def _start_checkpointing(networks: nn.Module, stack: ExitStack) -> None:
-    """Each submodule that can says how, by a context `checkpointed()`."""
-    parts: list[Any] = [part for part in networks.modules() if hasattr(part, "checkpointed")]
-    if not parts:
-        raise InputError("gradient_checkpointing is for pretrained networks, and this has none.")
-    for part in parts:
-        stack.enter_context(part.checkpointed())
-
-
-def _has_worked(loop: Loop) -> bool:
-    """Whether its last stage has validated well, or with no validation has ended well."""
-    standing = loop.best.standing
-    if standing.went_wrong:
-        return False
-    if standing.trained is not None and standing.start != math.inf:  # anything would beat that
-        return True
-    return loop.finished and not any(risen_losses(loop.history))
-
-
-def _why_not_finite(stage: Stage, data: str) -> str:
-    """Validates each held-out document alone, until one fails."""
-    general = "Check the validation data, and that the model's weights are finite."
-    if not isinstance(stage, SVIStage):
-        return general
-    if not all(weight.isfinite().all() for weight in whole(weights_of(stage.networks)).values()):
-        return general
-    alone = copy.copy(stage)
-    for group in stage.loader.valid:
-        for at, row in enumerate(group.rows.tolist() if isinstance(group, Corpus | Items) else ()):
-            alone.loader = stage.loader._replace(valid=[group[at : at + 1]])
-            if (metrics := alone.validate()) and score_of(metrics) == math.inf:
-                return (
-                    f"The model has no finite score for the document in row {row:,} of the {data} "
-                    "data. It may hold a value that is huge, or that the model cannot produce. "
-                    "Mend it or leave it out."
-                )
-    return general
-
-
-def _warn_of_the_outcome(loop: Loop, about_the_folder: str) -> None:
-    messages = [*risen_losses(loop.history), *failed_validations(loop.history)]
-    if loop.best.are_chosen:
-        messages += no_improvement(loop.best.standing)
-    if not getattr(loop.config, "freeze_model", False):
-        messages += unused_latents(loop)
-    if not loop.finished:
-        where = f"step {loop.position.steps} of the stage {loop.stage.name}"
-        unchecked = "" if loop.best.are_chosen else ", with weights that have not been validated"
-        messages.append(f"Training was stopped at {where}{unchecked}.{about_the_folder}")
-    for message in messages:
-        warnings.warn(message, stacklevel=4)
-    if loop.finished and (target := getattr(loop.config, "rate", None)) is not None:
-        check_kl_target(loop.history, target)
-
-
-def training_config(
-    given: Mapping[str, Any], stored: StoredRun | None, group: type[TrainConfig]
-) -> TrainConfig:
-    """What is not given is as in the run that is being resumed."""
-    kept = {} if stored is None else group.pick(stored.settings).model_dump(exclude={"device"})
-    if any(given.get(name) is not None for name in BUDGETS):
-        kept |= dict.fromkeys(BUDGETS)
-    return group.parse({**kept, **given})
-
-
-def _check_same(
-    stored: StoredRun, pair: dict[str, Any], settings: dict[str, Any], group: type[TrainConfig]
-) -> None:
-    if (kind := pair["model"]["kind"]) != stored.kind:
-        raise changed(stored, "model", stored.kind, kind)
-    before, now = _fixed(stored.index, stored.settings, group), _fixed(pair, settings, group)
-    # A run of format 1 has a fingerprint of only some of its vectors.
-    for name in before | {name: None for name in now if not name.startswith("the whole ")}:
-        if before.get(name) != now.get(name):
-            raise changed(stored, name, before.get(name), now.get(name))
-
-
-def changed(stored: StoredRun, name: str, before: object, now: object) -> InputError:
-    return InputError(f"Cannot resume {stored.folder}: {name} was {before}, and is now {now}.")
-
-
-def _fixed(
-    pair: Mapping[str, Any], settings: Mapping[str, Any], training: type[TrainConfig]
-) -> dict[str, Any]:
-    """All that a resumed run must share with its checkpoint."""
-    guide = pair["guide"] or {"name": None, "options": {}}
-    return {
-        "model": pair["model"]["kind"],
-        # One that is not set is as in a run from before that option existed.
-        **{name: value for name, value in pair["model"]["options"].items() if value is not None},
-        "guide": guide["name"],
-        **guide["options"],
-        **training.pick(settings).model_dump(exclude=set(MAY_CHANGE_ON_RESUME)),
-        "the objective of your own": settings.get("own_objective"),
-        **{f"the {name} data": value for name, value in settings["data"]["identity"].items()},
-    }
+    def _outcome(self, loop: Loop, checkpoints: Checkpoints) -> Outcome:
+        loop.stop.raise_any_error()
+        if loop.finished and checkpoints.is_overwriting:
+            message = "Training made the model worse. Lower the learning rates."
+            raise FloatingPointError(checkpoints.explained(message))
+        if not loop.finished:
+            where = f"step {loop.state.step} of the stage {loop.stage.name}"
+            weights = "" if loop.keeps_best else ", with weights that have not been validated"
+            warn(checkpoints.explained(f"Training was stopped at {where}{weights}."))
+        return Outcome(loop.finished, checkpoints.has_folder and not checkpoints.is_overwriting)

@@ -1,6 +1,5 @@
 """Which documents a model trains on, and which it is validated on."""
 
-import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,8 +7,9 @@ import pandas as pd
 
 from ppl_models.data.corpus import Corpus, sources_of
 from ppl_models.data.document import Document
-from ppl_models.errors import counted
-from ppl_models.run.protocol import Model, kept_by
+from ppl_models.errors import counted, warn
+from ppl_models.protocol import Model
+from ppl_models.run.documents import kept_by
 from ppl_models.seeding import derive_seed
 
 _HELD_OUT_SHARE = 0.05
@@ -43,7 +43,6 @@ def split_for_training(
         "documents": sources_of(training).count,
         "valid_documents": sources_of(held_out).count,
         "skipped": len(given.skipped),
-        "by_piece": by_piece,
         "identity": {
             "validation": "held out" if valid is None else _identity(held_out),
             "training": _identity(given),
@@ -58,10 +57,9 @@ def _warn_if_shared(training: Corpus, held_out: Corpus) -> None:
         held_out.digests, training.digests
     )
     if shared := len(np.unique(whole[is_shared])):
-        warnings.warn(
+        warn(
             f"The training data holds {counted(shared, 'validation document')}, so validation "
-            "cannot show overfitting.",
-            stacklevel=6,
+            "cannot show overfitting."
         )
 
 

@@ -3,12 +3,11 @@
 import hashlib
 import json
 import re
-import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path, PurePath, PureWindowsPath
 from typing import Any
 
-from ppl_models.errors import InputError, first_line
+from ppl_models.errors import InputError, first_line, warn
 from ppl_models.train.logs import summarise
 from ppl_models.train.snapshots import INDEX
 
@@ -73,10 +72,9 @@ def upload(folder: Path, name: str, private: bool, card: str) -> str:
             "a token that has write access."
         ) from error
     if keeps_readme:
-        warnings.warn(
+        warn(
             f"{name} keeps its {_README}, which may hold your own words. This run's model card is "
-            f"in {_CARD} beside it.",
-            stacklevel=3,
+            f"in {_CARD} beside it."
         )
     return commit.commit_url
 
@@ -95,15 +93,25 @@ def _has_our_card(name: str) -> bool:
     return text == _signed(text.rpartition(_SIGNATURE)[0])
 
 
-def make_shareable(folder: Path) -> dict[str, Any]:
-    """Take local paths and the data's fingerprints out of a run's files. Returns its index."""
+def make_shareable(folder: Path, learned: Collection[str]) -> dict[str, Any]:
+    """Take local paths and the data's fingerprints out of a run's files. Returns its index.
+
+    The `learned` options hold the data's own words, which stay as they are.
+    """
     index = json.loads((folder / INDEX).read_text(encoding="utf-8"))
     local = [source for source in index["networks"] if not _is_on_the_hub(source)]
     names = {source: f"network-{index['networks'].index(source)}" for source in local}
     settings = {k: value for k, value in index["settings"].items() if k not in _OF_THE_MACHINE}
     if isinstance(settings.get("data"), dict):
         settings["data"] = {k: value for k, value in settings["data"].items() if k != "identity"}
+    words = {k: each for k, each in index["model"]["options"].items() if k in learned}
+    for about in filter(None, (index["model"], index["guide"])):
+        for options in filter(None, (about["options"], about.get("arguments"))):
+            options |= {
+                k: names[v] for k, v in options.items() if isinstance(v, str) and v in names
+            }
     index = _without_paths(index | {"settings": settings}, names)
+    index["model"]["options"] |= words
     (folder / INDEX).write_text(json.dumps(index, indent=2), encoding="utf-8")
     for file in folder.glob("snapshot-*/network-*/*config.json"):
         config = _without_paths(json.loads(file.read_text(encoding="utf-8")), names)
@@ -126,7 +134,7 @@ def _is_path(text: str) -> bool:
 
 
 def _without_paths(value: Any, names: Mapping[str, str], key: str = "") -> Any:
-    if key in ("vocabulary", "covariate_values") or key.endswith(("_token", "_tokens")):
+    if key == "vocabulary" or key.endswith(("_token", "_tokens")):
         return value  # these are the data's own words
     if isinstance(value, dict):
         return {name: _without_paths(each, names, name) for name, each in value.items()}
@@ -134,9 +142,7 @@ def _without_paths(value: Any, names: Mapping[str, str], key: str = "") -> Any:
         return [_without_paths(each, names, key) for each in value]
     if not isinstance(value, str):
         return value
-    if value in names and (
-        key in ("networks", "decoder", "encoder") or "path" in key or len(PurePath(value).parts) > 1
-    ):
+    if value in names and (key == "networks" or "path" in key or len(PurePath(value).parts) > 1):
         return names[value]
     is_file = (
         key == "condition"
@@ -153,7 +159,7 @@ def model_card(name: str, index: Mapping[str, Any], history: Any, scores: Any) -
     bases = [source for source in index["networks"] if not source.startswith("network-")]
     tags = ["pyro", "latent-variable-model", model["kind"]]
     header = ModelCardData(library_name="ppl-models", tags=tags, base_model=bases or None)
-    own = [f", model={model.get('class', 'model')}"] * model["custom"]
+    own = [f", model={model.get('class', 'model')}"] if model["custom"] else []
     own += [f", guide={guide['name']}"] if guide and guide["custom"] else []
     summary = summarise(history)
     figures = {} if scores is None else scores.rows()
@@ -165,7 +171,7 @@ def model_card(name: str, index: Mapping[str, Any], history: Any, scores: Any) -
         f"This is a run of the model `{model['kind']}`"
         + (f" with the guide `{guide['name']}`" if guide else "")
         + f", saved by ppl-models {index['versions']['ppl-models']}. It holds weights, and no code."
-        + " To load it, you need its author's own classes." * bool(own),
+        + (" To load it, you need its author's own classes." if own else ""),
         f'```python\nimport ppl_models as ppl\n\nrun = ppl.load("{name}"{"".join(own)})\n```',
         "## Scores",
         _block(figures) if figures else "None were given.",

@@ -1,48 +1,44 @@
-"""`TrainingJob`: what `fit` has been asked to do, and the parts from which a model plans it."""
+"""A training job: what a model makes its stages from."""
 
 import math
-import warnings
+import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
 import pyro
 import torch
-from pyro.infer import Trace_ELBO, TraceEnum_ELBO, TraceMeanField_ELBO
-from pyro.infer.autoguide import AutoGuide
+from pyro.optim import PyroOptim
 from torch import nn
 
 from ppl_models.errors import InputError
+from ppl_models.hardware import pick_precision
 from ppl_models.infer.check.faults import GuideError
 from ppl_models.infer.check.guide import checked
 from ppl_models.infer.check.sites import model_faults, takes_particles
 from ppl_models.infer.mode import collated, device_of, evaluating
-from ppl_models.infer.objectives import ELBO, IWAE, Bound
-from ppl_models.infer.schedules import KLController, kl_targets
-from ppl_models.infer.traces import asks_for_enumeration, latents_of, no_guide, run_sites
+from ppl_models.infer.objectives import ELBO
+from ppl_models.infer.schedules import Warmup
+from ppl_models.infer.structure import sampled_latents, structure_of
+from ppl_models.infer.traces import no_guide
+from ppl_models.protocol import kl_names_of, optional_method
+from ppl_models.run import objective as objectives
 from ppl_models.run.held_out import Split, split_for_training
-from ppl_models.run.protocol import (
-    CountsTokens,
-    GroupsDocuments,
-    MakesObjective,
-    Model,
-    kl_names_of,
-)
-from ppl_models.train.completed import Completed, Past
-from ppl_models.train.config import SVIConfig, TrainConfig
-from ppl_models.train.kl_weights import Scheduled
-from ppl_models.train.loader import Loader, shuffled_groups
-from ppl_models.train.optimizer import ParamGroup
-from ppl_models.train.stage import Stage
+from ppl_models.train.config import NewWeights, TrainConfig
+from ppl_models.train.loader import Loader, random_groups
+from ppl_models.train.optimizer import FusedAdamW, ParamGroup, trained_weights
+from ppl_models.train.parallel import wants_sharding
+from ppl_models.train.stage import Metric, Stage
 from ppl_models.train.svi import SVIStage
 from ppl_models.train.weights import joined
 
-_LOOKED_AT = 32  # documents, of which the check takes those with the most and fewest sentences
-_COUNTED = 4096  # documents, for the typical number of tokens
-_IWAE_PARTICLES = 4
+T = TypeVar("T")
+
+_LOOKED_AT = 64  # documents, of which a short, a middling and a long one check the pair
+_COUNTED = 1024  # documents, whose mean length stands for that of all
+_BATCH_TOKENS, _LEAST_BATCH, _MOST_BATCH = 1000, 4, 64
 
 
 class TrainingPlan(NamedTuple):
@@ -50,8 +46,35 @@ class TrainingPlan(NamedTuple):
 
     stages: Sequence[Stage]
     data: dict[str, Any]  # describes the data; a run resumes only with the same "identity"
-    basis: Completed | None = None  # what the stages add to, if they start some things anew
-    given_may_win: bool = True  # see `Loop`
+    given: Any  # the training data as the model kept it, if the job has split it
+    given_may_win: bool
+
+
+@dataclass(frozen=True)
+class Choices:
+    """The objects that the user gave to `fit`. A run cannot store them."""
+
+    objective: Any = None
+    optimizer: PyroOptim | None = None
+    metrics: Mapping[str, Metric] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.optimizer, PyroOptim | None):
+            raise InputError(
+                'An optimizer is one of Pyro\'s, such as pyro.optim.Adam({"lr": 1e-3}). This is a '
+                f"{type(self.optimizer).__name__}."
+            )
+        if self.optimizer is not None and wants_sharding():
+            raise InputError("Under FSDP only our own optimiser works. Leave out optimizer.")
+        if not isinstance(self.metrics, Mapping) or not all(map(callable, self.metrics.values())):
+            raise InputError("metrics is a dict of functions of the model, the guide and a batch.")
+
+    def described(self) -> dict[str, str | None]:
+        made = None if self.optimizer is None else self.optimizer.pt_optim_constructor
+        return {
+            "own_objective": None if self.objective is None else type(self.objective).__name__,
+            "own_optimizer": None if made is None else getattr(made, "__name__", "PyroOptim"),
+        }
 
 
 @dataclass(eq=False)
@@ -64,14 +87,15 @@ class TrainingJob:
         train: The data as `fit` was given it.
         valid: The validation data as `fit` was given it, or None.
         config: The settings of `fit`.
-        past: What the model's stages had done before, and whether this run is being resumed.
-        objective: The user's own Pyro ELBO, or None.
-        by_piece: Whether a resumed run was validated on pieces, and not on whole documents.
+        choices: The `objective`, `optimizer` and `metrics` that the user gave. The first is also
+            the job's own attribute, and is None if the settings describe the objective.
+        resuming: Whether training goes on from a checkpoint, whose weights the pair has already.
+        decisions: What `decide` has noted, which a run stores.
 
     Examples:
         >>> class GuideFirst(ppl.LinearGaussian):
         ...     def training_plan(self, job):
-        ...         first = job.stage("warm-up", steps=2, warming=["z"])
+        ...         first = job.stage("warm-up", steps=2)
         ...         return job.plan([first, job.stage("main")])
         >>> toy = GuideFirst()
         >>> trained = ppl.fit(toy, ppl.guides.MeanField(toy), toy.sample(20), steps=1)
@@ -84,16 +108,29 @@ class TrainingJob:
     train: Any
     valid: Any
     config: Any
-    past: Past
-    objective: Any = None
-    by_piece: bool = False
+    choices: Choices = field(default_factory=Choices)
+    resuming: bool = False
+    decisions: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        # One for all stages, so that each goes on from the betas of the one before.
+        self._rate_holder: ELBO | None = None
+
+    @property
+    def objective(self) -> Any:
+        return self.choices.objective
+
+    def model_plan(self) -> TrainingPlan:
+        """The model's own stages, or else one of SVI."""
+        if training_plan := optional_method(self.model, "training_plan"):
+            return training_plan(self)
+        return self.plan([self.stage("guide" if self.config.trains_guide_alone else "svi")])
 
     def plan(
         self,
         stages: Sequence[Stage],
         *,
         data: dict[str, Any] | None = None,
-        basis: Completed | None = None,
         given_may_win: bool = True,
     ) -> TrainingPlan:
         """What a model's `training_plan` returns.
@@ -101,7 +138,6 @@ class TrainingJob:
         Args:
             stages: In order. Each but the last has `steps`, and the budget counts the last.
             data: Describes the data, if not the job's own. Resuming needs the same "identity".
-            basis: The earlier training that the stages add to, if they start some things anew.
             given_may_win: Whether the weights that training starts from are kept if they
                 validate best.
         """
@@ -110,7 +146,9 @@ class TrainingJob:
         for stage in stages:
             if stage.steps is not None and not 0 <= stage.steps < math.inf:
                 raise InputError(f"The stage {stage.name} cannot have {stage.steps} steps.")
-        return TrainingPlan(stages, data or self.split.description, basis, given_may_win)
+        if data is not None:
+            return TrainingPlan(stages, data, None, given_may_win)
+        return TrainingPlan(stages, self.split.description, self.split.given, given_may_win)
 
     def stage(
         self,
@@ -123,36 +161,45 @@ class TrainingJob:
         within: Callable[[], AbstractContextManager[object]] = nullcontext,
         on_begin: Callable[[int], None] | None = None,
         config: TrainConfig | None = None,
+        make_objective: objectives.MakeObjective | None = None,
     ) -> SVIStage:
-        """A stage of SVI with the job's objective.
+        """A stage of SVI with the job's objective and optimiser.
 
         Args:
             name: Its name in the history.
-            steps: Its length, unless it is the last stage.
+            steps: Its greatest length, unless it is the last stage. It ends sooner if its
+                validation stops gaining, and keeps its best weights.
             loader: Its batches, if not those of `loader()`.
-            param_groups: How each parameter trains, if not all at the job's learning rate.
+            param_groups: Which parameters train and how, if not all at the job's learning rate.
             warming: The sites whose beta rises over `kl_warmup`, if not all.
             within: Makes a context in which the model is called.
             on_begin: Is given the step at which the stage begins or resumes.
             config: Its settings, if they differ from the job's.
+            make_objective: Takes `num_particles` and Pyro's other arguments on particles, and
+                returns the objective, or None for the usual one. The user's own comes first.
         """
-        elbo, weights = self.elbo, None
-        if self.objective is None and self.config.objective == "elbo":
-            rising = self.kl_names if warming is None else warming
-            weights = self._controller or Scheduled(self.config, self.kl_names, rising)
+        elbo, warmup = self._checked_objective, None
+        if elbo is None:
+            elbo = self._described_objective(make_objective)
+            warmup = self._warm_up(elbo, self.kl_names if warming is None else warming)
+        networks = joined(self.model, self.guide)
+        groups = self._usual_groups() if param_groups is None else param_groups
         return SVIStage(
-            name,
-            self.model,
-            self.guide,
-            elbo,
-            loader or self.loader(),
-            self._param_groups() if param_groups is None else param_groups,
-            config or self.config,
-            self.kl_names,
-            weights,
-            steps,
-            within,
-            on_begin,
+            name=name,
+            model=self.model,
+            guide=self.guide,
+            elbo=elbo,
+            optimizer=self.choices.optimizer or FusedAdamW(networks, groups, self.precision),
+            weights=trained_weights(networks, groups),
+            loader=loader or self.loader(),
+            config=config or self.config,
+            precision=self.precision,
+            kl_names=self.kl_names,
+            warmup=warmup,
+            metrics=self.choices.metrics,
+            steps=steps,
+            within=within,
+            on_begin=on_begin,
         )
 
     def loader(self, batch_size: int | None = None) -> Loader:
@@ -161,164 +208,121 @@ class TrainingJob:
         Args:
             batch_size: The documents in a batch, if not the job's number.
         """
-        model, (_, training, held_out, _) = self.model, self.split
-        size, device = batch_size or self.config.batch_size, device_of(model, self.guide)
-        epoch = model.epoch if isinstance(model, GroupsDocuments) else _random_groups
-        count = model.token_count if isinstance(model, CountsTokens) else lambda _: 1
-        some = training[:: -(-len(training) // _COUNTED)]
+        model, training, held_out = self.model, self.split.training, self.split.held_out
+        size = batch_size or self.config.batch_size or self.batch_size_for(_BATCH_TOKENS)
+        epoch, device = (
+            optional_method(model, "epoch") or random_groups,
+            device_of(model, self.guide),
+        )
         return Loader(
             epoch=lambda seed: epoch(training, size, seed),
             valid=epoch(held_out, size, 0) if held_out else [],
-            typical_tokens=size * max(sum(map(count, some)), 1) / len(some),
+            typical_tokens=size * self._mean_tokens,
             collate=lambda group: collated(model, group, device),
-            token_count=lambda group, _: int(sum(map(count, group))),
+            token_count=lambda group, _: self._tokens_in(group),
         )
+
+    def batch_size_for(self, tokens: int) -> int:
+        """The documents that hold about this many tokens."""
+        return min(max(round(tokens / self._mean_tokens), _LEAST_BATCH), _MOST_BATCH)
+
+    def decide(self, name: str, value: T) -> T:
+        """`value`, or in a resumed run the one that it had when that run began."""
+        return self.decisions.setdefault(name, value)
 
     @cached_property
     def split(self) -> Split:
         """The documents that the model keeps, divided into `training` and `held_out`."""
-        most = self.config.valid_size
-        return split_for_training(self.model, self.train, self.valid, most, self.by_piece)
+        most, by_piece = self.config.valid_size, self.decide("by_piece", False)
+        return split_for_training(self.model, self.train, self.valid, most, by_piece)
 
     @cached_property
     def examples(self) -> list[Any]:
         """A few documents, on which the pair is checked."""
-        count = getattr(self.model, "sentence_count", lambda _: 0)
+        count = optional_method(self.model, "sentence_count") or (lambda _: 0)
         ordered = sorted(self.split.training[:_LOOKED_AT], key=count)
         return [ordered[at] for at in sorted({0, len(ordered) // 2, len(ordered) - 1})]
 
     @cached_property
     def kl_names(self) -> dict[str, str]:
-        """The metric's name for the KL of each latent site that the guide samples."""
+        """The name under which each latent site's KL is reported."""
         return kl_names_of(self.model, sampled_latents(self.model, self.guide, self._batch))
 
     @cached_property
-    def elbo(self) -> Any:
-        """The Pyro ELBO to minimise, once the pair has passed its check."""
-        config, model, guide = self.config, self.model, self.guide
-        if config.freeze_model and guide is None:
+    def precision(self) -> torch.dtype:
+        """That of the large networks. Only our optimiser can scale a loss for float16."""
+        chosen = pick_precision(self.config.precision, device_of(self.model, self.guide))
+        if chosen != torch.float16 or self.choices.optimizer is None:
+            return chosen
+        if self.config.precision != "auto":
+            raise InputError("An optimizer of your own takes the precision float32 or bfloat16.")
+        return torch.float32
+
+    @cached_property
+    def _checked_objective(self) -> Any:
+        """The user's own objective or None, once the pair has passed its check."""
+        config, model, guide, given = self.config, self.model, self.guide, self.objective
+        if config.trains_guide_alone and guide is None:
             raise InputError("This model has no guide, so with freeze_model nothing would train.")
         if not self.kl_names and (changed := config.changed_objective()):
             raise InputError(f"This model has no latents, so it has no {changed[0]}.")
-        given = None if self.objective is None else self._own_objective()
-        with pyro.get_param_store().scope(), evaluating(model, guide, 0):
-            if guide is not None and not config.skip_check:
-                needs_rsample = given is None or isinstance(given, Bound | TraceMeanField_ELBO)
-                allowed: Any = () if needs_rsample else ["rsample"]
-                report = checked(model, guide, self._batch, self.examples, allowed)
-                is_reversed = any(each.kind == "dependency" for each in report.warnings)
-                if isinstance(given, TraceMeanField_ELBO) and is_reversed:
-                    warnings.warn(
-                        f"Trace_ELBO takes the place of {type(given).__name__}.", stacklevel=2
-                    )
-                    return Trace_ELBO(
-                        given.num_particles, vectorize_particles=given.vectorize_particles
-                    )
-            else:  # these would make the loss wrong
-                for fault in model_faults(model, self._batch):
-                    raise GuideError([fault])
+        with evaluating(model, guide, 0), pyro.get_param_store().scope():
             if given is not None:
-                return given
-            particles = config.particles or (_IWAE_PARTICLES if config.objective == "iwae" else 1)
-            at_once = particles > 1 and takes_particles(model, guide or no_guide, self._batch)
-        return objective_for(model, config, self.kl_names, particles, at_once)
+                enumerated = structure_of(model, self._batch).names("enumerated")
+                summed_out = [name for name in enumerated if name not in self.kl_names]
+                objectives.require_usable(given, config, summed_out)
+            if guide is not None and not config.skip_check:
+                allowed: Any = () if objectives.needs_rsample(given) else ["rsample"]
+                report = checked(model, guide, self._batch, self.examples, allowed)
+                return objectives.safe_for(given, report)
+            if faults := [*model_faults(model, self._batch)]:  # these would make the loss wrong
+                raise GuideError(faults[:1])
+        return given
+
+    def _described_objective(self, make: objectives.MakeObjective | None) -> Any:
+        vectorized = False
+        if objectives.particles_for(self.config) > 1:
+            with evaluating(self.model, self.guide, 0), pyro.get_param_store().scope():
+                vectorized = takes_particles(self.model, self.guide or no_guide, self._batch)
+        elbo = objectives.described_objective(self.config, self.kl_names, vectorized, make)
+        if not isinstance(elbo, ELBO) or elbo.rate is None:
+            return elbo
+        self._rate_holder = self._rate_holder or elbo
+        return self._rate_holder
+
+    def _warm_up(self, elbo: object, sites: Collection[str]) -> Warmup | None:
+        """Give the objective its betas. Cycles are for all sites, and a warm-up for these."""
+        if not isinstance(elbo, ELBO) or elbo.rate is not None:
+            return None
+        config = self.config
+        warmup = Warmup(config.beta, config.kl_warmup, config.delay(), config.cycles())
+        rising = {site for site in self.kl_names if warmup.cycles > 1 or site in sites}
+        if rising == {*self.kl_names} or not rising:  # one for all covers auxiliary sites too
+            elbo.beta = warmup if rising else config.beta
+        else:
+            elbo.beta = {site: warmup if site in rising else config.beta for site in self.kl_names}
+        return warmup
+
+    def _usual_groups(self) -> dict[nn.Parameter, ParamGroup]:
+        networks, usual = joined(self.model, self.guide), self.config.learning_rate
+        new = self.config.new_learning_rate if isinstance(self.config, NewWeights) else None
+        groups = dict.fromkeys(networks.parameters(), ParamGroup(new or usual, weight_decay=0.0))
+        # A model that holds one of its networks has imported transformers, which is slow.
+        if modeling := sys.modules.get("transformers.modeling_utils"):
+            for part in networks.modules():
+                if isinstance(part, modeling.PreTrainedModel):
+                    groups |= dict.fromkeys(part.parameters(), ParamGroup(usual))
+        return groups
+
+    def _tokens_in(self, documents: Any) -> int:
+        count = optional_method(self.model, "token_count")
+        return len(documents) if count is None else int(sum(map(count, documents)))
+
+    @cached_property
+    def _mean_tokens(self) -> float:
+        some = self.split.training[:: math.ceil(len(self.split.training) / _COUNTED)]
+        return max(self._tokens_in(some), 1) / len(some)
 
     @cached_property
     def _batch(self) -> Any:
         return collated(self.model, self.examples, device_of(self.model, self.guide))
-
-    @cached_property
-    def _controller(self) -> KLController | None:
-        """One for all stages, so that each goes on from the one before."""
-        target = getattr(self.config, "rate", None)
-        return (
-            None if target is None else KLController(kl_targets(self.model, self.kl_names, target))
-        )
-
-    def _own_objective(self) -> Any:
-        given = self.objective
-        if not isinstance(given, pyro.infer.ELBO) or not hasattr(given, "differentiable_loss"):
-            raise InputError(
-                'An objective is a name, such as "elbo" or "iwae", or an instance of a Pyro ELBO '
-                f"that has differentiable_loss, such as Trace_ELBO(). {given!r} is not."
-            )
-        if type(given).__name__.startswith("Jit"):
-            raise InputError("A Jit objective takes tensors alone, not a batch. Leave out Jit.")
-        if changed := self.config.changed_objective():
-            raise InputError(f"An objective of your own takes the place of {changed[0]}.")
-        with evaluating(self.model, self.guide, 0):
-            summed = latents_of(run_sites(self.model, self._batch)).keys() - self.kl_names.keys()
-        if summed and not isinstance(given, Bound | TraceEnum_ELBO):
-            raise InputError(
-                f'{type(given).__name__} does not sum out the enumerated site "{min(summed)}". Use '
-                "the default objective, or TraceEnum_ELBO()."
-            )
-        return given
-
-    def _param_groups(self) -> dict[nn.Parameter, ParamGroup]:
-        networks, usual = joined(self.model, self.guide), self.config.learning_rate
-        new = getattr(self.config, "new_learning_rate", None) or usual
-        pretrained = (
-            each
-            for each in networks.modules()
-            if hasattr(each, "from_pretrained") and hasattr(each, "config")
-        )
-        return dict.fromkeys(networks.parameters(), ParamGroup(new, 0.0)) | {
-            weight: ParamGroup(usual) for each in pretrained for weight in each.parameters()
-        }
-
-
-def default_plan(job: TrainingJob) -> TrainingPlan:
-    return job.plan([job.stage("guide" if job.config.freeze_model else "svi")])
-
-
-def objective_for(
-    model: Model, config: SVIConfig, kl_names: Mapping[str, str], particles: int, at_once: bool
-) -> Bound:
-    """The objective that the settings describe. `at_once` draws its particles in one plate."""
-    drawing: Any = {
-        "num_particles": particles,
-        "vectorize_particles": at_once,
-        "max_plate_nesting": 1,
-    }
-    if config.objective == "iwae":
-        return IWAE(**drawing)
-    if isinstance(model, MakesObjective) and (own := model.make_objective(config, **drawing)):
-        return own
-    return ELBO(1.0, free_bits_by_site(config, kl_names), **drawing)
-
-
-def free_bits_by_site(config: SVIConfig, kl_names: Mapping[str, str]) -> dict[str, float]:
-    """The setting free_bits_global is for the site whose KL is reported as kl_global, and so on."""
-    return {site: getattr(config, f"free_bits_{name[3:]}", 0.0) for site, name in kl_names.items()}
-
-
-def sampled_latents(model: Model, guide: Any, batch: Any) -> list[str]:
-    """The model's latent sites that are not summed out. The pair must be whole."""
-    if isinstance(guide, AutoGuide):
-        raise InputError(
-            "An autoguide knows one batch alone. Train it on that batch with Pyro's SVI, and "
-            "score it with ppl.estimate."
-        )
-    with pyro.get_param_store().scope(), evaluating(model, guide, 0), torch.no_grad():
-        latents = latents_of(run_sites(model, batch))
-        summed = {name for name, site in latents.items() if asks_for_enumeration(site)}
-        if summed and guide is not None:
-            summed -= run_sites(guide, batch).keys()
-    names = [name for name in latents if name not in summed]
-    if names and guide is None:
-        raise InputError(
-            f'This needs the model\'s guide, for its latent "{names[0]}". To the command, pass '
-            "--guide FILE.py:Class. A stored run keeps no code, so give a custom guide to load too."
-        )
-    if guide is not None and not names:
-        raise InputError("This model has no latents for a guide to sample, so its guide is None.")
-    return names
-
-
-def _random_groups(documents: Any, size: int, seed: int) -> list[Any]:
-    groups = shuffled_groups(np.zeros(len(documents)), size, seed)
-    groups.sort(key=lambda group: len(group) == 1 and size > 1)
-    if size > 1 and len(groups) > 1 and len(groups[-1]) == 1:  # BatchNorm cannot train on one
-        groups[-2:] = [np.concatenate(groups[-2:])]
-    return [documents.take(group) for group in groups]

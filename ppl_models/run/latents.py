@@ -1,6 +1,5 @@
 """`Run.posterior`: draw each document's latents, from its guide or by annealing."""
 
-import warnings
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -9,7 +8,7 @@ from pyro.poutine import Trace
 from torch import Tensor
 
 from ppl_models.data.items import digest_of
-from ppl_models.errors import InputError, counted
+from ppl_models.errors import InputError, counted, warn
 from ppl_models.infer.ais.annealing import Annealer, searching
 from ppl_models.infer.ais.coordinates import Coordinates
 from ppl_models.infer.ais.effort import effort_for
@@ -18,37 +17,34 @@ from ppl_models.infer.check.sites import model_faults, takes_particles
 from ppl_models.infer.enumeration import draw_enumerated
 from ppl_models.infer.importance import effective_size, pareto_k, resampled
 from ppl_models.infer.mode import collated, device_of, evaluating
+from ppl_models.infer.structure import Structure, sampled_latents, step_texts, structure_of
 from ppl_models.infer.traces import (
     Guide,
     Site,
     Sites,
-    asks_for_enumeration,
-    latents_of,
     no_guide,
     plates_of,
     run_sites,
     run_trace,
-    sample_sites,
     site_moments,
     value_moments,
     values_of,
 )
+from ppl_models.progress import progress_bar
+from ppl_models.protocol import Model, attribute_of, kind_of
 from ppl_models.run.config import PosteriorConfig
-from ppl_models.run.job import sampled_latents
+from ppl_models.run.documents import kept_by, lengths_of
 from ppl_models.run.posterior import Latent, Posterior, Weights
-from ppl_models.run.protocol import Model, kept_by, kind_of
 from ppl_models.run.scores import TOLERATED, LooseWarning
 from ppl_models.seeding import derive_seed, seeded
-from ppl_models.train.logs import progress_bar
 
 FOR_MOMENTS, _FEWEST_FOR_MOMENTS = 128, 16  # draws
-_MOST_SENTENCES = 8192  # over all of those draws
+_MOST_STEPS = 8192  # over all of those draws
 
 
-def draws_for(batch: Any, most: int = FOR_MOMENTS) -> int:
+def draws_for(steps: int, most: int = FOR_MOMENTS) -> int:
     """For estimating moments. A very long document gets fewer, since they are made at once."""
-    sentences = batch.sentence_mask.shape[1] if hasattr(batch, "sentence_mask") else 1
-    return min(most, max(_MOST_SENTENCES // sentences, _FEWEST_FOR_MOMENTS))
+    return min(most, max(_MOST_STEPS // max(steps, 1), _FEWEST_FOR_MOMENTS))
 
 
 def seeded_by(document: Any, seed: int, device: torch.device) -> AbstractContextManager[None]:
@@ -59,63 +55,68 @@ def seeded_by(document: Any, seed: int, device: torch.device) -> AbstractContext
 @torch.no_grad()
 def posterior(model: Model, guide: Guide | None, data: Any, config: PosteriorConfig) -> Posterior:
     kept, device = kept_by(model, data), device_of(model, guide)
-    found, weights, sentences = [], [], list[list[str]]()
+    found, weights, steps = [], [], []
     is_annealed = config.method == "ais" and guide is not None  # without one, the draws are exact
     with evaluating(model, guide, None):
-        first = collated(model, kept[:1], device)
-        vectorized, model_adds = _survey(model, guide, first)
+        structure, vectorized = _checked(model, guide, collated(model, kept[:1], device))
+        model_adds = bool(structure.names("enumerated") or structure.names("derived"))
         shown = is_annealed and config.progress
         for document in progress_bar(
             iterable=kept, desc="annealing", unit="doc", disable=not shown
         ):
             with seeded_by(document, config.seed, device):
                 batch = collated(model, [document], device)
+                steps.append(step_texts(model, batch, structure))
+                count, ess = max(config.draws, draws_for(len(steps[-1]))), None
                 if is_annealed:
-                    runs, own_weights = _annealed(model, guide, batch, config.draws, vectorized)
-                    weights.append(own_weights)
+                    runs, own = _annealed(model, guide, batch, config.draws, count, vectorized)
+                    weights.append(own)
+                    ess = own.diagnostics["ess"]
                 else:
-                    runs = _guided(guide or no_guide, batch, config.draws, vectorized)
-                ess = weights[-1].diagnostics["ess"] if is_annealed else None
-                own = _of_one(model, batch, runs, config.draws, vectorized, model_adds, ess)
-            found.append({name: _alone(*each, config.draws) for name, each in own.items()})
-            if hasattr(batch, "sentence_mask"):  # vectors have sentences, but no text
-                sentences += getattr(batch, "sentences", [[""] * batch.sentence_mask.shape[1]])
-    sites, by_sentence = {}, []
-    for name in dict.fromkeys(name for own in found for name in own):
-        each: list[Any] = [own.get(name) for own in found]
-        mean, scale, draws = ([one and one[at] for one in each] for at in range(3))
-        shapes = [None if one is None else one.shape[1:] for one in draws]
-        counts = [shape[0] if shape and len(shape) > 1 else None for shape in shapes]
-        if counts == [*map(len, sentences)]:
-            by_sentence.append(name)
-        elif None not in shapes and len({*shapes}) == 1:
-            sites[name] = Latent(torch.stack(mean), torch.stack(scale), torch.stack(draws, 1))
-        sites.setdefault(name, Latent(mean, scale, draws))
+                    runs = _guided(guide or no_guide, batch, count, vectorized)
+                latents = _of_one(model, batch, runs, count, vectorized, model_adds, ess)
+            found.append({name: _alone(*each, config.draws) for name, each in latents.items()})
     if (loose := sum(each.diagnostics["loose"] for each in weights)) > TOLERATED * len(kept):
-        warnings.warn(
+        warn(
             f"For {loose:,} of {counted(len(kept), 'document')}, annealing is loose, so the draws "
             "do not show the whole posterior. Ask for more draws.",
             LooseWarning,
-            stacklevel=4,
         )
-    return Posterior(kept, sites, sentences, by_sentence, weights or None)
+    sentences = steps if structure.step_mask is not None else []
+    sites, by_sentence = _collected(found, [*map(len, sentences)])
+    kl_names: dict[str, str] = attribute_of(model, "kl_names", {})
+    levels = {site: name.removeprefix("kl_") for site, name in kl_names.items()}
+    lengths = lengths_of(model, kept)
+    return Posterior(kept, sites, sentences, by_sentence, weights or None, lengths, levels)
 
 
-def _survey(model: Model, guide: Guide | None, batch: Any) -> tuple[bool, bool]:
-    """Whether the pair takes particles, and whether the model has sites to add to the guide's."""
+def _collected(
+    documents: list[dict[str, Latent]], steps: list[int]
+) -> tuple[dict[str, Latent], list[str]]:
+    """Each site over all documents, and the names of those that have a vector for each step."""
+    sites, by_step = {}, []
+    for name in dict.fromkeys(name for own in documents for name in own):
+        each: list[Any] = [own.get(name) for own in documents]
+        mean, scale, draws = ([one and one[at] for one in each] for at in range(3))
+        shapes = [None if one is None else one.shape[1:] for one in draws]
+        sites[name] = Latent(mean, scale, draws)
+        if [shape[0] if shape and len(shape) > 1 else None for shape in shapes] == steps:
+            by_step.append(name)
+        elif None not in shapes and len({*shapes}) == 1:
+            sites[name] = Latent(torch.stack(mean), torch.stack(scale), torch.stack(draws, 1))
+    return sites, by_step
+
+
+def _checked(model: Model, guide: Guide | None, batch: Any) -> tuple[Structure, bool]:
+    """The model's structure, and whether the pair takes particles."""
+    structure = structure_of(model, batch)
+    if not (structure.names("latent") or structure.names("enumerated")):
+        raise InputError(f"A model of the kind {kind_of(model)} has no latents, so no posterior.")
+    sampled_latents(model, guide, batch)
     with seeded(0, device_of(model, guide)):
-        trace = run_trace(model, batch)
-        is_enumerated = any(map(asks_for_enumeration, sample_sites(trace).values()))
-        if not (is_enumerated or latents_of(sample_sites(trace))):
-            raise InputError(
-                f"A model of the kind {kind_of(model)} has no latents, so no posterior."
-            )
-        sampled_latents(model, guide, batch)
-        for fault in model_faults(model, batch):
-            raise GuideError([fault])
-        return takes_particles(model, guide or no_guide, batch), is_enumerated or bool(
-            _derived(trace)
-        )
+        if faults := [*model_faults(model, batch)]:
+            raise GuideError(faults[:1])
+        return structure, takes_particles(model, guide or no_guide, batch)
 
 
 def _derived(trace: Trace) -> Sites:
@@ -123,29 +124,28 @@ def _derived(trace: Trace) -> Sites:
     return {k: s for k, s in trace.nodes.items() if s.get("infer", {}).get("_deterministic")}
 
 
-def _guided(guide: Guide, batch: Any, draws: int, vectorized: bool) -> list[Sites]:
+def _guided(guide: Guide, batch: Any, count: int, vectorized: bool) -> list[Sites]:
     """One run with all of the draws as its particles, or else a run for each."""
-    count = max(draws, draws_for(batch))
     return [run_sites(guide, batch, size) for size in ([count] if vectorized else [None] * count)]
 
 
 def _annealed(
-    model: Model, guide: Guide, batch: Any, draws: int, vectorized: bool
+    model: Model, guide: Guide, batch: Any, draws: int, count: int, vectorized: bool
 ) -> tuple[list[Sites], Weights]:
-    """As `_guided`, from chains that are resampled by their weights."""
+    """As `_guided`, from chains that are resampled. The first `draws` of `count` will be kept."""
     with searching(model):
-        count = max(draws, effort_for(Coordinates(model, batch, vectorized)).chains)
-        annealer = Annealer(model, guide, batch, count, None, vectorized)
+        size = max(draws, effort_for(Coordinates(model, batch, vectorized)).chains)
+        annealer = Annealer(model, guide, batch, size, None, vectorized)
         chains = annealer.forward()
     # The posterior is given every observed site, and not the text alone.
     chains = chains._replace(log_weights=sum(chains.observed.values(), chains.log_weights))
     log_weights = chains.log_weights
     # The copies of a chain stay side by side. So they look like a sampler that stood still, and
     # a tool that reads the draws as a Markov chain, as ArviZ does, sees what they are worth.
-    order = torch.randperm(count, device="cpu")
+    order = torch.randperm(size, device="cpu")
     sources = order[resampled(log_weights[order], draws)[:, 0]]
     sources = sources.roll(int(torch.randint(draws, [], device="cpu")))
-    at = torch.cat([sources, resampled(log_weights, max(draws, draws_for(batch)) - draws)[:, 0]])
+    at = torch.cat([sources, resampled(log_weights, count - draws)[:, 0]])
     latents = annealer.coordinates.latents(chains.x)
     places = [at] if vectorized else at.tolist()
     given = [{name: value[own] for name, value in latents.items()} for own in places]
@@ -165,13 +165,13 @@ def _of_one(
     model: Model,
     batch: Any,
     runs: list[Sites],
-    draws: int,
+    count: int,
     vectorized: bool,
     model_adds: bool,
     ess: Any,
 ) -> dict[str, tuple[Latent, Site]]:
     """For a batch of one document. `ess` is that of resampled chains, or None for a guide."""
-    count, found = max(draws, draws_for(batch)), {}
+    found = {}
     for name, site in runs[0].items():
         values = site["value"] if vectorized else torch.stack([run[name]["value"] for run in runs])
         is_exact = vectorized and ess is None

@@ -1,17 +1,82 @@
-"""Read the index of a run of an earlier format as one of today's."""
+"""Read the index of a run of an earlier format as one of today's. Its files are never changed."""
 
 from typing import Any
 
-from ppl_models.train.completed import FINISHED
+Json = dict[str, Any]
+
+_LAST_STAGES = ("decoder", "guide", "fine-tuning")  # of the models that have several
+_TRIAL_STEPS, _TRIAL_DOCUMENTS = 20, 64  # with no more, format 2 counted a model as new
 
 
-def migrated(index: dict[str, Any], weights: Any, has_history: bool) -> dict[str, Any]:
+def migrated(index: Json, weights: Any, history: list[Any]) -> Json:
     """weights: the run's open safetensors file."""
     if index["format"] == 1:
-        index = _from_format_1(index, has_history or len(weights.get_tensor("trained_on")) > 0)
-    index = _with_kind_of_validation(index)
-    completed = index.get("completed")
-    if not isinstance(completed, dict) or "documents_seen" in completed:  # 0.2.0 or later wrote it
+        index = _from_format_1(index)
+    if index["format"] == 2:
+        index = _from_format_2(_with_earlier_defaults(index, weights), history)
+    return index
+
+
+def _from_format_1(index: Json) -> Json:
+    """Such a run split sentences with Punkt, and skipped long documents."""
+    model, settings, position = index["model"], dict(index["settings"]), index["position"]
+    if "decoder" in model["options"]:
+        model = model | {"options": {**model["options"], "splitter": "punkt"}}
+    if "reading" in settings:
+        settings["reading"] = settings["reading"] | {"skip_long": True, "whole_lines": True}
+    new = {"format": 2, "model": model, "settings": settings, "completed": {}}
+    if position is None:
+        return index | new
+    standing = {"best": position["best_score"]}
+    return index | new | {"completed_before": {"stages": {}}, "standing": standing}
+
+
+def _from_format_2(index: Json, history: list[Any]) -> Json:
+    """It had several records of its progress, and of the model's earlier trainings."""
+    position = index["position"]
+    records = ("position", "standing", "completed", "completed_before")
+    index, old = {key: each for key, each in index.items() if key not in records}, index
+    if position is None:
+        return index | {"format": 3, "state": None}
+    stages = dict.fromkeys([*(record["stage"] for record in history), *_LAST_STAGES])
+    state = {
+        "stage": position["stage"],
+        "step": position["steps"],
+        "seconds": position["seconds"],
+        "stage_began": position["stage_began"],
+        "given": old["standing"].get("given"),
+        "best": old["standing"]["best"],
+        "validation_batches": dict.fromkeys(stages, 2**31),  # it validated on all of them
+    }
+    settings = index["settings"] | {
+        "data": _with_whole_identity(index["model"]["kind"], index["settings"]["data"]),
+        "decisions": {"by_piece": True, "is_new": _was_new(old["completed_before"])},
+    }
+    has_one_stage = position["stage"] == 0 and history and history[-1]["stage"] in _LAST_STAGES
+    if has_one_stage and "topic_steps" in settings and not settings.get("freeze_model"):
+        settings["topic_steps"] = 0
+    return index | {"format": 3, "state": state, "settings": settings}
+
+
+def _was_new(before: Json) -> bool:
+    if before["stages"] or before.get("all_finished"):
+        done = [before["stages"][name][0] for name in _LAST_STAGES if name in before["stages"]]
+        return not before.get("all_finished") and sum(done) < _TRIAL_STEPS
+    return before.get("documents_seen", 0) <= _TRIAL_DOCUMENTS
+
+
+def _with_whole_identity(kind: str, data: Json) -> Json:
+    """A GMVAE had a fingerprint of a few of its vectors. Format 2 had one of them all as well."""
+    if kind != "gmvae":
+        return data
+    old = data["identity"]
+    identity = {name.removeprefix("whole "): old[name] for name in old if name.startswith("whole ")}
+    count = int(old["training"].partition(" ")[0].replace(",", ""))
+    return data | {"identity": {"size of the training": count, **identity}}
+
+
+def _with_earlier_defaults(index: Json, weights: Any) -> Json:
+    if "documents_seen" in index["completed"]:  # 0.2.0 wrote it
         return index
     model, settings = index["model"], index["settings"]
     options, training = _earlier_defaults(model["kind"], model["options"], weights)
@@ -21,38 +86,8 @@ def migrated(index: dict[str, Any], weights: Any, has_history: bool) -> dict[str
     }
 
 
-def _with_kind_of_validation(index: dict[str, Any]) -> dict[str, Any]:
-    """Up to 0.2.0 validation held out pieces, and a run that is resumed must keep the same ones."""
-    data = index["settings"].get("data")
-    if not isinstance(data, dict) or "valid_documents" not in data:
-        return index
-    return index | {"settings": index["settings"] | {"data": {"by_piece": True} | data}}
-
-
-def _filled(stored: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+def _filled(stored: Json, defaults: Json) -> Json:
     return stored | {name: value for name, value in defaults.items() if stored.get(name) is None}
-
-
-def _from_format_1(index: dict[str, Any], is_trained: bool) -> dict[str, Any]:
-    """Such a run split sentences with Punkt, skipped long documents, and finished its stages."""
-    model, settings, position = index["model"], dict(index["settings"]), index["position"]
-    if "decoder" in model["options"]:
-        model = model | {"options": {**model["options"], "splitter": "punkt"}}
-    if "reading" in settings:
-        settings["reading"] = settings["reading"] | {"skip_long": True, "whole_lines": True}
-    started = {"stages": {}, "started_from": FINISHED.steps * is_trained}
-    new = {
-        "model": model,
-        "settings": settings,
-        "completed": started | {"all_finished": is_trained},
-    }
-    if position is None:
-        return index | new
-    position = dict(position)
-    step, score = position.pop("best_step"), position.pop("best_score")
-    standing = {"trained": score, "best": score, "best_step": step}
-    standing["best_is_current"] = step == position["steps"]
-    return index | new | {"completed_before": started, "position": position, "standing": standing}
 
 
 def _earlier_defaults(

@@ -1,7 +1,7 @@
 """Each document's posterior at every site, as tensors, tables and ArviZ's data."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -15,7 +15,6 @@ from ppl_models.data.corpus import Corpus, counted_documents, sources_of
 from ppl_models.data.joining import Sources
 from ppl_models.data.vectors import Vectors
 from ppl_models.errors import InputError, counted
-from ppl_models.run.protocol import CountsTokens, Model
 from ppl_models.run.scores import joined_estimates
 from ppl_models.run.views import Shown
 
@@ -57,6 +56,7 @@ class Posterior(Shown):
         by_sentence: The names of the sites that have a vector for each sentence.
         weights: For each document, if the posterior is by annealing. See `diagnostics`.
         lengths: How much each piece counts in its document.
+        levels: A word for some sites, such as "global", which names their dimension in ArviZ.
     """
 
     corpus: Any
@@ -65,6 +65,7 @@ class Posterior(Shown):
     by_sentence: list[str]
     weights: list[Weights] | None = None
     lengths: ArrayLike = 1
+    levels: dict[str, str] = field(default_factory=dict)
 
     def __getitem__(self, site: str) -> Latent:
         if site not in self.sites:
@@ -90,7 +91,7 @@ class Posterior(Shown):
         sentences = f" and {counted(sum(map(len, self.sentences)), 'sentence')}"
         documents = counted_documents(self.corpus)
         noun = "True posterior" if self.weights else "Posterior"
-        return f"{noun} of {documents}{sentences * bool(self.by_sentence)}"
+        return f"{noun} of {documents}{sentences if self.by_sentence else ''}"
 
     @cached_property
     def sources(self) -> Sources:
@@ -140,7 +141,9 @@ class Posterior(Shown):
         sentences = [
             [text for at in own for text in self.sentences[at]] for own in places if self.sentences
         ]
-        return Posterior(self.corpus.whole(), sites, sentences, self.by_sentence)
+        return Posterior(
+            self.corpus.whole(), sites, sentences, self.by_sentence, levels=self.levels
+        )
 
     def _averaged(self, site: str) -> Latent:
         sources, lengths, latent = self.sources, self.lengths, self[site]
@@ -202,12 +205,13 @@ class Posterior(Shown):
             import xarray
         except ImportError as error:
             raise ImportError("This needs: pip install arviz") from error
-        variables, known = {}, {"z_t": ["global_dim"], "z": ["local_dim"]}
+        variables = {}
         coordinates: dict[str, Any] = {"document": self.labels().row.to_numpy()}
         for site in (*self.by_document, *self.by_sentence):
             draws = self.joined(site).draws[None]
             own = [f"{site}_dim_{number}" for number in range(draws.dim() - 3)]
-            own = known.get(site, own) if len(own) == 1 and self.by_sentence else own
+            if len(own) == 1 and self.by_sentence and site in self.levels:
+                own = [f"{self.levels[site]}_dim"]
             rows = "sentence" if site in self.by_sentence else "document"
             variables[site] = (("chain", "draw", rows, *own), draws)
         for site in self.by_sentence[:1]:
@@ -260,13 +264,6 @@ class Posterior(Shown):
         titled = self.corpus.has_titles
         rows = ({**({"title": d.title} if titled else {}), **d.fields} for d in self.corpus)
         return pd.DataFrame([{mended(k): mended(v) for k, v in row.items()} for row in rows])
-
-
-def lengths_of(model: Model, kept: Any) -> ArrayLike:
-    """How much each piece counts in its document: by its tokens, if the model counts those."""
-    if isinstance(model, CountsTokens) and isinstance(kept, Corpus):
-        return np.array([model.token_count(each) for each in kept])
-    return 1
 
 
 def mended(value: Any) -> Any:

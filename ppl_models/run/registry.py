@@ -6,14 +6,14 @@ from collections.abc import Mapping
 from importlib.metadata import entry_points
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
+from weakref import WeakKeyDictionary
 
 from ppl_models.errors import InputError
 
-if TYPE_CHECKING:  # the command's help does without torch
-    from ppl_models.run.protocol import Model
-
 Role = Literal["model", "guide"]
+
+_arguments: WeakKeyDictionary[object, dict[str, Any]] = WeakKeyDictionary()
 
 
 def installed_names(role: Role) -> list[str]:
@@ -61,27 +61,19 @@ def find_class(role: Role, choice: str) -> Any:
     return getattr(sys.modules[key], name)
 
 
-def build_model(model_class: Any, arguments: Mapping[str, Any]) -> Any:
-    """The model remembers these `arguments`, so that a run saves them."""
-    model = _built(model_class, (), arguments)
-    vars(model)["built_with"] = dict(arguments)
-    return model
-
-
-def build_guide(guide_class: Any, model: "Model", options: Mapping[str, Any]) -> Any:
-    """The guide keeps these `options` beside any of its own, so that a run saves them."""
-    guide = _built(guide_class, (model,), options)
-    if options:
-        guide.options = {**options, **getattr(guide, "options", {})}
-    return guide
-
-
-def _built(a_class: Any, model: tuple[Any, ...], options: Mapping[str, Any]) -> Any:
+def build(a_class: Any, arguments: Mapping[str, Any], *model: object) -> Any:
+    """A model, or with `model` its guide. `built_with` then knows the arguments."""
     try:
-        inspect.signature(a_class).bind(*model, **options)
+        inspect.signature(a_class).bind(*model, **arguments)
     except TypeError as error:
-        name, given = getattr(a_class, "__name__", "It"), f"{dict(options)}"[:200]
-        raise InputError(
-            f"{name} cannot be built from {'a model and ' * len(model)}{given}: {error}."
-        ) from None
-    return a_class(*model, **options)
+        name, given = getattr(a_class, "__name__", "It"), f"{dict(arguments)}"[:200]
+        source = f"a model and {given}" if model else given
+        raise InputError(f"{name} cannot be built from {source}: {error}.") from None
+    made = a_class(*model, **arguments)
+    _arguments[made] = dict(arguments)
+    return made
+
+
+def built_with(module: object) -> dict[str, Any] | None:
+    """The arguments that `build` gave it, which a run saves. None if its user built it."""
+    return _arguments.get(module)

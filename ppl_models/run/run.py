@@ -2,7 +2,7 @@
 
 import re
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import InitVar, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -15,41 +15,25 @@ from ppl_models.data.config import Policy
 from ppl_models.data.corpus import Texts
 from ppl_models.data.document import Document
 from ppl_models.data.files import OutputFile, PathLike
+from ppl_models.data.seen import digests_of_texts, trained_on
 from ppl_models.errors import InputError
 from ppl_models.infer.config import Estimator
-from ppl_models.infer.mode import digests_of_texts, evaluating, trained_on
 from ppl_models.infer.traces import Guide
+from ppl_models.protocol import kind_of, learned_options_of, offered, optional_method, require_model
 from ppl_models.run.clusters import clusters
 from ppl_models.run.codes import embed
-from ppl_models.run.config import (
-    GenerationConfig,
-    ImputeConfig,
-    LayerOutput,
-    Output,
-    PosteriorConfig,
-    SamplingConfig,
-)
+from ppl_models.run.config import GenerationConfig, PosteriorConfig, SamplingConfig, settings_of
+from ppl_models.run.documents import kept_by
 from ppl_models.run.encode import encode
 from ppl_models.run.evaluate import evaluate
 from ppl_models.run.hub import make_shareable, model_card, upload
 from ppl_models.run.latents import posterior
 from ppl_models.run.posterior import Posterior
-from ppl_models.run.protocol import (
-    Generates,
-    HasLayer,
-    Imputes,
-    ModelsVectors,
-    kept_by,
-    kind_of,
-    require,
-    require_guide,
-    require_model,
-    settings_of,
-)
 from ppl_models.run.storage import StoredRun, check_owns_parameters, write_run
-from ppl_models.settings import set_arguments
 from ppl_models.train.logs import MetricsFile
 from ppl_models.train.snapshots import METRICS, claim, files_of_run
+
+_GENERATION, _SAMPLING = GenerationConfig.model_construct(), SamplingConfig.model_construct()
 
 Title = str | Sequence[str] | None
 Fields = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
@@ -84,9 +68,8 @@ class Run:
         require_model(self.model)
         self.folder: Path | None = None  # that it was loaded from, or trained into
         self.lacks_its_guide = False  # it was loaded without its custom guide
-        trained_on(self.model).update(
-            () if texts is None else digests_of_texts(kept_by(self.model, texts))
-        )
+        if texts is not None:
+            trained_on(self.model).update(digests_of_texts(kept_by(self.model, texts)))
 
     def __repr__(self) -> str:
         guide = "no guide" if self.guide is None else type(self.guide).__name__
@@ -106,7 +89,7 @@ class Run:
         temperatures: int | None = None,
         refine: int | None = None,
         masking: Policy | None = None,
-        output: LayerOutput | None = None,
+        output: Literal["sample", "noisy", "mean", "read"] | None = None,
         seed: int = 0,
         progress: bool = True,
     ) -> Any:
@@ -136,7 +119,16 @@ class Run:
             >>> run.evaluate(corpus[:2], particles=2).documents
             2
         """
-        config = settings_of(self.model).evaluation.parse(set_arguments(locals(), "texts"))
+        config = settings_of(self.model).evaluation.of(
+            particles=particles,
+            estimator=estimator,
+            temperatures=temperatures,
+            refine=refine,
+            masking=masking,
+            output=output,
+            seed=seed,
+            progress=progress,
+        )
         return evaluate(self.model, self.guide, texts, config)
 
     def posterior(
@@ -144,7 +136,7 @@ class Run:
         texts: Any,
         *,
         method: Literal["guide", "ais"] = "guide",
-        draws: int = 16,
+        draws: int = _SAMPLING.draws,
         seed: int = 0,
         progress: bool = True,
     ) -> Posterior:
@@ -152,34 +144,35 @@ class Run:
 
         Args:
             texts: A corpus, or whatever else the model takes as data.
-            method: "guide", or "ais" for the true posterior. That anneals one chain for each draw,
-                and 8 at least, and resamples them by their weights. It costs as much as `evaluate`.
+            method: "guide", or "ais" for the true posterior. That anneals a chain for each draw,
+                or as many as `evaluate` would, and resamples them by their weights.
             draws: How many to keep for each document.
             seed: With a document's content, it decides that document's draws.
             progress: Whether annealing shows a progress bar.
 
         Returns:
-            The `mean`, `scale` and `draws` of each site, as `posterior["z_t"]` or `posterior.z_t`,
+            The `mean`, `scale` and `draws` of each site, as `posterior["h"]` or `posterior.h`,
             with `to_pandas` and `to_arviz`. By "ais" it also has its weights' `diagnostics`.
 
         Examples:
-            >>> len(run.posterior(corpus[:3])["z_t"].mean)
+            >>> len(run.posterior(corpus[:3]).to_pandas())
             3
         """
-        return posterior(self.model, self.guide, texts, PosteriorConfig.pick(locals()))
+        config = PosteriorConfig.of(method=method, draws=draws, seed=seed, progress=progress)
+        return posterior(self.model, self.guide, texts, config)
 
     def embed(self, texts: Any, *, seed: int = 0) -> np.ndarray:
-        """The posterior mean of z_t, with exactly one row for each text, in their order.
+        """The posterior mean of each text's latent, with exactly one row for each, in their order.
 
         An empty text gets the prior's mean, and one that is too long for the model the mean of its
-        pieces. A model with no z_t gives its first latent that is one vector for each document.
+        pieces. The latent is the first that is one vector for each document, or the `code_site`.
 
         Args:
             texts: A list or a column of strings, a corpus, or whatever else the model takes.
             seed: Of the draws, for a guide whose mean has no closed form.
 
         Returns:
-            [texts, global_dim], in float32.
+            [texts, dimensions], in float32.
 
         Examples:
             >>> run.embed(["The cat paints.", "", "A dog."]).shape
@@ -192,7 +185,7 @@ class Run:
         texts: Any,
         out: PathLike,
         *,
-        draws: int = 16,
+        draws: int = _SAMPLING.draws,
         seed: int = 0,
         overwrite: bool = False,
         progress: bool = True,
@@ -211,7 +204,8 @@ class Run:
             >>> run.encode(corpus[:3], "posterior.h5")
         """
         file = OutputFile(out, overwrite, [*getattr(texts, "files", ()), *self.files])
-        encode(self.model, self.guide, texts, file, SamplingConfig.pick(locals()), progress)
+        config = SamplingConfig.of(draws=draws, seed=seed)
+        encode(self.model, self.guide, texts, file, config, progress)
 
     def clusters(self, texts: Any, *, seed: int = 0) -> Tensor:
         """How likely each document is to be from each component of the model's mixture prior.
@@ -247,9 +241,9 @@ class Run:
         repetition_penalty: float | None = None,
         no_repeat_ngram_size: int | None = None,
         guards: bool | None = None,
-        precision: Literal["auto", "float32", "bfloat16"] = "auto",
-        max_length: int = 512,
-        batch_size: int = 32,
+        precision: Literal["auto", "float32", "bfloat16"] = _GENERATION.precision,
+        max_length: int = _GENERATION.max_length,
+        batch_size: int = _GENERATION.batch_size,
     ) -> list[str]:
         """Generate texts, with latents from the prior that the model's `forward` states.
 
@@ -283,7 +277,19 @@ class Run:
             >>> len(run.generate(2, seed=0, max_length=5))
             2
         """
-        generator = self._generator("generate", seed, locals())
+        config = GenerationConfig.of(
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            min_p=min_p,
+            repetition_penalty=repetition_penalty,
+            no_repeat_ngram_size=no_repeat_ngram_size,
+            guards=guards,
+            precision=precision,
+            max_length=max_length,
+            batch_size=batch_size,
+        )
+        generator = self._generator("generate", seed, config)
         return generator(
             n, title=title, fields=fields, like=like, keep=keep, opening=opening, shift=shift
         )
@@ -303,9 +309,9 @@ class Run:
         repetition_penalty: float | None = None,
         no_repeat_ngram_size: int | None = None,
         guards: bool | None = None,
-        precision: Literal["auto", "float32", "bfloat16"] = "auto",
-        max_length: int = 512,
-        batch_size: int = 32,
+        precision: Literal["auto", "float32", "bfloat16"] = _GENERATION.precision,
+        max_length: int = _GENERATION.max_length,
+        batch_size: int = _GENERATION.batch_size,
     ) -> list[str]:
         """Generate a text from each of these latents. The prior draws whatever is not given.
 
@@ -323,7 +329,19 @@ class Run:
             >>> len(run.decode(run.posterior(corpus[:2]).z_t.mean, max_length=5))
             2
         """
-        return self._generator("decode", seed, locals())(z_t, z, title=title, fields=fields)
+        config = GenerationConfig.of(
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            min_p=min_p,
+            repetition_penalty=repetition_penalty,
+            no_repeat_ngram_size=no_repeat_ngram_size,
+            guards=guards,
+            precision=precision,
+            max_length=max_length,
+            batch_size=batch_size,
+        )
+        return self._generator("decode", seed, config)(z_t, z, title=title, fields=fields)
 
     def interpolate(
         self,
@@ -341,9 +359,9 @@ class Run:
         repetition_penalty: float | None = None,
         no_repeat_ngram_size: int | None = None,
         guards: bool | None = None,
-        precision: Literal["auto", "float32", "bfloat16"] = "auto",
-        max_length: int = 512,
-        batch_size: int = 32,
+        precision: Literal["auto", "float32", "bfloat16"] = _GENERATION.precision,
+        max_length: int = _GENERATION.max_length,
+        batch_size: int = _GENERATION.batch_size,
     ) -> list[str]:
         """Generate texts along the line between two values of z_t.
 
@@ -364,7 +382,19 @@ class Run:
             >>> len(run.interpolate(corpus[0], corpus[1], n=3, max_length=5))
             3
         """
-        return self._generator("interpolate", seed, locals())(
+        config = GenerationConfig.of(
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            min_p=min_p,
+            repetition_penalty=repetition_penalty,
+            no_repeat_ngram_size=no_repeat_ngram_size,
+            guards=guards,
+            precision=precision,
+            max_length=max_length,
+            batch_size=batch_size,
+        )
+        return self._generator("interpolate", seed, config)(
             start, end, n=n, title=title, fields=fields
         )
 
@@ -384,9 +414,9 @@ class Run:
         repetition_penalty: float | None = None,
         no_repeat_ngram_size: int | None = None,
         guards: bool | None = None,
-        precision: Literal["auto", "float32", "bfloat16"] = "auto",
-        max_length: int = 512,
-        batch_size: int = 32,
+        precision: Literal["auto", "float32", "bfloat16"] = _GENERATION.precision,
+        max_length: int = _GENERATION.max_length,
+        batch_size: int = _GENERATION.batch_size,
     ) -> list[str]:
         """Generate one sentence of a text anew, from a new z_i.
 
@@ -405,7 +435,19 @@ class Run:
             >>> run.rewrite("The cat paints. A dog follows.", 1, max_length=5)[0][:15]
             'The cat paints.'
         """
-        return self._generator("rewrite", seed, locals())(
+        config = GenerationConfig.of(
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            min_p=min_p,
+            repetition_penalty=repetition_penalty,
+            no_repeat_ngram_size=no_repeat_ngram_size,
+            guards=guards,
+            precision=precision,
+            max_length=max_length,
+            batch_size=batch_size,
+        )
+        return self._generator("rewrite", seed, config)(
             text, sentence, n=n, title=title, fields=fields
         )
 
@@ -421,18 +463,18 @@ class Run:
         Examples:
             >>> texts = run.generate(shift=run.direction(corpus[:2], corpus[2:4]), max_length=5)
         """
-        return self._generator("direction", None, {})(start, end)
+        return self._generator("direction", None, GenerationConfig.of())(start, end)
 
     def impute(
         self,
         texts: Texts,
         *,
         samples: int | None = None,
-        temperature: float = 1.0,
-        top: int = 0,
+        temperature: float | None = None,
+        top: int | None = None,
         masking: Literal["low", "medium", "high", "b1", "b2"] | None = None,
         rewrite: bool = False,
-        output: LayerOutput | None = None,
+        output: Literal["sample", "noisy", "mean", "read"] | None = None,
         seed: int = 0,
         progress: bool = True,
     ) -> list[Any]:
@@ -457,7 +499,17 @@ class Run:
             >>> filler.impute(["The [MASK] paints."])[0].template
             'The [MASK] paints.'
         """
-        return require(self.model, Imputes).impute(texts, ImputeConfig.pick(locals()))
+        return self._offered("impute", "fill masks")(
+            texts,
+            samples=samples,
+            temperature=temperature,
+            top=top,
+            masking=masking,
+            rewrite=rewrite,
+            output=output,
+            seed=seed,
+            progress=progress,
+        )
 
     def log_density(self, texts: Texts, *, seed: int = 0) -> Any:
         """How likely the GMVAE of a NoRBERT or seq2seq finds the states of these texts.
@@ -475,7 +527,7 @@ class Run:
             >>> list(ppl.fit(reader, None, corpus, steps=1).log_density(["A dog"]).tokens.token)
             ['a', 'dog']
         """
-        return require(self.model, HasLayer).log_density(texts, seed)
+        return self._offered("log_density", "show what its layer is given")(texts, seed)
 
     def sample(
         self,
@@ -500,10 +552,15 @@ class Run:
             >>> gmvae_run.sample(5).shape
             torch.Size([5, 8])
         """
-        with evaluating(require(self.model, ModelsVectors), None, seed):
-            return self.model.sample_vectors(n, condition, noisy)
+        return self._offered("sample", "sample or reconstruct vectors")(n, condition, noisy, seed)
 
-    def reconstruct(self, x: Any, *, output: Output = "sample", seed: int | None = None) -> Tensor:
+    def reconstruct(
+        self,
+        x: Any,
+        *,
+        output: Literal["sample", "noisy", "mean"] = "sample",
+        seed: int | None = None,
+    ) -> Tensor:
         """Pass vectors through a GMVAE's guide and decoder.
 
         Args:
@@ -519,8 +576,7 @@ class Run:
             >>> gmvae_run.reconstruct(vectors[:5], output="mean").shape
             torch.Size([5, 8])
         """
-        with evaluating(require(self.model, ModelsVectors), self.guide, seed):
-            return self.model.reconstruct_vectors(require_guide(self.guide), x, output)
+        return self._offered("reconstruct", "sample or reconstruct vectors")(x, output, seed)
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write a folder that `load` and the command open. It holds weights, and no code.
@@ -563,7 +619,9 @@ class Run:
         with tempfile.TemporaryDirectory() as temporary:
             folder, pair = Path(temporary), (self.model, self.guide)
             write_run(folder, *pair, self.settings, self.history, with_digests=False)
-            card = model_card(name, make_shareable(folder), self.history, scores)
+            card = model_card(
+                name, make_shareable(folder, learned_options_of(self.model)), self.history, scores
+            )
             return upload(folder, name, private, card)
 
     def _require_whole(self) -> None:
@@ -573,11 +631,18 @@ class Run:
             )
         check_owns_parameters(self.model, self.guide)
 
-    def _generator(self, method: str, seed: int | None, arguments: Mapping[str, Any]) -> Any:
-        model, config = require(self.model, Generates), GenerationConfig.of_arguments(arguments)
-        generator = model.generator_for(self.guide, seed, config)
+    def _offered(self, name: str, ability: str) -> Callable[..., Any]:
+        """The model's own version of a method that only some models have."""
+        if (found := offered(self.model, name, self.guide)) is None:
+            raise InputError(f"A model of the kind {kind_of(self.model)} cannot {ability}.")
+        return found
+
+    def _generator(self, method: str, seed: int | None, config: GenerationConfig) -> Any:
+        if (generator_for := optional_method(self.model, "generator_for")) is None:
+            raise InputError(f"A model of the kind {kind_of(self.model)} cannot generate text.")
+        generator = generator_for(self.guide, seed, config)
         if not hasattr(generator, method):
-            raise InputError(f"A model of the kind {kind_of(model)} cannot {method}.")
+            raise InputError(f"A model of the kind {kind_of(self.model)} cannot {method}.")
         return getattr(generator, method)
 
 

@@ -14,9 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from ppl_models.train.best import Standing
-from ppl_models.train.completed import Completed
-from ppl_models.train.loop import Position
+from ppl_models.train.state import TrainingState
 
 S = TypeVar("S", bound=BaseModel)
 
@@ -58,28 +56,21 @@ class Described(Versioned):
 class Index(Described):
     """run.json in today's format."""
 
-    completed: Completed
-    position: Position | None
-    standing: Standing | None = None
-    completed_before: Completed | None = None
+    state: TrainingState | None
 
     @model_validator(mode="after")
     def _can_resume(self) -> Self:
-        if self.position is None:  # `settings` may then be a script's, and hold anything
+        if self.state is None:  # `settings` may then be a script's, and hold anything
             return self
-        data = self.settings.get("data")
-        needed = {
-            "standing": self.standing is not None,
-            "completed_before": self.completed_before is not None,
-            "settings.reading": isinstance(self.settings.get("reading"), dict),
-            "settings.data.identity": isinstance(data, dict)
-            and isinstance(data.get("identity"), dict),
-        }
-        if lacking := [name for name, is_there in needed.items() if not is_there]:
-            raise ValueError(f"with a position, it needs the object {lacking[0]}")
-        given = self.standing.given if self.standing else None
+        for path in (["reading"], ["decisions"], ["data", "identity"]):
+            found: object = self.settings
+            for name in path:
+                found = found.get(name) if isinstance(found, dict) else None
+            if not isinstance(found, dict):
+                raise ValueError(f"with a state, it needs the object settings.{'.'.join(path)}")
+        given = self.state.given
         if given is not None and not isinstance(given.get("score", given.get("loss")), float | int):
-            raise ValueError("standing.given has no score")
+            raise ValueError("state.given has no score")
         return self
 
 

@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple
 
 import pyro
 import torch
@@ -17,34 +17,58 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from ppl_models.data.document import Document
 from ppl_models.data.files import PathLike
+from ppl_models.data.seen import trained_on
 from ppl_models.errors import InputError, first_line
 from ppl_models.hardware import pick_device
-from ppl_models.infer.mode import evaluating, trained_on
-from ppl_models.run.hub import located
-from ppl_models.run.limits import SizeLimit, TooLarge
-from ppl_models.run.migration import migrated
-from ppl_models.run.protocol import (
-    DescribesNetwork,
-    FollowsStoredRun,
-    GivesExample,
+from ppl_models.infer.mode import collated, device_of, evaluating
+from ppl_models.protocol import (
     Model,
+    attribute_of,
     kind_of,
     learned_options_of,
+    optional_method,
     options_of,
     require_model,
 )
-from ppl_models.run.registry import Role, build_guide, build_model, installed_class, installed_name
+from ppl_models.run.hub import located
+from ppl_models.run.limits import SizeLimit, TooLarge
+from ppl_models.run.migration import migrated
+from ppl_models.run.registry import Role, build, built_with, installed_class, installed_name
 from ppl_models.run.schema import Described, History, Index, Records, Versioned, validated
 from ppl_models.seeding import seeded
-from ppl_models.train.completed import Completed
 from ppl_models.train.loop import Loop
-from ppl_models.train.optimizer import refuse_strays
 from ppl_models.train.snapshots import INDEX, commit, is_run
-from ppl_models.train.weights import joined, require_shapes, set_weights, under, untie, weights_of
+from ppl_models.train.state import TrainingState
+from ppl_models.train.weights import (
+    joined,
+    refuse_strays,
+    require_shapes,
+    set_weights,
+    under,
+    untie,
+    weights_of,
+)
 
-FORMAT = 2
+FORMAT = 3
 _HISTORY = "history.json"
+
+
+class Checkpoint(NamedTuple):
+    state: TrainingState
+    weights: Mapping[str, Tensor]  # those that load
+    others: Mapping[str, Tensor]  # the optimiser's state, and any weights that resuming needs
+
+
+class DescribedNetwork(nn.Module):
+    """A part that is built from files. While a run loads, `stored_folder(source)` has them."""
+
+    source: str
+
+    def save_description(self, folder: Path) -> None:
+        """Write what it takes to build the network again, such as its configuration."""
+        raise NotImplementedError
 
 
 # The arguments of a user's constructor cannot carry this, since it knows nothing of stored runs.
@@ -76,9 +100,10 @@ def stored_folder(source: PathLike) -> Path | None:
 def check_owns_parameters(model: Model, guide: Any) -> None:
     """A user's script can train a `pyro.param` that only Pyro's store holds, and no file would."""
     networks = joined(model, guide)
-    if guide is not None and isinstance(model, GivesExample):
+    if guide is not None and optional_method(model, "filter_by_length"):  # so any text is a batch
         with evaluating(model, guide, 0):
-            trace = pyro.poutine.trace(guide, param_only=True).get_trace(model.example_batch())
+            batch = collated(model, [Document("A text.", "A title")], device_of(model, guide))
+            trace = pyro.poutine.trace(guide, param_only=True).get_trace(batch)
         refuse_strays(
             (site["value"].unconstrained() for site in trace.nodes.values()), networks.parameters()
         )
@@ -89,18 +114,18 @@ def describe(model: Model, guide: Any) -> dict[str, Any]:
     installed = installed_name("model", model)
     about: dict[str, Any] = {
         "kind": installed or kind_of(model),
-        "custom": installed is None or bool(getattr(model, "has_custom_parts", False)),
+        "custom": installed is None or attribute_of(model, "has_custom_parts", False),
         "options": options_of(model),
     }
     if installed is None:
-        about |= {"class": type(model).__name__, "arguments": getattr(model, "built_with", None)}
+        about |= {"class": type(model).__name__, "arguments": built_with(model)}
     found: dict[str, Any] = {"model": about, "guide": None}
     if guide is not None:
         name = installed_name("guide", guide)
         found["guide"] = {
             "name": name or type(guide).__name__,
             "custom": name is None,
-            "options": options_of(guide),
+            "options": (built_with(guide) or {}) | options_of(guide),
         }
     try:
         return json.loads(json.dumps(found))
@@ -116,31 +141,21 @@ def write_run(
     guide: Any,
     settings: Mapping[str, Any],
     history: list[dict[str, Any]],
-    loop: Loop | None = None,
-    completed_before: Completed | None = None,
-    tensors: tuple[Mapping[str, Tensor], Mapping[str, Tensor]] | None = None,
+    checkpoint: Checkpoint | None = None,
     with_digests: bool = True,
 ) -> None:
-    """With `loop` and its `tensors`, a checkpoint, which can resume."""
+    """With a `checkpoint`, the run can resume."""
     networks = joined(model, guide)
-    described = (part for part in networks.modules() if hasattr(part, "save_description"))
-    pretrained: dict[str, DescribesNetwork] = {part.source: part for part in cast(Any, described)}
+    pretrained = {e.source: e for e in networks.modules() if isinstance(e, DescribedNetwork)}
     index = {
         "format": FORMAT,
         "versions": {name: version(name) for name in ("ppl-models", "torch", "transformers")},
         **describe(model, guide),
         "networks": list(pretrained),
         "settings": dict(settings),
-        "completed": asdict(Completed.of(model)),
-        "position": None if loop is None else asdict(loop.position),
+        "state": None if checkpoint is None else asdict(checkpoint.state),
     }
-    if loop is not None and completed_before is not None:
-        index |= {
-            "standing": asdict(loop.best.standing),
-            "completed_before": asdict(completed_before),
-        }
-
-    weights, state = tensors or (weights_of(networks), None)
+    weights = weights_of(networks) if checkpoint is None else checkpoint.weights
     if is_run(folder):
         for name, _ in networks.named_parameters():
             if name in weights and weights[name].isnan().any():
@@ -154,8 +169,8 @@ def write_run(
         seen = sorted(trained_on(model)) if with_digests else []
         digests = torch.tensor(seen, dtype=torch.int64, device="cpu")
         _save({**weights, "trained_on": digests}, snapshot / "weights.safetensors")
-        if state is not None:
-            _save(state, snapshot / "training.safetensors")
+        if checkpoint is not None:
+            _save(checkpoint.others, snapshot / "training.safetensors")
         (snapshot / _HISTORY).write_text(json.dumps(history), encoding="utf-8")
 
     commit(folder, index, write)
@@ -193,15 +208,11 @@ class StoredRun:
             with safe_open(self.snapshot / "weights.safetensors", "pt") as weights:
                 names = set(weights.keys()) - {"trained_on"}
                 self.shapes = {name: weights.get_slice(name).get_shape() for name in names}
-                self.index = migrated(index, weights, bool(self.history))
-            self._checked = validated(Index, self.index, INDEX)
-            validated(
-                Records if self._checked.position is None else History, self.history, _HISTORY
-            )
+                self.index = migrated(index, weights, self.history)
+            self.state = validated(Index, self.index, INDEX).state
+            validated(Records if self.state is None else History, self.history, _HISTORY)
         self.kind: str = self.index["model"]["kind"]
         self.settings: dict[str, Any] = self.index["settings"]
-        self.completed = self._checked.completed
-        self.completed_before = self._checked.completed_before or Completed()
         self.networks = {
             source: self.snapshot / f"network-{number}"
             for number, source in enumerate(self.index["networks"])
@@ -219,7 +230,7 @@ class StoredRun:
         if guide is not None and not isinstance(guide, nn.Module):
             self._check_sizes(model)  # the guide takes its own from them
             with self.building("guide", only_stored=is_described), seeded(0, torch.device("cpu")):
-                guide = build_guide(guide, model, about_guide["options"])
+                guide = build(guide, about_guide["options"], model)
         self.load_weights(model, guide)
         joined(model, guide).to(target).eval()
         return model, guide
@@ -237,7 +248,7 @@ class StoredRun:
             model_class = given or installed_class("model", self.kind)
             arguments = about.get("arguments")
             with self.building("model", only_stored=given is None), seeded(0, torch.device("cpu")):
-                model = build_model(
+                model = build(
                     model_class,
                     _taken_by(model_class, about["options"]) if arguments is None else arguments,
                 )
@@ -251,12 +262,10 @@ class StoredRun:
 
     def pass_on(self, model: Model) -> None:
         """Give a model that the caller built what this run has beside its weights."""
-        if (
-            isinstance(model, FollowsStoredRun)
-            and self.kind == describe(model, None)["model"]["kind"]
-        ):
+        follow_stored = optional_method(model, "follow_stored")
+        if follow_stored and self.kind == describe(model, None)["model"]["kind"]:
             with self.building("model"):
-                model.follow_stored(self.index["model"]["options"], self.networks)
+                follow_stored(self.index["model"]["options"], self.networks)
 
     @contextmanager
     def building(self, role: Role, only_stored: bool = False) -> Iterator[None]:
@@ -303,10 +312,9 @@ class StoredRun:
         return f" Its largest number that is no weight's size is {name} = {unlike[name]:,}."
 
     def _check_alike(self, model: Model) -> None:
-        """Weights of the right shapes do not show, for one, whether a model is conditional."""
+        """Weights of the right shapes do not show that it is the same model."""
         saved, given = self.index["model"], describe(model, None)["model"]
-        saved, given = ({**about.pop("options"), **about} for about in (dict(saved), given))
-        for name in ("kind", "custom", "conditional", *{"class"} & saved.keys()):
+        for name in ("custom", "class") if "class" in saved else ("kind", "custom"):
             if saved.get(name) != given.get(name):
                 raise InputError(
                     f"The model in {self.folder} has {name} = {saved.get(name)}, and the one "
@@ -322,7 +330,8 @@ class StoredRun:
         untie(networks, weights)
         with self._fitting():
             set_weights(networks, weights)
-        model.trained_on, model.completed = digests, self.completed
+        trained_on(model).clear()
+        trained_on(model).update(digests)
 
     def guide_weights(self) -> dict[str, Tensor]:
         with self._reading():
@@ -330,13 +339,11 @@ class StoredRun:
 
     def resume(self, loop: Loop) -> None:
         with self._reading():
-            state = load_file(self.snapshot / "training.safetensors")
-            position, standing = self._checked.position, self._checked.standing
-            if position is None or standing is None or position.stage >= len(loop.stages):
-                raise ValueError(f"the position in its {INDEX} is in no stage of this training.")
+            tensors = load_file(self.snapshot / "training.safetensors")
+            if self.state is None or self.state.stage >= len(loop.stages):
+                raise ValueError(f"the state in its {INDEX} is in no stage of this training.")
             # Copies, since the file is mapped into memory and the next checkpoint deletes it.
-            copies = {name: each.clone() for name, each in state.items()}
-            loop.resume(position, standing, self.history, copies)
+            loop.resume(self.state, self.history, {k: each.clone() for k, each in tensors.items()})
 
     @contextmanager
     def _reading(self) -> Iterator[None]:

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from ppl_models.data.config import Splitter
 from ppl_models.settings import Settings, with_default
-from ppl_models.train.config import KLTarget, Optimizer, SVIConfig
+from ppl_models.train.config import KLTarget, NewWeights, SVIConfig, batch_size_by_tokens
 
 DEFAULT_BERT = "google-bert/bert-base-uncased"
 DEFAULT_DECODER = "distilbert/distilgpt2"
@@ -56,8 +56,33 @@ class EncoderConfig(Settings):
     )
 
 
+class FreeBits(Settings):
+    free_bits_global: float = Field(
+        0.0,
+        ge=0,
+        description="do not push the global latent's KL below this many nats per document",
+    )
+    free_bits_local: float = Field(
+        0.0,
+        ge=0,
+        description="do not push the local latents' total KL below this many nats per document",
+    )
+
+    def free_bits(self, kl_name: str) -> float:
+        floors = {"kl_global": self.free_bits_global, "kl_local": self.free_bits_local}
+        return floors.get(kl_name, 0.0)
+
+
+class FirstStage(Settings):
+    topic_steps: int | None = Field(
+        None,
+        ge=0,
+        description="the most steps of the first stage; if not set, it follows from the corpus",
+    )
+
+
 class TextSVIConfig(KLTarget, SVIConfig):
-    batch_size: int = with_default(Optimizer, "batch_size", 4)
+    batch_size: int | None = batch_size_by_tokens()  # type: ignore[assignment]
     kl_warmup: float = with_default(SVIConfig, "kl_warmup", 0.5)
     encoder_learning_rate: float = Field(
         2e-5,
@@ -66,12 +91,10 @@ class TextSVIConfig(KLTarget, SVIConfig):
     )
 
 
-class FineTuningConfig(TextSVIConfig):
+class FineTuningConfig(NewWeights, TextSVIConfig):
     """For a model over a pretrained decoder."""
 
     learning_rate: float = Field(
         2e-4, gt=0, description="the pretrained decoder's peak learning rate"
     )
-    new_learning_rate: float = Field(
-        1e-3, gt=0, description="the peak learning rate of the weights that are not pretrained"
-    )
+    new_learning_rate: float = with_default(NewWeights, "new_learning_rate", 1e-3)

@@ -19,7 +19,6 @@ from ppl_models.errors import InputError
 from ppl_models.run.config import GenerationConfig
 from ppl_models.seeding import derive_seed, seeded
 from ppl_models.text.decoders.base import TokenDecoder
-from ppl_models.text.decoders.roomy_cache import make_room
 
 _GUARDED_NGRAM = 4
 # A token that is only part of a character decodes as U+FFFD, and may be the end of such a mark.
@@ -67,8 +66,6 @@ def generate_tokens(
         every = plans(int(sentence.max()) + 1)
         plan = None if every is None else every[active, sentence]
         log_probs, cache = decoder.next_log_probs(new, plan, cache, said if guarded else None)
-        if at == -len(constraints.opening):
-            make_room(cache)
         if at < 0:
             new = torch.full_like(new[:, :1], constraints.opening[at])
             said = torch.cat([said, new], 1)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, normalize
 
-from ppl_models.infer.mode import MixedPrecision
+from ppl_models.infer.precision import LargeNetwork
 
 _MOST_WORDS = 12_000
 _LEAST_DOCUMENTS = 3  # a rarer token's vector could only learn its documents by heart
@@ -20,7 +20,7 @@ class Lexicon(NamedTuple):
     vectors: Tensor  # [rows, dimensions]: alike for tokens that occur in the same documents
 
 
-class WordTable(MixedPrecision):
+class WordTable(LargeNetwork):
     """Until it is started from a corpus, it takes the lowest ids for the commonest tokens."""
 
     rows: Tensor
@@ -28,8 +28,7 @@ class WordTable(MixedPrecision):
     def __init__(self, vocabulary: int, width: int, scale: float) -> None:
         super().__init__()
         self.scale = scale
-        rows = torch.arange(1, vocabulary + 1)
-        self.register_buffer("rows", rows.masked_fill(rows > _MOST_WORDS, 0))
+        self.register_buffer("rows", _lowest_ids(vocabulary).to(torch.get_default_device()))
         self.weight = nn.Parameter(
             torch.randn(min(vocabulary, _MOST_WORDS) + 1, width) * scale / width**0.5
         )
@@ -38,11 +37,34 @@ class WordTable(MixedPrecision):
         with self.autocast(plans.device):
             return linear(plans, self.weight.index_select(0, rows))
 
+    @property
+    def is_started(self) -> bool:
+        return not torch.equal(self.rows.cpu(), _lowest_ids(len(self.rows)))
+
+    @property
+    def has_room(self) -> bool:
+        return int(self.rows.max()) + 1 < len(self.weight)
+
+    @torch.no_grad()
+    def add_words(self, lexicon: Lexicon) -> None:
+        """Give its free rows to the lexicon's commonest tokens that have none."""
+        first, theirs = int(self.rows.max()) + 1, lexicon.rows.cpu()
+        tokens = ((theirs > 0) & (self.rows.cpu() == 0)).nonzero()[:, 0]
+        tokens = tokens[theirs[tokens].argsort()][: len(self.weight) - first]
+        vectors = normalize(lexicon.vectors[theirs[tokens], : self.weight.shape[1]])
+        self.rows[tokens] = torch.arange(first, first + len(tokens), device=self.rows.device)
+        self.weight[first : first + len(tokens), : vectors.shape[1]] = self.scale * vectors
+
     @torch.no_grad()
     def start_from(self, lexicon: Lexicon) -> None:
         vectors = normalize(lexicon.vectors[:, : self.weight.shape[1]])
         self.rows.copy_(lexicon.rows)
         self.weight[: len(vectors), : vectors.shape[1]] = self.scale * vectors
+
+
+def _lowest_ids(vocabulary: int) -> Tensor:
+    rows = torch.arange(1, vocabulary + 1, device="cpu")
+    return rows.masked_fill(rows > _MOST_WORDS, 0)
 
 
 def make_lexicon(

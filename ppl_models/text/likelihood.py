@@ -34,7 +34,7 @@ class Tokens(TorchDistribution):
         batch_shape: tuple[int, ...] = (),
     ) -> None:
         self.decoder, self.plans, self.prompts = decoder, plans, prompts
-        self.batch, self.evenly_weighted = batch, True
+        self.batch, self.sentence_mask, self.evenly_weighted = batch, batch.sentence_mask, True
         shape, planned = batch.tokens.shape, () if plans is None else plans.shape[:-2]
         whole = torch.broadcast_shapes(batch_shape, shape[:-1], planned)
         super().__init__(whole, shape[-1:], validate_args=False)

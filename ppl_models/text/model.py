@@ -8,36 +8,39 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ppl_models.data.config import LengthConfig
 from ppl_models.data.corpus import Corpus, Texts, as_corpus, listed
 from ppl_models.data.document import Document
 from ppl_models.data.lengths import report_skipped
+from ppl_models.data.seen import trained_on
 from ppl_models.errors import InputError
 from ppl_models.infer.enumeration import draw_enumerated
 from ppl_models.infer.mode import SelfRegistering, device_of
 from ppl_models.infer.traces import run_sites, values_of
+from ppl_models.protocol import require_guide
 from ppl_models.run.codes import codes_of, inputs_of
 from ppl_models.run.comparable import hashed
 from ppl_models.run.config import GenerationConfig
 from ppl_models.run.job import TrainingJob, TrainingPlan
-from ppl_models.run.protocol import require_guide
 from ppl_models.run.storage import stored_networks
+from ppl_models.seeding import seeded
 from ppl_models.text.batch import Batch, collate, marked
 from ppl_models.text.config import DecoderConfig, TokenizerConfig
 from ppl_models.text.decoders.base import TokenDecoder
 from ppl_models.text.decoders.causal_lm import CausalLM
 from ppl_models.text.decoders.counts import CountDecoder
 from ppl_models.text.decoders.planned import Decoder
-from ppl_models.text.lexicon import WordTable
+from ppl_models.text.lexicon import Lexicon, WordTable, make_lexicon
 from ppl_models.text.likelihood import Tokens
 from ppl_models.text.pretrained import load_description
 from ppl_models.text.prior import GivenLatents, PlanSource, PriorPlans
 from ppl_models.text.simulation import simulate
-from ppl_models.text.stages import plan_one_stage
+from ppl_models.text.stages import decoder_stage, may_start_from_data
 from ppl_models.text.steering import Steering
 from ppl_models.train.loader import shuffled_groups
+from ppl_models.train.weights import joined
 
 
 def pretrained_lm(config: DecoderConfig) -> CausalLM:
@@ -135,7 +138,17 @@ class TextModel(SelfRegistering):
             >>> len(model.keep(["A dog.", "A dog follows the old sailor."], min_tokens=5))
             1
         """
-        report_skipped(kept := self.filter_by_length(corpus, LengthConfig.of_arguments(locals())))
+        report_skipped(
+            kept := self.filter_by_length(
+                corpus,
+                LengthConfig.of(
+                    min_tokens=min_tokens,
+                    max_tokens=max_tokens,
+                    split_long=split_long,
+                    skip_long=skip_long,
+                ),
+            )
+        )
         return kept
 
     def collate(self, documents: Any) -> Batch:
@@ -194,7 +207,41 @@ class TextModel(SelfRegistering):
         return self.decoder.marker if self.decoder.has_markers else None
 
     def training_plan(self, job: TrainingJob) -> TrainingPlan:
-        return plan_one_stage(job)
+        stage = decoder_stage(job)
+        if may_start_from_data(job):
+            self.start_word_tables(
+                [*joined(self, job.guide).modules()], job.split.training, job.config.seed
+            )
+        return job.plan([stage])
+
+    @property
+    def is_new(self) -> bool:
+        """Whether nothing has started or trained it. Weights start from the data only then."""
+        return self.decoder.is_as_built and not trained_on(self)
+
+    def start_word_tables(self, parts: Sequence[nn.Module], kept: Corpus, seed: int) -> None:
+        """Give the corpus's common tokens a vector in each `WordTable` among `parts`.
+
+        A model that is not new keeps the vectors that it has, and gains those that it lacks.
+        """
+        is_new = self.is_new
+        tables = [e for e in parts if isinstance(e, WordTable) and (is_new or e.has_room)]
+        if not tables:
+            return
+        lexicon = self.lexicon_of(kept, max(table.weight.shape[1] for table in tables), seed)
+        for table in tables:
+            if is_new and not table.is_started:
+                table.start_from(lexicon)
+            else:
+                table.add_words(lexicon)
+
+    def lexicon_of(self, kept: Corpus, width: int, seed: int) -> Lexicon:
+        def words(document: Document) -> np.ndarray:
+            tokens, title, *_ = self.decoder.tokenizer.encoding(document)
+            return np.append(title, tokens) if self.conditional else tokens
+
+        with seeded(seed, torch.device("cpu")):
+            return make_lexicon(map(words, kept), len(kept), self.decoder.vocabulary, width)
 
     def more_scores(
         self, guide: Any, kept: Corpus, table: pd.DataFrame, seed: int
@@ -222,12 +269,14 @@ class TextModel(SelfRegistering):
         """For a text that is to be generated: these fields, and a draw of each other covariate."""
         return fields
 
-    def example_batch(self) -> Batch:
-        return self.collate([Document("A text.", "A title", self.completed_fields({}))])
-
     def follow_stored(self, options: Mapping[str, Any], networks: Mapping[str, Path]) -> None:
         """End sentences and documents as the stored model did."""
         tokenizer, splitter = self.decoder.tokenizer, options["splitter"]
+        if options.get("conditional", False) != self.conditional:  # no weight need show that
+            raise InputError(
+                f"The stored model has conditional = {options.get('conditional')}, and the one "
+                f"given has {self.conditional}."
+            )
         if splitter is not None and self.options["splitter"] not in (None, splitter):
             raise InputError(
                 f"The stored model has splitter = {splitter}, and the one given has "

@@ -16,8 +16,8 @@ from transformers import AutoConfig, AutoTokenizer, GradientCheckpointingLayer
 
 from ppl_models.errors import InputError, counted, first_line
 from ppl_models.hardware import float_type
-from ppl_models.infer.mode import MixedPrecision, computing_in
-from ppl_models.run.storage import stored_folder
+from ppl_models.infer.precision import LargeNetwork
+from ppl_models.run.storage import DescribedNetwork, stored_folder
 from ppl_models.text.checkpoints import (
     dropout_rates,
     refuse_long_lists,
@@ -28,7 +28,7 @@ from ppl_models.text.checkpoints import (
 Source = str | os.PathLike[str]
 
 
-class Described(nn.Module):
+class Described(DescribedNetwork):
     """A network's configuration and tokenizer. A run keeps a copy of each that it holds."""
 
     def __init__(self, source: Source) -> None:
@@ -48,9 +48,10 @@ class Described(nn.Module):
         self.tokenizer.save_pretrained(folder)
 
 
-class Pretrained(Described, MixedPrecision):
+class Pretrained(Described, LargeNetwork):
     """`auto_class` is such as `AutoModel`. `dropout` replaces every rate in the configuration."""
 
+    is_pretrained = True
     may_be_partly_used = True  # so check_guide does not ask for a gradient in all of it
 
     def __init__(self, source: Source, auto_class: Any, dropout: float = 0.0) -> None:
@@ -110,14 +111,15 @@ class Pretrained(Described, MixedPrecision):
         layers = (part.base_layer for part in self.modules() if hasattr(part, "lora_A"))
         weights: list[Any] = [each.weight for each in cast(Any, layers)]
         weights = [each for each in weights if not each.requires_grad]
-        with computing_in(precision, *[self] * bool(weights)):
+        for weight in weights:
+            weight.data = weight.data.to(precision)
+        self.stored_in = precision if weights else None
+        try:
+            yield
+        finally:
+            self.stored_in = None
             for weight in weights:
-                weight.data = weight.data.to(precision)
-            try:
-                yield
-            finally:
-                for weight in weights:
-                    weight.data = weight.data.to(float_type())
+                weight.data = weight.data.to(float_type())
 
     @contextmanager
     def checkpointed(self) -> Iterator[None]:

@@ -1,79 +1,52 @@
-"""What the training of every model of text has: learning rates by part, and word tables."""
+"""What the training of every model of text has: its learning rates, part by part."""
 
-import warnings
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import Any
 
-import numpy as np
-import torch
 from torch import nn
 
-from ppl_models.data.corpus import Corpus
-from ppl_models.data.document import Document
-from ppl_models.errors import InputError
-from ppl_models.run.job import TrainingJob, TrainingPlan
-from ppl_models.seeding import seeded
-from ppl_models.text.lexicon import Lexicon, WordTable, make_lexicon
+from ppl_models.errors import InputError, warn
+from ppl_models.run.job import TrainingJob
 from ppl_models.text.pretrained import Pretrained
-from ppl_models.train.completed import Completed
-from ppl_models.train.loader import Loader
+from ppl_models.train.config import NewWeights
 from ppl_models.train.optimizer import ParamGroup
+from ppl_models.train.svi import SVIStage
 from ppl_models.train.weights import joined
 
-if TYPE_CHECKING:
-    from ppl_models.text.model import TextModel
 
-
-def plan_one_stage(
-    job: TrainingJob,
-    *,
-    loader: Loader | None = None,
-    groups: Mapping[nn.Parameter, ParamGroup] | None = None,
-) -> TrainingPlan:
-    """`groups` replace the usual ones of their weights."""
+def decoder_stage(
+    job: TrainingJob, groups: Mapping[nn.Parameter, ParamGroup] | None = None, **options: Any
+) -> SVIStage:
+    """The last stage. `groups` replace the usual ones of their weights."""
     warn_of_unread_titles(job)
-    # Warming up keeps a decoder from giving up on its latents. A frozen one cannot.
-    warming: list[str] | None = [] if job.config.freeze_model else None
-    groups = {**param_groups(job), **(groups or {})}
-    stage = job.stage(last_stage(job), loader=loader, param_groups=groups, warming=warming)
-    parts = joined(job.model, job.guide).modules()
-    basis = started(job, lambda texts: start_word_tables(job.model, parts, texts, job.config.seed))
-    return job.plan([stage], basis=basis)
+    if job.config.freeze_model:  # warming up keeps a decoder from giving up on its latents
+        options["warming"] = []
+    name = "guide" if job.config.freeze_model else "decoder"
+    return job.stage(name, param_groups={**param_groups(job), **(groups or {})}, **options)
 
 
-def started(job: TrainingJob, start: Callable[[Corpus], None], stage: str = "decoder") -> Completed:
-    """Call `start` with the training texts if the model is new, and give the record of that."""
-    training, basis = job.split.training, job.past.before
-    will_train = job.config.steps != 0 or getattr(job.config, "topic_steps", None)
-    if not (will_train and is_trial(job, stage) and basis.is_outgrown(len(training))):
-        return basis
-    if not job.past.resuming:
-        with seeded(job.config.seed, job.model.device):
-            start(training)
-    return replace(basis, started_from=len(training))
+def may_start_from_data(job: TrainingJob) -> bool:
+    """Whether the model is about to take the first steps of this run."""
+    return not (job.resuming or job.config.trains_guide_alone or job.config.steps == 0)
 
 
-def last_stage(job: TrainingJob) -> str:
-    return "guide" if job.config.freeze_model else "decoder"
-
-
-def is_trial(job: TrainingJob, stage: str = "decoder") -> bool:
-    """Whether the model is going to train, and its last stage has at most been tried out."""
-    is_frozen = getattr(job.config, "freeze_model", False)
-    return not is_frozen and job.past.before.is_trial(stage)
+def began_new(job: TrainingJob) -> bool:
+    """Whether the model had never trained when this run began, and is to train now."""
+    return job.decide("is_new", job.model.is_new) and not job.config.trains_guide_alone
 
 
 def warn_of_unread_titles(job: TrainingJob) -> None:
     if job.split.given.has_titles and not job.model.conditional:
         can = "conditional" in job.model.options
         cause = "it was not built with conditional=True" if can else f"{job.model.kind} takes none"
-        warnings.warn(f"The model ignores the titles: {cause}.", stacklevel=5)
+        warn(f"The model ignores the titles: {cause}.")
 
 
 def param_groups(job: TrainingJob) -> dict[nn.Parameter, ParamGroup]:
-    new = getattr(job.config, "new_learning_rate", job.config.learning_rate)
-    every = dict.fromkeys(joined(job.model, job.guide).parameters(), ParamGroup(new))
+    config = job.config
+    new = config.new_learning_rate if isinstance(config, NewWeights) else None
+    group = ParamGroup(new or config.learning_rate)
+    every = dict.fromkeys(joined(job.model, job.guide).parameters(), group)
     return every | pretrained_groups(job)
 
 
@@ -91,22 +64,3 @@ def pretrained_groups(job: TrainingJob) -> dict[nn.Parameter, ParamGroup]:
         for part in parts
         for weight in part.parameters()
     }
-
-
-def start_word_tables(
-    model: "TextModel", parts: Iterable[nn.Module], corpus: Corpus, seed: int
-) -> None:
-    """Give each `WordTable` among `parts` the corpus's commonest tokens, and vectors for them."""
-    if tables := [part for part in parts if isinstance(part, WordTable)]:
-        lexicon = lexicon_of(model, corpus, max(table.weight.shape[1] for table in tables), seed)
-        for table in tables:
-            table.start_from(lexicon)
-
-
-def lexicon_of(model: "TextModel", corpus: Corpus, width: int, seed: int) -> Lexicon:
-    def words(document: Document) -> np.ndarray:
-        encoding = model.decoder.tokenizer.encoding(document)
-        return np.append(encoding.title, encoding.tokens) if model.conditional else encoding.tokens
-
-    with seeded(seed, torch.device("cpu")):
-        return make_lexicon(map(words, corpus), len(corpus), model.decoder.vocabulary, width)

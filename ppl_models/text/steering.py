@@ -1,6 +1,5 @@
 """Generate from chosen latents: the prior's, like a text, between two, or along a direction."""
 
-import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,10 +12,10 @@ from torch import Tensor
 
 from ppl_models.data.corpus import Corpus, Texts, as_corpus
 from ppl_models.data.document import Document, normalise
-from ppl_models.errors import InputError, counted
+from ppl_models.errors import InputError, counted, warn
 from ppl_models.hardware import pick_precision
 from ppl_models.infer.mode import evaluating
-from ppl_models.products import with_fixed
+from ppl_models.infer.precision import computing_in
 from ppl_models.run.config import GenerationConfig
 from ppl_models.run.run import Fields, Title
 from ppl_models.run.storage import describe
@@ -164,7 +163,8 @@ class Steering:
         with (
             torch.no_grad(),
             evaluating(self.model, self.guide, self.seed),
-            with_fixed(self.model.decoder.parameters(), precision),
+            computing_in(precision, self.model.decoder),
+            torch.autocast(device.type, enabled=False),  # so that torch casts each weight only once
         ):
             yield
 
@@ -289,10 +289,9 @@ class Steering:
                 tokens.update(zip(rows, drawn, strict=True))
         ends = (tokenizer.end, marker) if constraints.one_sentence else (tokenizer.end,)
         if cut := [len(each) for each in tokens.values() if each[-1] not in ends]:
-            warnings.warn(
+            warn(
                 f"{len(cut)} of {counted(len(blanks), 'text')} had not ended at the limit of "
-                f"{counted(max(cut), 'token')}.",
-                stacklevel=4,
+                f"{counted(max(cut), 'token')}."
             )
         opening = [] if constraints.one_sentence else list(constraints.opening)
         texts = (opening + tokens[row] for row in range(len(blanks)))

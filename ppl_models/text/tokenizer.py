@@ -3,7 +3,6 @@
 import copy
 import hashlib
 import json
-import warnings
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +17,7 @@ from ppl_models.data.corpus import Corpus
 from ppl_models.data.document import Document, Encoding, Skip, blocks
 from ppl_models.data.lengths import fitted, report_splits
 from ppl_models.data.prepared import StoredDocuments
-from ppl_models.errors import InputError, counted
+from ppl_models.errors import InputError, counted, warn
 
 
 class Tokenizer:
@@ -106,16 +105,14 @@ class Tokenizer:
                 yield results
         report_splits(splits)
         if foreign:
-            warnings.warn(
+            warn(
                 "The corpus was prepared with another tokenizer or sentence splitter than the "
-                "model's, so it is tokenised again.",
-                stacklevel=3,
+                "model's, so it is tokenised again."
             )
         if altered:
-            warnings.warn(
+            warn(
                 f"The decoder's tokenizer cannot spell {counted(altered, 'document')} exactly. "
-                "The model trains on and scores the tokenizer's spelling instead.",
-                stacklevel=3,
+                "The model trains on and scores the tokenizer's spelling instead."
             )
 
     def token_counts(self, corpus: Corpus) -> np.ndarray:

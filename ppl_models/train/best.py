@@ -1,104 +1,59 @@
-"""Which weights a training leaves behind: the best validated, which may be those of its start."""
+"""Copies of the best validated weights, on the CPU."""
 
-import math
-from dataclasses import dataclass
-from typing import Annotated, Any
+from collections.abc import Mapping
 
-from pydantic import AfterValidator, Field
+import torch
 from torch import Tensor, nn
 
+from ppl_models.train.stage import Stage
 from ppl_models.train.weights import prefixed, set_weights, under, weights_of, whole
-
-# By how much of its own size a score may rise before the training counts as having gone wrong.
-_OVER_THE_START, _OVER_THE_GIVEN = 0.05, 0.5
-
-
-def _worst_unless_finite(score: float) -> float:
-    """NaN would lose no comparison, and -inf would win them all."""
-    return score if math.isfinite(score) else math.inf
-
-
-Score = Annotated[float, Field(allow_inf_nan=True), AfterValidator(_worst_unless_finite)]
-
-
-@dataclass
-class Standing:
-    """Validation scores, of which lower is better. Each is None until there is one."""
-
-    given: dict[str, Any] | None = None  # the metrics of the weights before any earlier stage
-    start: Score | None = None  # at step 0 of the last stage
-    trained: Score | None = None  # the best after that
-    best: Score | None = None
-    best_step: int | None = None
-    best_is_given: bool = False
-    best_is_current: bool = False
-    given_may_win: bool = True  # False if the earlier stages change what is being scored
-
-    @property
-    def went_wrong(self) -> bool:
-        """Whether every trained weight so far is clearly worse than where training began."""
-        if self.trained == math.inf:
-            return True
-        given = score_of(self.given) if self.given and self.given_may_win else None
-        return self.trained is not None and any(
-            score is not None and self.trained > score + share * max(abs(score), 1)
-            for score, share in ((self.start, _OVER_THE_START), (given, _OVER_THE_GIVEN))
-        )
-
-
-def score_of(metrics: dict[str, Any]) -> float:
-    return _worst_unless_finite(metrics.get("score", metrics["loss"]))
 
 
 class BestWeights:
-    """A copy of the best validated weights of `networks`, on the CPU."""
+    """Those of the whole training, and those of an earlier stage while it runs."""
 
     def __init__(self, networks: nn.Module) -> None:
-        self.networks, self.standing = networks, Standing()
-        self.is_final = False  # training has ended or diverged, and so nothing better will come
-        self._copy: dict[str, Tensor] | None = None
+        self.networks = networks
+        self.of_training: dict[str, Tensor] = {}
+        self.of_stage: dict[str, Tensor] = {}
 
-    def offer(self, score: float, step: int, is_given: bool) -> bool:
-        """Keep the current weights if they are the best so far, and say whether they are."""
-        at = self.standing
-        if not score < (math.inf if at.best is None else at.best):
-            return False
-        at.best, at.best_step, at.best_is_given, at.best_is_current = score, step, is_given, True
-        self._keep()
-        return True
+    def keep_for_training(self) -> None:
+        self.of_training = {}  # frees the old copy first
+        self.of_training = _copied(weights_of(self.networks))
 
-    @property
-    def are_chosen(self) -> bool:
-        """A training that stops before its first validation keeps its steps, not its start."""
-        return self._copy is not None and (self.is_final or self.standing.trained is not None)
+    def keep_for_stage(self, stage: Stage) -> None:
+        """Without the weights that it leaves alone, which may be a whole decoder."""
+        trained = set(stage.trained)
+        fixed = {name for name, each in self.networks.named_parameters() if each not in trained}
+        live = weights_of(self.networks)
+        self.of_stage = _copied({name: live[name] for name in live if name not in fixed})
 
-    def chosen(self) -> dict[str, Tensor]:
-        """The weights that load from a checkpoint, and that training leaves in place."""
-        return self._copy if self._copy and self.are_chosen else weights_of(self.networks)
+    def restore_for_training(self) -> None:
+        set_weights(self.networks, self.of_training)
 
-    def put_in_place(self) -> None:
-        if self.are_chosen:
-            set_weights(self.networks, self.chosen())
+    def restore_for_stage(self) -> None:
+        if self.of_stage:
+            set_weights(self.networks, weights_of(self.networks) | self.of_stage)
+        self.of_stage = {}
 
-    def state_dict(self) -> dict[str, Tensor]:
-        """Whichever of the best and the latest weights are not the chosen ones."""
-        if self._copy is None or self.standing.best_is_current:
-            return {}
-        if self.are_chosen:
-            return prefixed("latest", weights_of(self.networks))
-        return prefixed("best", self._copy)
+    def tensors(self, best_loads: bool) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """For a checkpoint: the weights that load, and the other ones that resuming needs."""
+        latest, others = whole(weights_of(self.networks)), prefixed("stage_best", self.of_stage)
+        best = self.of_training
+        if all(torch.equal(each, latest[name].cpu()) for name, each in best.items()):
+            return latest, others
+        if best_loads:
+            return best, others | prefixed("latest", latest)
+        return latest, others | prefixed("best", best)
 
-    def resume(self, standing: Standing, state: dict[str, Tensor]) -> None:
-        """The chosen weights are in the networks already."""
-        self.standing, self._copy = standing, under("best", state) or None
-        if self._copy is None and standing.best_step is not None:
-            self._keep()
-        if latest := under("latest", state):
+    def resume(self, others: Mapping[str, Tensor], has_best: bool) -> None:
+        """From the second result of `tensors`. The first is in the networks already."""
+        self.of_training, self.of_stage = under("best", others), under("stage_best", others)
+        if has_best and not self.of_training:
+            self.keep_for_training()
+        if latest := under("latest", others):
             set_weights(self.networks, latest)
 
-    def _keep(self) -> None:
-        self._copy = None  # free the old copy first
-        self._copy = {
-            name: each.to("cpu", copy=True)
-            for name, each in whole(weights_of(self.networks)).items()
-        }
+
+def _copied(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: each.to("cpu", copy=True) for name, each in whole(weights).items()}

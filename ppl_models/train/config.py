@@ -1,20 +1,16 @@
 """The settings of training, in small groups. A model combines those that apply to it."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from ppl_models.settings import Settings, with_default
+from ppl_models.settings import Seeded, Settings, with_default
 
 BUDGETS = ("steps", "epochs", "minutes")
 MAY_CHANGE_ON_RESUME = (
     *BUDGETS,
-    *("valid_every", "save_every", "precision", "device", "skip_check"),
+    *("patience", "valid_every", "save_every", "precision", "device", "skip_check"),
     *("micro_batch_size", "gradient_checkpointing", "track"),
-)
-_KL_WEIGHTS = (
-    *("rate", "beta", "kl_cycles", "kl_delay"),
-    *("free_bits_global", "free_bits_local", "free_bits_each", "free_bits_per_token"),
 )
 
 
@@ -24,7 +20,10 @@ class Budget(Settings):
         None, gt=0, description="train for this many epochs; 1 if no budget is set"
     )
     minutes: float | None = Field(
-        None, gt=0, description="train for this many minutes, including validation"
+        None, gt=0, description="finish in this many minutes after the data is read"
+    )
+    patience: int | None = Field(
+        None, ge=1, description="end a stage after this many validations with no gain"
     )
 
     @model_validator(mode="after")
@@ -32,10 +31,6 @@ class Budget(Settings):
         if sum(getattr(self, name) is not None for name in BUDGETS) > 1:
             raise ValueError("Give only one of steps, epochs and minutes.")
         return self
-
-    def minutes_for_each(self, earlier_stages: int) -> float | None:
-        """The most time that an earlier stage gets. The last stage keeps at least half."""
-        return None if self.minutes is None else self.minutes / 2 / earlier_stages
 
 
 class Monitoring(Settings):
@@ -51,12 +46,11 @@ class Monitoring(Settings):
     )
 
 
-class Machine(Settings):
+class Machine(Seeded):
     precision: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto",
         description="the precision of the large networks: auto, float32, bfloat16 or float16",
     )
-    seed: int = Field(0, description="the seed of every random draw")
     device: str = Field("auto", description="the device, such as cpu, cuda, cuda:1 or mps")
 
 
@@ -70,8 +64,21 @@ class Optimizer(Settings):
 class TrainConfig(Machine, Monitoring, Optimizer, Budget):
     """What every training has."""
 
+    @property
+    def trains_guide_alone(self) -> bool:
+        return False
 
-class MicroBatching(Settings):
+
+def batch_size_by_tokens() -> Any:
+    """The field `batch_size`, for a model that counts tokens."""
+    about = "documents in each step; if not set, it follows from their length"
+    return Field(None, ge=1, description=about)
+
+
+class Gradients(Settings):
+    exact_gradients: bool = Field(
+        False, description="never save work on a large vocabulary by sampling its gradient"
+    )
     micro_batch_size: int | None = Field(
         None, ge=1, description="to save memory, take a batch in parts of at most this size"
     )
@@ -91,20 +98,13 @@ class KLTarget(Settings):
     )
 
 
-class FreeBits(Settings):
-    free_bits_global: float = Field(
-        0.0,
-        ge=0,
-        description="do not push the global latent's KL below this many nats per document",
-    )
-    free_bits_local: float = Field(
-        0.0,
-        ge=0,
-        description="do not push the local latents' total KL below this many nats per document",
+class NewWeights(Settings):
+    new_learning_rate: float | None = Field(
+        None, gt=0, description="the peak learning rate of the weights that are not pretrained"
     )
 
 
-class SVIConfig(MicroBatching, TrainConfig):
+class SVIConfig(Gradients, TrainConfig):
     """What a model that trains with a guide has beside that: its objective, and the KL's weight."""
 
     objective: Literal["elbo", "iwae"] = Field(
@@ -128,7 +128,7 @@ class SVIConfig(MicroBatching, TrainConfig):
 
     @model_validator(mode="after")
     def _one_way_to_weigh_the_kl(self) -> Self:
-        changed = self.changed(*_KL_WEIGHTS)
+        changed = self._changed_kl_weights()
         if self.objective != "elbo" and changed:
             raise ValueError(
                 f"The objective {self.objective} has no KL term to weigh, so it takes no "
@@ -142,6 +142,10 @@ class SVIConfig(MicroBatching, TrainConfig):
             )
         return self
 
+    @property
+    def trains_guide_alone(self) -> bool:
+        return self.freeze_model
+
     def cycles(self) -> int:
         """How often beta rises."""
         return self.kl_cycles
@@ -150,17 +154,21 @@ class SVIConfig(MicroBatching, TrainConfig):
         """The share of a stage, or of a cycle, in which beta is 0 before it rises."""
         return 0.0
 
+    def free_bits(self, kl_name: str) -> float:
+        """For the site whose KL is reported under this name."""
+        return 0.0
+
     def changed_objective(self) -> list[str]:
         """The settings of the objective that are not at their defaults."""
-        return self.changed("objective", "particles", *_KL_WEIGHTS)
+        return self.changed("objective", "particles") + self._changed_kl_weights()
+
+    def _changed_kl_weights(self) -> list[str]:
+        """A model's own such settings begin with "kl_" or "free_bits"."""
+        own = (name for name in type(self).model_fields if name.startswith(("kl_", "free_bits")))
+        return self.changed("rate", "beta", *(name for name in own if name != "kl_warmup"))
 
 
-class DefaultTrainConfig(KLTarget, SVIConfig):
+class DefaultTrainConfig(NewWeights, KLTarget, SVIConfig):
     """For a model that declares no settings of its own."""
 
-    new_learning_rate: float | None = Field(
-        None,
-        gt=0,
-        description="if set, the peak learning rate of all but the networks of transformers",
-    )
     valid_size: int = with_default(Monitoring, "valid_size", 256)

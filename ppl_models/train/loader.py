@@ -33,8 +33,8 @@ class Loader(NamedTuple):
         """Each step's group, without end."""
         first, done = divmod(start, steps_per_epoch)
         for number in count(first):
-            groups = self.epoch(derive_seed(seed, "epoch", number))
-            yield from islice(groups, done * (number == first), None)
+            yield from islice(self.epoch(derive_seed(seed, "epoch", number)), done, None)
+            done = 0
 
 
 def shuffled_groups(lengths: Sequence[int] | np.ndarray, size: int, seed: int) -> list[np.ndarray]:
@@ -48,3 +48,12 @@ def shuffled_groups(lengths: Sequence[int] | np.ndarray, size: int, seed: int) -
         by_length = pool[np.argsort(sizes[pool], kind="stable")]
         groups += np.split(by_length, range(size, len(pool), size))
     return [groups[index] for index in random.permutation(len(groups))]
+
+
+def random_groups(documents: Any, size: int, seed: int) -> list[Any]:
+    """One epoch, for a model that does not group its documents itself."""
+    groups = shuffled_groups(np.zeros(len(documents)), size, seed)
+    groups.sort(key=lambda group: len(group) == 1 and size > 1)
+    if size > 1 and len(groups) > 1 and len(groups[-1]) == 1:  # BatchNorm cannot train on one
+        groups[-2:] = [np.concatenate(groups[-2:])]
+    return [documents.take(group) for group in groups]

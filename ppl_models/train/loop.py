@@ -1,57 +1,37 @@
-"""The one training loop: budgets, stages, and when to validate and to save."""
+"""The one training loop: for each stage, for each batch, a step and then each callback."""
 
 import math
-import signal
-import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field
-from threading import Event
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
-from pydantic import NonNegativeInt
 from torch import Tensor, nn
 
 from ppl_models import processes
 from ppl_models.errors import InputError
 from ppl_models.infer.mode import device_of
 from ppl_models.seeding import derive_seed, seeded
-from ppl_models.train.best import BestWeights, Standing, score_of
-from ppl_models.train.completed import FINISHED, Work
+from ppl_models.train.best import BestWeights
+from ppl_models.train.budget import Budget
 from ppl_models.train.config import TrainConfig
 from ppl_models.train.stage import Stage
+from ppl_models.train.state import Record, TrainingState, score_of, validations_in
+from ppl_models.train.stopping import Stop
 from ppl_models.train.weights import prefixed, under, weights_of, whole
 
-Record = dict[str, Any]
 Callback = Callable[[Record], object]
-
-_SAVE_SECONDS = 300
-_VALIDATIONS, _CLOSEST_VALIDATIONS = 4, 10  # at least this many, if they are this many steps apart
-_NEARLY_DONE = 0.75  # a resumed run goes back to an earlier stage that has come less far
 
 
 class CannotValidate(InputError):
     """The weights that training was given have no finite score, so no step can be to blame."""
 
 
-@dataclass
-class Position:
-    """Where training stands. With the weights and the stage's state, it is enough to resume."""
-
-    stage: NonNegativeInt = 0
-    steps: NonNegativeInt = 0  # of this stage
-    seconds: float = 0.0  # of all stages
-    stage_began: float = 0.0
-    others: dict[str, tuple[int, float]] = field(default_factory=dict)  # their steps and seconds
-
-
 class Loop:
     """Runs the stages in turn. `networks` holds every weight that any of them trains.
 
-    Each step draws from a seed of its own, so a resumed run needs no random state.
-
     Args:
+        began: When the budget's clock started, by `time.monotonic`.
         given_may_win: Whether the weights from before the earlier stages are kept if they validate
             best. It is False if only those stages make the model what was asked for.
     """
@@ -61,277 +41,220 @@ class Loop:
         stages: Sequence[Stage],
         networks: nn.Module,
         config: TrainConfig,
+        began: float,
         given_may_win: bool = True,
     ) -> None:
         self.stages, self.networks, self.config = stages, networks, config
-        self.given_may_win = given_may_win
-        self.position, self.best = Position(), BestWeights(networks)
-        self.history: list[Record] = []
-        self._callbacks: Sequence[Callback] = ()
-        self._failure: BaseException | None = None  # it is raised once the run has been saved
-        self._has_saved = False
+        self.given_may_win, self.device = given_may_win, device_of(networks)
+        self.state, self.history = TrainingState(), list[Record]()
+        self.budget, self.best = Budget(stages, config, began), BestWeights(networks)
+        self.stop = Stop()
+        self.callbacks: list[Callback] = []
+        self.has_diverged = False
 
-    def run(self, callbacks: Sequence[Callback], save: Callable[[], None]) -> bool:
-        """Train, and leave the best validated weights in place. False if a signal stopped it."""
-
-        def saving() -> None:
-            save()
-            self._has_saved = True
-
-        self._callbacks = callbacks
-        with stop_requests() as stop:
+    def run(self, save: Callable[[], None]) -> None:
+        """Train until the budget or a stop, and leave the best validated weights in place."""
+        with self.stop.at_signals():
             try:
-                self._train(stop, saving)
-                self.best.is_final = self.finished
-                if self.has_stepped or not any(processes.gathered(self._failure is not None)):
-                    saving()
+                self._validate_given_weights()
+                while self._run_stage(save) and not self._is_in_last_stage:
+                    self.best.restore_for_stage()
+                    has_stepped = self.state.step > 0
+                    self.state.go_to_next_stage()
+                    if has_stepped:
+                        self._save(save)
+                if self.has_stepped or not self.stop.has_error():
+                    save()
             except FloatingPointError:
-                self.best.is_final = True
-                has_learned = self._has_saved or self.best.standing.trained is not None
-                if self.best.are_chosen and has_learned:
-                    saving()
+                self.has_diverged = True
+                if self.keeps_best and (self.budget.saved_at or self.trained_scores):
+                    save()
                 raise
             finally:
-                self.best.put_in_place()
-        if any(processes.gathered(self._failure is not None)):  # so that all leave together
-            failure = self._failure or InputError("A callback failed in another process.")
-            vars(failure)["left_processes_in_step"] = True
-            raise failure
-        return self.finished
+                if self.keeps_best:
+                    self.best.restore_for_training()
+
+    def _run_stage(self, save: Callable[[], None]) -> bool:
+        """From the step that it has reached. False if it was stopped before its end."""
+        stage, state = self.stage, self.state
+        if self._stage_is_over and not (self._is_in_last_stage and self.has_stepped):
+            return True
+        with self._seeded("begin"):
+            stage.begin(state.step)
+        processes.copy_from_first(weights_of(self.networks).values())
+        with stage.running():
+            if state.step == 0 and self._last_validated is None:
+                if self._is_in_last_stage and state.given is not None:
+                    self._report({"split": "valid", **state.given, "given": True})
+                self._validate()
+            groups = stage.loader.from_step(state.step, stage.steps_per_epoch, self.config.seed)
+            while not self._stage_is_over:
+                if self.stop.is_requested():
+                    return False
+                self._step(next(groups))
+                if stage.loader.valid and self.budget.validation_is_due(
+                    state, self._last_validated
+                ):
+                    self._validate()
+                if self.budget.save_is_due(state) and not self._stage_is_over:
+                    self._save(save)
+            self._validate()
+        self.budget.end_stage(state)
+        return self._is_in_last_stage or not self.stop.is_requested()
+
+    def _step(self, documents: Any) -> None:
+        state, began = self.state, time.monotonic()
+        progress = self.budget.progress(state)
+        try:
+            with self._seeded(state.step):
+                figures = self.stage.step(documents, state.step, progress)
+        except FloatingPointError as error:
+            advice = "Lower the learning rates."
+            if not self.has_stepped:
+                advice = "Nothing has trained yet, so the cause is in the data or the model."
+            raise FloatingPointError(
+                f"{error} at step {state.step + 1}, and reached no weight. {advice}"
+            ) from error
+        except Exception as error:
+            if processes.count() > 1:  # the others are waiting inside the step
+                raise
+            self.stop.error = error
+            return
+        state.step, state.seconds = state.step + 1, self.budget.seconds()
+        timing = {"seconds": time.monotonic() - began, "progress": self.budget.progress(state)}
+        self._report({"split": "train", **figures, **timing})
+
+    def _validate_given_weights(self) -> None:
+        """As the last stage will, before the earlier stages change the weights."""
+        last, has_earlier = self.stages[-1], any(stage.steps for stage in self.stages[:-1])
+        will_matter = self.given_may_win or self.config.steps != 0
+        if self.history or not (has_earlier and will_matter and last.loader.valid):
+            return
+        processes.copy_from_first(weights_of(self.networks).values())
+        with last.running():
+            figures = self._validation_of(last)
+        self.state.given = figures | {"best": self.given_may_win}
+        if self.given_may_win:
+            self.state.best = score_of(figures)
+            self.best.keep_for_training()
+
+    def _validate(self) -> None:
+        """Unless these weights have been validated, or no step will ever change them."""
+        state, is_idle = self.state, self.state.step == 0 and self.state.given is None
+        if self._last_validated == state.step or not self.stage.loader.valid:
+            return
+        if is_idle and self._stage_is_over:
+            return
+        figures = self._validation_of(self.stage)
+        score, lowest = (
+            score_of(figures),
+            state.best if self._is_in_last_stage else state.stage_best,
+        )
+        is_gain = score < (math.inf if lowest is None else lowest)
+        if is_gain and self._is_in_last_stage:
+            state.best = score
+            self.best.keep_for_training()
+        elif is_gain:
+            state.stage_best = score
+            self.best.keep_for_stage(self.stage)
+        if is_gain:
+            state.validations_without_gain = 0
+        elif state.step > 0 and self._gain_is_expected:
+            state.validations_without_gain += 1
+        self._report({"split": "valid", **figures, "best": is_gain and self._is_in_last_stage})
+
+    def _validation_of(self, stage: Stage) -> Record:
+        counts = self.state.validation_batches  # always the same ones, so that scores compare
+        if stage.name not in counts:
+            counts[stage.name] = self.budget.affordable_batches(stage)
+        with self.budget.timing("validation"):
+            figures = stage.validate(stage.loader.valid[: counts[stage.name]])
+        if score_of(figures) == math.inf and not self.has_stepped:
+            raise CannotValidate(
+                f"Before any training, the validation's score is "
+                f"{figures.get('score', figures['loss'])}, so it could not tell good weights "
+                "from bad."
+            )
+        return figures
+
+    def _report(self, figures: Record) -> None:
+        self.history.append({"stage": self.stage.name, "step": self.state.step, **figures})
+        for callback in self.callbacks:
+            try:
+                callback(dict(self.history[-1]))
+            except BaseException as error:
+                self.stop.error = self.stop.error or error
+
+    def _save(self, save: Callable[[], None]) -> None:
+        with self.budget.timing("save"):
+            save()
+        self.budget.saved_at = self.budget.seconds()
+
+    def _seeded(self, key: int | str) -> AbstractContextManager[None]:
+        return seeded(derive_seed(self.config.seed, self.state.stage, key), self.device)
+
+    # Checkpoints
+
+    def tensors(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """The weights that load, and all that resuming needs too. Every process must call this."""
+        weights, others = self.best.tensors(self.keeps_best)
+        return weights, others | whole(prefixed("stage", self.stage.state_dict()))
+
+    def resume(
+        self, state: TrainingState, history: list[Record], tensors: dict[str, Tensor]
+    ) -> None:
+        """Go on from a checkpoint. Its weights that load are in `networks` already."""
+        self.state, self.history = state, history
+        self.budget.go_on_from(state)
+        self.best.resume(tensors, has_best=state.best is not None)
+        self.stage.load_state_dict(under("stage", tensors))
+
+    # Where it stands
+
+    @property
+    def stage(self) -> Stage:
+        return self.stages[self.state.stage]
 
     @property
     def finished(self) -> bool:
-        return self._in_last_stage and self.progress >= 1
+        return self._is_in_last_stage and self._stage_is_over
 
     @property
     def has_stepped(self) -> bool:
         return any(record["split"] == "train" for record in self.history)
 
     @property
-    def stage(self) -> Stage:
-        return self.stages[self.position.stage]
+    def trained_scores(self) -> list[float]:
+        """Those of the last stage's validations after its first step."""
+        validations = validations_in(self.history, self.stages[-1].name)
+        return [score_of(record) for record in validations if record["step"] > 0]
 
     @property
-    def work(self) -> dict[str, Work]:
-        """What each stage has done in this run."""
-        at = self.position
-        done = {**at.others, self.stage.name: (at.steps, at.seconds - at.stage_began)}
-        return {name: Work(*each) for name, each in done.items()}
+    def keeps_best(self) -> bool:
+        """A training that is stopped before it has validated a step keeps its steps instead."""
+        is_settled = self.finished or self.has_diverged or bool(self.trained_scores)
+        return self.state.best is not None and is_settled
 
     @property
-    def progress(self) -> float:
-        """How far the current stage has come, from 0 to 1."""
-        at, config = self.position, self.config
-        if not self._in_last_stage:
-            return self._earlier_progress(self.stage, at.steps, at.seconds - at.stage_began)
-        if config.minutes is not None:
-            done, total = at.seconds - at.stage_began, 60 * config.minutes - at.stage_began
-            if not at.steps:  # however late it begins, it takes a step
-                return 0.0
-        elif config.steps is not None:
-            done, total = at.steps, config.steps
-        else:
-            done, total = at.steps, math.ceil((config.epochs or 1) * self.stage.steps_per_epoch)
-        return 1.0 if done >= total else done / total
+    def _is_in_last_stage(self) -> bool:
+        return self.state.stage == len(self.stages) - 1
 
-    def state_dict(self) -> dict[str, Tensor]:
-        """What resuming needs beside the chosen weights, the position, standing and history."""
-        return prefixed("stage", self.stage.state_dict()) | self.best.state_dict()
+    @property
+    def _stage_is_over(self) -> bool:
+        return self.budget.progress(self.state) >= 1 or self.budget.has_stalled(self.state)
 
-    def tensors(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        """A checkpoint's chosen weights and its `state_dict`. Every process must call this."""
-        return whole(self.best.chosen()), whole(self.state_dict())
+    @property
+    def _gain_is_expected(self) -> bool:
+        """A warm-up may first get worse. A model that had trained need not wait for that to end."""
+        may_cut_short = self.given_may_win and not self._is_in_last_stage
+        return self.stage.warmth > 0 if may_cut_short else self.stage.warmth == 1
 
-    def resume(
-        self,
-        position: Position,
-        standing: Standing,
-        history: list[Record],
-        state: dict[str, Tensor],
-    ) -> None:
-        """Go on from a checkpoint whose chosen weights are in `networks` already."""
-        self.position, self.history, self._has_saved = position, history, True
-        self.best.resume(standing, state)
-        self.stage.load_state_dict(under("stage", state))
-        # A larger budget makes the earlier stages longer too.
-        for number, stage in enumerate(self.stages[: position.stage]):
-            # A run of format 1 has no record of them, and counts as having finished them.
-            done = position.others.setdefault(stage.name, FINISHED[:2])
-            if self._earlier_progress(stage, *done) < _NEARLY_DONE:
-                self._enter(number)
-                for later in self.stages[number + 1 : -1]:  # they build on this one
-                    position.others.pop(later.name, None)
+    @property
+    def _last_validated(self) -> int | None:
+        """The step of the current stage's latest validation."""
+        for record in reversed(self.history):
+            if record["stage"] != self.stage.name:
                 break
-
-    @property
-    def _in_last_stage(self) -> bool:
-        return self.stage is self.stages[-1]
-
-    def _earlier_progress(self, stage: Stage, steps: int, seconds: float) -> float:
-        if steps >= (stage.steps or 0):
-            return 1.0
-        share = self.config.minutes_for_each(len(self.stages) - 1)
-        return min(1.0, max(steps / (stage.steps or 1), seconds / 60 / (share or math.inf)))
-
-    def _enter(self, number: int) -> None:
-        at = self.position
-        at.others[self.stage.name] = (at.steps, at.seconds - at.stage_began)
-        at.stage = number
-        at.steps, spent = at.others.pop(self.stage.name, (0, 0.0))
-        at.stage_began = at.seconds - spent
-
-    def _train(self, stop: Event, save: Callable[[], None]) -> None:
-        at = self.position
-        began, saved = time.monotonic() - at.seconds, at.seconds
-        batches, stopping = None, False
-        self._validate_the_given()
-        while not (stopping or self.finished):
-            if self.progress >= 1:
-                self._enter(at.stage + 1)
-                if batches is not None:
-                    save()
-                batches = None
-                continue
-            if batches is None:
-                self._begin()
-                batches = self.stage.batches(at.steps)
-                if any(processes.gathered(self._failure is not None)):
-                    return
-            if self._step(batches) and self._validation_is_due():
-                self._validate()
-            # One clock and one answer to a signal, so that all processes take the same turns.
-            clock = (time.monotonic() - began) * processes.is_first()
-            at.seconds, stops = processes.summed(
-                [clock, stop.is_set() or self._failure is not None]
-            )
-            stopping = bool(stops)
-            every = self.config.save_every if self._in_last_stage else None
-            due = at.steps % every == 0 if every else at.seconds - saved >= _SAVE_SECONDS
-            if due and self.progress < 1 and not stopping:
-                save()
-                saved = at.seconds
-        if self.finished and self.history and batches is None and not self._is_validated:
-            self._begin()  # it may put the last parts in place
-        if self.finished and at.steps and not self._is_validated:
-            self._validate()
-
-    @property
-    def _is_validated(self) -> bool:
-        last = self.history[-1]
-        return (last["stage"], last["split"]) == (self.stage.name, "valid")
-
-    def _begin(self) -> None:
-        with self._seeded("begin"):
-            self.stage.begin(self.position.steps)
-        processes.copy_from_first(weights_of(self.networks).values())
-        standing = self.best.standing
-        if not self._in_last_stage or self.position.steps or standing.start is not None:
-            return
-        if standing.given is not None:
-            self._report({"split": "valid", **standing.given, "given": True})
-        if standing.given is not None or not self.finished:
-            self._validate()
-
-    def _step(self, batches: Iterator[Any]) -> bool:
-        """False if it failed before it changed a weight."""
-        at, began = self.position, time.monotonic()
-        self.stage.schedule(at.steps, self.progress)
-        try:
-            with self._seeded(at.steps):
-                metrics = self.stage.step(next(batches))
-        except FloatingPointError as error:
-            advice = (
-                "Lower the learning rates."
-                if self.has_stepped
-                else "Nothing has trained yet, so the cause is in the data or the model."
-            )
-            raise FloatingPointError(
-                f"{error} at step {at.steps + 1}, and reached no weight. {advice}"
-            ) from error
-        except Exception as error:
-            if processes.count() > 1:  # the others are waiting inside the step
-                raise
-            self._failure = error
-            return False
-        at.steps, self.best.standing.best_is_current = at.steps + 1, False
-        self._report({"split": "train", **metrics, "seconds": time.monotonic() - began})
-        return True
-
-    def _seeded(self, key: int | str) -> AbstractContextManager[None]:
-        device = device_of(self.networks)
-        return seeded(derive_seed(self.config.seed, self.position.stage, key), device)
-
-    def _validation_is_due(self) -> bool:
-        steps, usual = self.position.steps, min(max(self.stage.steps_per_epoch, 20), 100)
-        if not self._in_last_stage:
-            return steps % usual == 0
-        if self.config.valid_every:
-            return steps % self.config.valid_every == 0
-        recent = (r for r in self.history[-usual:] if r["stage"] == self.stage.name)
-        since = steps - max((r["step"] for r in recent if r["split"] == "valid"), default=0)
-        expected = steps / self.progress if self.progress else math.inf  # in the whole budget
-        return since >= min(usual, max(_CLOSEST_VALIDATIONS, round(expected / _VALIDATIONS, 6)))
-
-    def _validate_the_given(self) -> None:
-        """As the last stage will, before the earlier ones change the weights."""
-        has_earlier = any(stage.steps for stage in self.stages[:-1])
-        if self.history or not has_earlier or (self.config.steps == 0 and not self.given_may_win):
-            return
-        processes.copy_from_first(weights_of(self.networks).values())
-        if (metrics := self._validation_of(self.stages[-1])) is not None:
-            is_best = self.given_may_win and self.best.offer(score_of(metrics), 0, is_given=True)
-            self.best.standing.given = metrics | {"best": is_best}
-            self.best.standing.given_may_win = self.given_may_win
-
-    def _validate(self) -> None:
-        if (metrics := self._validation_of(self.stage)) is None:
-            return
-        standing, score, steps = self.best.standing, score_of(metrics), self.position.steps
-        is_best = self._in_last_stage and self.best.offer(score, steps, not self.has_stepped)
-        if self._in_last_stage and steps:
-            standing.trained = score if standing.trained is None else min(standing.trained, score)
-        elif self._in_last_stage:
-            standing.start = score
-        self._report({"split": "valid", **metrics, "best": is_best})
-
-    def _validation_of(self, stage: Stage) -> Record | None:
-        metrics = stage.validate()
-        if metrics is not None and score_of(metrics) == math.inf and not self.has_stepped:
-            raise CannotValidate(
-                f"Before any training, the validation's score is "
-                f"{metrics.get('score', metrics['loss'])}, so it could not tell good weights "
-                "from bad."
-            )
-        return metrics
-
-    def _report(self, metrics: Record) -> None:
-        self.history.append({"stage": self.stage.name, "step": self.position.steps, **metrics})
-        for callback in self._callbacks:
-            try:
-                callback(dict(self.history[-1]))
-            except BaseException as error:
-                self._failure = self._failure or error
-
-
-@contextmanager
-def stop_requests() -> Iterator[threading.Event]:
-    """The event is set by the first signal. A second Ctrl-C acts as it would have without this.
-
-    A second SIGTERM does not: a scheduler sends one to each process, and a launcher another.
-    """
-    requested = threading.Event()
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    handled = (signal.SIGINT, signal.SIGTERM) if on_main_thread else ()
-    before = {number: signal.getsignal(number) for number in handled}
-
-    def request(*_: object) -> None:
-        requested.set()
-        signal.signal(signal.SIGINT, before[signal.SIGINT] or signal.SIG_DFL)
-
-    for number in handled:
-        signal.signal(number, request)
-    try:
-        yield requested
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler or signal.SIG_DFL)
+            if record["split"] == "valid" and "given" not in record:
+                return record["step"]
+        return None

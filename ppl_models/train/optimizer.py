@@ -1,15 +1,15 @@
-"""One fused AdamW with one global clip.
+"""The default optimiser: one fused AdamW with one global clip, as a `PyroOptim`.
 
-`pyro.optim` would keep an optimizer for each tensor and clip each one alone, at 15 times the cost.
+Pyro's own keep an optimiser for each tensor and clip each one alone, at 15 times the cost.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import pyro
 import torch
+from pyro.optim import PyroOptim
 from torch import Tensor, nn
 
 from ppl_models.errors import InputError
@@ -41,8 +41,22 @@ def learning_rate_factor(progress: float) -> float:
     return min(1.0, 0.1 + progress / _WARMUP, (1 - progress) / (1 - _WARMUP))
 
 
-class FusedAdamW:
-    """Trains those parameters of `networks` that take a gradient and have a learning rate.
+def trained_weights(
+    networks: nn.Module, param_groups: Mapping[nn.Parameter, ParamGroup]
+) -> dict[str, nn.Parameter]:
+    """By name, those that take a gradient and have a learning rate."""
+    found = {
+        name: weight
+        for name, weight in networks.named_parameters()
+        if weight.requires_grad and weight in param_groups and param_groups[weight].learning_rate
+    }
+    if not found:
+        raise InputError("There is nothing to train: no parameter takes a gradient.")
+    return found
+
+
+class FusedAdamW(PyroOptim):
+    """Trains the `trained_weights` of `networks`.
 
     In float16 small gradients would round to 0, so the loss is to be multiplied by `loss_scale`.
     A step whose gradient then overflows is left out, and lowers that scale. torch's `GradScaler`
@@ -53,15 +67,13 @@ class FusedAdamW:
         self,
         networks: nn.Module,
         param_groups: Mapping[nn.Parameter, ParamGroup],
-        betas: tuple[float, float] = (0.9, 0.98),
         precision: torch.dtype = torch.float32,
+        betas: tuple[float, float] = (0.9, 0.98),
     ) -> None:
+        super().__init__(torch.optim.AdamW, {"betas": betas})
         groups: dict[tuple[ParamGroup, bool], dict[str, nn.Parameter]] = defaultdict(dict)
-        for name, parameter in networks.named_parameters():
-            if parameter.requires_grad and param_groups.get(parameter, (0,))[0]:
-                groups[param_groups[parameter], is_sharded(parameter)][name] = parameter
-        if not groups:
-            raise InputError("There is nothing to train: no parameter takes a gradient.")
+        for name, parameter in trained_weights(networks, param_groups).items():
+            groups[param_groups[parameter], is_sharded(parameter)][name] = parameter
         for (group, _), named in groups.items():
             if not all(0 <= each < math.inf for each in group):  # AdamW checks only its defaults
                 raise InputError(
@@ -90,7 +102,8 @@ class FusedAdamW:
             if any(each is weight for each in group["params"]):
                 group["lr"], group["peak"] = group["lr"] * peak / group["peak"], peak
 
-    def step(self) -> None:
+    def __call__(self, params: Any = (), *args: Any, **kwargs: Any) -> None:
+        """Take one step, for all of its weights at once."""
         try:
             self._clip()
             self.adamw.step()
@@ -104,14 +117,14 @@ class FusedAdamW:
         finally:
             self.adamw.zero_grad()
 
-    def state_dict(self) -> dict[str, Tensor]:
+    def get_state(self) -> dict[str, Tensor]:
         scaling = torch.tensor([self.loss_scale, self._good_steps], device="cpu")
         state = {"loss_scale": scaling} if self.is_scaled else {}
         for name, tensor in self.named.items():
             state |= prefixed(name, self.adamw.state.get(tensor, {}))
         return state
 
-    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+    def set_state(self, state: Mapping[str, Tensor]) -> None:
         if self.is_scaled and "loss_scale" in state:
             self.loss_scale, self._good_steps = state["loss_scale"].tolist()
         by_index = {
@@ -127,25 +140,23 @@ class FusedAdamW:
         self.adamw.load_state_dict({**self.adamw.state_dict(), "state": stepped})
 
     def _clip(self) -> None:
-        named: dict[str, Any] = {k: w.grad for k, w in self.named.items() if w.grad is not None}
-        shards = [each.to_local() for each in named.values() if is_sharded(each)]
-        others = [each for each in named.values() if not is_sharded(each)]
-        square = nn.utils.get_total_norm(others).item() ** 2
-        if shards:
-            square += summed([nn.utils.get_total_norm(shards).item() ** 2])[0]
-        if not math.isfinite(square):
-            broken = (k for k, e in named.items() if not (is_sharded(e) or e.norm().isfinite()))
-            raise FloatingPointError(f"The gradient of {next(broken, 'the decoder')} is not finite")
-        norm = square**0.5 / self.loss_scale
+        norm = finite_gradient_norm(self.named) / self.loss_scale
         factor = min(1.0, _MAX_GRADIENT_NORM / (norm + 1e-6)) / self.loss_scale
-        if factor != 1 and named:
-            torch._foreach_mul_([*others, *shards], factor)
+        if factor != 1:
+            for weight in self.named.values():
+                if weight.grad is not None:
+                    weight.grad.mul_(factor)
 
 
-def refuse_strays(from_store: Iterable[Tensor], owned: Iterable[Tensor]) -> None:
-    """A bare `pyro.param` lives in Pyro's store alone, where nothing would train or save it."""
-    for stray in set(from_store) - set(owned):
-        raise InputError(
-            f'The parameter "{pyro.get_param_store().param_name(stray)}" is in neither the model '
-            "nor the guide, so it cannot be saved, nor trained by `fit`. Use nn.Parameter."
-        )
+def finite_gradient_norm(weights: Mapping[str, nn.Parameter]) -> float:
+    """Over all of these, by name. It raises FloatingPointError if that is not finite."""
+    gradients: dict[str, Any] = {k: w.grad for k, w in weights.items() if w.grad is not None}
+    shards = [each.to_local() for each in gradients.values() if is_sharded(each)]
+    others = {name: each for name, each in gradients.items() if not is_sharded(each)}
+    square = nn.utils.get_total_norm(others.values()).item() ** 2
+    if shards:
+        square += summed([nn.utils.get_total_norm(shards).item() ** 2])[0]
+    if not math.isfinite(square):
+        broken = (name for name, each in others.items() if not each.norm().isfinite())
+        raise FloatingPointError(f"The gradient of {next(broken, 'the decoder')} is not finite")
+    return square**0.5

@@ -12,37 +12,40 @@ from ppl_models import processes
 from ppl_models.errors import InputError
 from ppl_models.hardware import pick_device, pick_precision
 from ppl_models.infer.mode import device_of
+from ppl_models.infer.precision import large_networks_in
 from ppl_models.isolation import make_ordinary, plain_torch
-from ppl_models.train.config import TrainConfig
+from ppl_models.train.config import GradientCheckpointing, TrainConfig
 from ppl_models.train.parallel import wants_sharding
 from ppl_models.train.weights import set_weights, weights_of, whole
 
 
 @contextmanager
 def placed(networks: nn.Module, config: TrainConfig) -> Iterator[None]:
-    """In this block they can train, whatever the caller's autocast or mode of gradients.
-
-    A submodule takes part by a context `frozen_in(precision)` and a method `layer_lists()`.
-    """
+    """In this block they can train, whatever the caller's autocast or mode of gradients."""
     # In a lone process, auto keeps the accelerator that the model is on.
     device = device_of(networks)
     if config.device != "auto" or device.type == "cpu" or processes.count() > 1:
         device = pick_device(config.device)
     processes.require_exchange_on(device)
-    parts: list[Any] = [*networks.modules()]
+    large = large_networks_in(networks)
     make_ordinary(networks)
     with plain_torch(), torch.enable_grad(), ExitStack() as stack:
         # Rounding would change a model that is to stay as it is.
         precision = pick_precision(config.precision, device)
-        if precision != torch.float32 and not getattr(config, "freeze_model", False):
-            for part in parts:
-                if hasattr(part, "frozen_in"):
-                    stack.enter_context(part.frozen_in(precision))
+        if precision != torch.float32 and not config.trains_guide_alone:
+            for part in large:
+                stack.enter_context(part.frozen_in(precision))
         if wants_sharding():
-            lists = [
-                e for part in parts if hasattr(part, "layer_lists") for e in part.layer_lists()
-            ]
+            lists = [layers for part in large for layers in part.layer_lists()]
             stack.enter_context(_sharded(networks, lists, device))
+        if isinstance(config, GradientCheckpointing) and config.gradient_checkpointing:
+            pretrained = [part for part in large if part.is_pretrained]
+            if not pretrained:
+                raise InputError(
+                    "gradient_checkpointing is for pretrained networks, and this has none."
+                )
+            for part in pretrained:
+                stack.enter_context(part.checkpointed())
         networks.to(device)
         yield
 
@@ -75,14 +78,11 @@ def _sharded(networks: nn.Module, lists: list[Any], device: torch.device) -> Ite
 
     try:
         yield
-    except BaseException as error:
-        is_shared = isinstance(error, InputError | FloatingPointError)
-        if is_shared or vars(error).get("left_processes_in_step"):
-            gather()
-        else:  # the others may be anywhere, so nothing can be gathered
-            error.add_note(
-                "The decoder's layers in memory are untrained. Load the last checkpoint."
-            )
+    except (InputError, FloatingPointError):  # all processes meet these together
+        gather()
+        raise
+    except BaseException as error:  # the others may be anywhere, so nothing can be gathered
+        error.add_note("The decoder's layers in memory are untrained. Load the last checkpoint.")
         raise
     else:
         gather()

@@ -6,13 +6,14 @@ tracks, so it would then disagree with the others about how they train.
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Self
 
 from ppl_models.errors import InputError
-from ppl_models.train.loop import Callback, Record
 from ppl_models.train.snapshots import TRACKED
+from ppl_models.train.state import Record, steps_in
 
 Writer = Callable[[dict[str, float], int], None]  # takes figures by name, and their step
 
@@ -24,21 +25,27 @@ def require_tracker(name: str, folder: Path | None) -> None:
         raise InputError("A tracker's files go in the run's folder. Pass out.")
 
 
-@contextmanager
-def tracking(name: str, folder: Path, history: Sequence[Record]) -> Iterator[Callback]:
+class Tracker(ExitStack):
     """A callback. Its steps count on through the stages, and from those in `history`."""
-    steps = sum(record["split"] == "train" for record in history)
-    (folder / TRACKED).mkdir(exist_ok=True)
 
-    def log(record: Record) -> None:
-        nonlocal steps
-        steps += record["split"] == "train"
+    def __init__(self, name: str, folder: Path, history: Sequence[Record]) -> None:
+        super().__init__()
+        self.name, self.folder, self.steps = name, folder, len(steps_in(history))
+
+    def __enter__(self) -> Self:
+        (self.folder / TRACKED).mkdir(exist_ok=True)
+        if self.name == "tensorboard":
+            self.write = self.enter_context(_tensorboard(self.folder, self.steps))
+        else:
+            self.write = self.enter_context(_wandb(self.folder))
+        return self
+
+    def __call__(self, record: Record) -> None:
         stage, split = record.pop("stage"), record.pop("split")
+        if split == "train":
+            self.steps += 1
         prefix = f"{stage}/{'given' if record.pop('given', False) else split}"
-        write({f"{prefix}/{key}": float(value) for key, value in record.items()}, steps)
-
-    with _tensorboard(folder, steps) if name == "tensorboard" else _wandb(folder) as write:
-        yield log
+        self.write({f"{prefix}/{key}": float(value) for key, value in record.items()}, self.steps)
 
 
 @contextmanager

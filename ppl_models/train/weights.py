@@ -1,8 +1,9 @@
 """A module's weights as flat tensors, each tied weight once, as safetensors wants them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import pyro
 import torch
 from torch import Tensor, nn
 
@@ -103,3 +104,13 @@ def joined(model: Any, guide: Any) -> nn.Module:
             "model in __init__, and not keep the model as an attribute."
         )
     return nn.ModuleDict({"model": model} if guide is None else {"model": model, "guide": guide})
+
+
+def refuse_strays(from_store: Iterable[Tensor], owned: Iterable[Tensor]) -> None:
+    """A bare `pyro.param` lives in Pyro's store alone, where nothing would train or save it."""
+    if strays := set(from_store) - set(owned):
+        name = pyro.get_param_store().param_name(strays.pop())
+        raise InputError(
+            f'The parameter "{name}" is in neither the model nor the guide, so it cannot be saved, '
+            "nor trained by `fit`. Use nn.Parameter."
+        )

@@ -205,8 +205,11 @@ class Lengths(torch.nn.Module):
 
     def __init__(self, keeper, loc):
         super().__init__()
-        self.keep = lambda data: keeper.filter_by_length(data, LengthConfig.parse({}))
+        vars(self)["keeper"] = keeper
         self.loc = torch.nn.Parameter(torch.tensor(loc))
+
+    def keep(self, data):
+        return self.keeper.filter_by_length(data, LengthConfig.parse({}))
 
     def collate(self, documents):
         return torch.tensor([float(len(each.text)) for each in documents])

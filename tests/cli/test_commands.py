@@ -299,4 +299,4 @@ def test_demo(command, capsys, tmp_path, monkeypatch):
         part in printed for part in ("untrained", "topics", "points)", "[wrote]", "error of")
     )
     assert "Is it collapsed?" in Path("demo/report.html").read_text(encoding="utf-8")
-    assert json.loads(Path("demo/run.json").read_text())["position"]["steps"] > 0
+    assert json.loads(Path("demo/run.json").read_text())["state"]["step"] > 0

@@ -26,7 +26,8 @@ def trained(tmp_path, monkeypatch, command, bert):
 
 def test_evaluate(command, capsys, trained):
     assert (trained["stage"], trained["steps"]) == ("fine-tuning", 2)
-    assert ppl.load("top").history[0]["stage"] == "gmvae"
+    stages = dict.fromkeys(record["stage"] for record in ppl.load("top").history)
+    assert list(stages) == ["network", "gmvae", "fine-tuning"]
     words = [
         "evaluate",
         "top",

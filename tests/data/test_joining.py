@@ -1,9 +1,10 @@
 """A piece knows its source, and every split keeps it with the others of that source."""
 
-import json
 import lzma
 import pickle
+import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -148,22 +149,19 @@ def test_validation_is_as_released_for_short_texts_and_by_piece(model):
     }
 
 
-def test_a_run_that_held_out_pieces_resumes_with_the_same_ones(decoder, tmp_path, monkeypatch):
-    def train(**settings):
-        model = ppl.LM(decoder)
-        run = ppl.fit(model, None, TEXTS, valid_size=7, progress=False, out=tmp_path, **settings)
-        return run.settings["data"]
-
-    with monkeypatch.context() as as_released:
-        as_released.setattr(
-            "ppl_models.run.job.split_for_training", lambda *a: split_for_training(*a[:4], True)
+def test_a_run_of_format_2_resumes_with_the_pieces_that_it_held_out(tmp_path, monkeypatch):
+    archive = Path(__file__).parents[1] / "formats" / "format-2.tar.xz"
+    shutil.unpack_archive(archive, tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    with mock.patch("ppl_models.run.job.split_for_training", wraps=split_for_training) as split:
+        for steps in ("3", "4"):
+            assert (
+                main(["train", "lm", "corpus.h5", "--out", "lm", "--resume", "--steps", steps]) == 0
+            )
+        assert (
+            main(["train", "lm", "corpus.h5", "--from", "lm", "--out", "new", "--steps", "1"]) == 0
         )
-        began = train(steps=1)
-    index = json.loads((tmp_path / "run.json").read_text())
-    del index["settings"]["data"]["by_piece"]
-    (tmp_path / "run.json").write_text(json.dumps(index))
-    assert train(steps=2, resume=True) == train(steps=3, resume=True) == began
-    assert train(steps=1, overwrite=True)["documents"] != began["documents"]
+    assert [call.args[-1] for call in split.call_args_list] == [True, True, False]
 
 
 def test_a_corpus_of_format_3_gives_its_very_texts_and_their_parts(tmp_path):

@@ -42,7 +42,7 @@ def test_every_side_is_measured_once_and_set_against_its_peer(
     tokens = {
         key: each[sides.SPEED] * each[sides.MS]
         for key, (each,) in results.items()
-        if sides.MS in each
+        if sides.MS in each and sides.SPEED in each
     }
     assert [tokens["tuned"], tokens["fit"]] == pytest.approx([tokens["train"]] * 2)
     assert tokens["tuned bert"] == pytest.approx(tokens["deep"])

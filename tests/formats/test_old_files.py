@@ -33,7 +33,7 @@ def test_every_kind_of_model_has_a_stored_run():
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_format_1_keeps_punkt_and_has_finished_its_stages(unpacked, tmp_path, monkeypatch):
+def test_format_1_keeps_punkt_and_counts_as_trained(unpacked, tmp_path, monkeypatch):
     monkeypatch.chdir(unpacked / "1")
     run, text = ppl.load("flow"), "It was Jan. 5 then."
     assert run.model.collate([text]).sentences == [["It was Jan.", "5 then."]]
@@ -41,7 +41,7 @@ def test_format_1_keeps_punkt_and_has_finished_its_stages(unpacked, tmp_path, mo
     corpus = ppl.Corpus.read("texts.jsonl")
     for each in (run, ppl.load("seq2seq")):
         again = ppl.fit(each.model, each.guide, corpus, steps=3, progress=False)
-        assert len({record["stage"] for record in again.history}) == 1
+        assert not again.settings["decisions"]["is_new"]
     run.save(tmp_path)
     assert ppl.load(tmp_path).model.collate([text]).sentences == [["It was Jan.", "5 then."]]
 

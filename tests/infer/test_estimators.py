@@ -106,7 +106,7 @@ def test_smc_names_a_guide_that_it_cannot_take():
             pyro.sample("z_t", Normal(torch.zeros(2), 1.0).to_event(1))
 
     batch = MODEL.collate(DOCUMENTS)
-    for guide, cause in ((together, 'all sentences. "z" together'), (z_first, "z_t and then z")):
+    for guide, cause in ((together, 'all sentences. "z" together'), (z_first, "and then one site")):
         assert ppl.estimate(MODEL, guide, batch).log_likelihood.isfinite().all()
         with pytest.raises(ppl.InputError, match=cause):
             ppl.estimate(MODEL, guide, batch, estimator="smc")

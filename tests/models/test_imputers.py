@@ -101,7 +101,7 @@ def test_the_baseline_sees_the_same_batches_and_can_share_its_first_stage(build)
     batch = holes(other)
     assert torch.equal(other.states(batch), other.states(batch))  # it has lost the old layer
     assert not torch.equal(runs[1].model.states(batch), runs[1].model.states(batch))
-    assert ppl.fit(other, None, TEXTS, **SHORT).history[0]["stage"] == "gmvae"
+    assert ppl.fit(other, None, TEXTS, **SHORT | {"first_steps": 0}).history[0]["stage"] == "gmvae"
 
 
 @pytest.mark.filterwarnings("ignore:Training was stopped")
@@ -112,7 +112,7 @@ def test_it_resumes_in_each_stage(build, layer, tmp_path):
     for number, stop in enumerate(stops):
 
         def interrupt(record, stop=stop):
-            if (record["stage"], record["step"]) == stop:
+            if (record["stage"], record["step"]) == stop and record["split"] == "train":
                 signal.raise_signal(signal.SIGINT)
 
         folder = {"out": tmp_path / "run", "resume": number > 0}
@@ -221,8 +221,10 @@ def test_the_layer_goes_in_however_small_the_budget(build, budget):
     assert ppl.fit(build("top"), None, TEXTS, **budget, **QUIET).model.has_active_layer
 
 
-def test_the_gmvae_is_fitted_again_if_the_weights_below_train_again(build):
+def test_a_later_fit_trains_the_gmvae_on_and_does_not_start_it_again(build):
     model = ppl.fit(build(1), None, TEXTS, **SHORT | {"gmvae_steps": 10}).model
-    for first_steps, stages in ((0, 1), (2, 3)):
+    centre = model.layer.model.standard.mean.clone()
+    for first_steps, stages in ((0, 2), (2, 3)):
         run = ppl.fit(model, None, TEXTS, steps=1, first_steps=first_steps, **QUIET)
+        assert torch.equal(model.layer.model.standard.mean, centre)
         assert len({record["stage"] for record in run.history}) == stages

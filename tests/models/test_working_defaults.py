@@ -25,13 +25,11 @@ from helpers import (
     stories,
 )
 from ppl_models.guides import DocumentGuide, GMVAEGuide, MeanField
-from ppl_models.models.baselines.config import OptimusTrainConfig
 from ppl_models.models.baselines.hvae import FreeBitsByLength
 from ppl_models.models.norbert.batch import MaskedGroup
 from ppl_models.text.decoders.output_table import _GAIN, OutputTable
 from ppl_models.text.encoders.summary import SummaryTransformer
 from ppl_models.text.layers import principal_map
-from ppl_models.train.kl_weights import Scheduled
 
 QUIET = {"progress": False}
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -104,9 +102,11 @@ def test_a_shortlist_leaves_every_token_a_probability(decoder, model_class, tmp_
     assert ppl.load(tmp_path).embed(texts) == pytest.approx(run.embed(texts))
 
 
-def test_each_cycle_begins_as_an_autoencoder():
-    schedule = Scheduled(OptimusTrainConfig.parse({"kl_cycles": 2}), ["z"], ["z"])
-    betas = [schedule.betas(at / 16)["z"] for at in range(16)]
+def test_each_cycle_begins_as_an_autoencoder(decoder):
+    model, settings = ppl.Optimus(decoder), {"kl_cycles": 2, "topic_steps": 0, "valid_size": 0}
+    guide = DocumentGuide(model, encoder="cnn", encoder_width=8)
+    run = ppl.fit(model, guide, stories(8), steps=16, **settings, **QUIET)
+    betas = [record["beta_global"] for record in run.history]
     assert betas == [0, 0, 0, 0, 0, 0.5, 1, 1] * 2
 
 
@@ -274,7 +274,7 @@ def test_a_later_fit_does_not_start_trained_networks_again(decoder):
     guide, settings = MeanField(paper, **SMALL_GUIDE), {"valid_size": 0, **QUIET}
     ppl.fit(paper, guide, stories(8), steps=20, topic_steps=0, **settings)
     again = ppl.fit(paper, guide, stories(40), steps=1, **settings)
-    assert [record["stage"] for record in again.history] == ["decoder"]
+    assert {record["stage"] for record in again.history} == {"topics", "decoder"}
     ppl.fit(paper, guide, stories(90), steps=1, topic_steps=1, **settings)
     assert guide.encoder.sentences.layers[0].linear2.weight.norm() > 1
     old, new = (DocumentGuide(ppl.HVAE(decoder, lstm_width=8), **SMALL_GUIDE) for _ in range(2))

@@ -15,6 +15,7 @@ import ppl_models as ppl
 from helpers import SMALL, SMALL_GUIDE, blobs, first_gradient, same_weights, snapshot, stories
 from ppl_models import processes
 from ppl_models.cli.main import main
+from ppl_models.data.seen import trained_on
 from ppl_models.guides import GMVAEGuide, MeanField
 from ppl_models.run import encode
 
@@ -79,7 +80,7 @@ def training(decoder, folder):
             signal.raise_signal(signal.SIGTERM)
             signal.raise_signal(signal.SIGTERM)
 
-    settings = {"steps": 11, "topic_steps": 2, "rate": 5, **QUICK}
+    settings = {"steps": 11, "topic_steps": 2, "batch_size": 4, "rate": 5, **QUICK}
     seed, found = processes.rank(), {}
     for name, more in {
         "whole": {"out": folder / "whole"},
@@ -89,7 +90,7 @@ def training(decoder, folder):
     }.items():
         run = ppl.fit(*pair(decoder, seed), TEXTS, valid=NEW, **settings | more)
         history = [{**record, "seconds": 0} for record in run.history]
-        found[name] = snapshot(run.model), history, run.model.trained_on
+        found[name] = snapshot(run.model), history, trained_on(run.model)
     return found
 
 

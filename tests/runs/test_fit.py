@@ -9,11 +9,12 @@ from pyro.distributions import Normal
 
 import ppl_models as ppl
 from helpers import same_weights, snapshot, stories
+from ppl_models.data.seen import trained_on
 from ppl_models.guides import MeanField
 from ppl_models.run import storage
 
 TEXTS = stories(40)
-QUICK = {"progress": False, "learning_rate": 3e-3, "device": "cpu"}
+QUICK = {"progress": False, "batch_size": 4, "learning_rate": 3e-3, "device": "cpu"}
 KINDS = [ppl.HTHVAE, ppl.HTVAE, ppl.LM]
 
 
@@ -74,7 +75,7 @@ def test_beta_warms_up_and_the_reported_loss_is_the_true_elbo(make_pair, tmp_pat
 def test_every_model_sees_the_same_documents_and_never_the_held_out_ones(make_pair):
     runs = [ppl.fit(*make_pair(kind), TEXTS * 2, epochs=1, **QUICK) for kind in KINDS]
     assert len({tuple(record["tokens"] for record in records(run)) for run in runs}) == 1
-    assert [len(run.model.trained_on) for run in runs] == [38] * 3
+    assert [len(trained_on(run.model)) for run in runs] == [38] * 3
     assert records(runs[0], "valid")[0]["documents"] == 4  # two texts, each with its copy
 
 
@@ -122,7 +123,7 @@ def test_a_resumed_run_equals_one_that_never_stopped(make_pair, tmp_path, model_
     assert same_weights(weights(resumed), weights(whole))
     assert [r["loss"] for r in resumed.history] == [r["loss"] for r in whole.history]
     assert len((tmp_path / "parts/metrics.jsonl").read_text().splitlines()) == len(whole.history)
-    assert resumed.model.trained_on == whole.model.trained_on
+    assert trained_on(resumed.model) == trained_on(whole.model)
 
 
 @pytest.mark.slow
@@ -138,16 +139,16 @@ def test_a_run_with_a_rate_resumes_exactly_in_either_stage(make_pair, tmp_path, 
     assert same_weights(weights(resumed), weights(whole))
 
 
-def test_the_first_stage_never_runs_the_decoder_and_comes_only_once(make_pair):
+def test_the_first_stage_never_runs_the_decoder_and_words_start_only_once(make_pair):
     model, guide = make_pair()
     before, calls = snapshot(model.decoder.lm), []
     model.decoder.lm.network.register_forward_hook(lambda *_: calls.append(1))
     run = ppl.fit(model, guide, TEXTS, steps=0, topic_steps=5, **QUICK)
-    assert (len(records(run, stage="topics")), len(model.trained_on), calls) == (5, 38, [])
+    assert (len(records(run, stage="topics")), len(trained_on(model)), calls) == (5, 38, [])
     assert same_weights(snapshot(model.decoder.lm), before)
     table = snapshot(model.decoder.topics.words)
-    again = ppl.fit(model, guide, stories(30, seed=5), steps=1, **QUICK)
-    assert {record["stage"] for record in again.history} == {"decoder"}
+    again = ppl.fit(model, guide, stories(30, seed=5), steps=1, topic_steps=1, **QUICK)
+    assert {record["stage"] for record in again.history} == {"topics", "decoder"}
     torch.testing.assert_close(snapshot(model.decoder.topics.words), table, atol=0.01, rtol=0)
 
 

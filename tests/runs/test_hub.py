@@ -19,9 +19,11 @@ from helpers import (
     byte_tokenizer,
     same_weights,
     save_network,
+    shake,
     snapshot,
     stories,
 )
+from ppl_models.data.seen import trained_on
 from ppl_models.guides import MeanField
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -82,7 +84,7 @@ def test_a_pushed_run_loads_by_its_name_and_holds_nothing_private(
     assert card.data.library_name == "ppl-models"
     for words in ('ppl.load("someone/stories")', f"{scores.perplexity:.2f}", "global_dim: 3"):
         assert words in card.text
-    assert model.trained_on  # the run itself is as it was
+    assert trained_on(model)  # the run itself is as it was
 
     ppl.fit(model, guide, corpus, steps=2, topic_steps=2, valid_size=0, progress=False)
     run.push_to_hub("someone/stories")
@@ -191,6 +193,7 @@ def test_a_corpus_takes_a_dataset():
 def test_a_moved_folder_is_hidden_and_a_scripts_training_is_remembered(hub, decoder):
     shutil.copytree(decoder, "clients/secret")
     model = ppl.HVAE("clients/secret", lstm_width=8, common_tokens=20)
+    shake(model)  # as a script's training would
     run = ppl.Run(model, ppl.guides.DocumentGuide(model, **SMALL_GUIDE), trained_on=stories(70))
     shutil.rmtree("clients")
     run.push_to_hub("someone/script")

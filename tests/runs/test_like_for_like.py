@@ -63,7 +63,7 @@ def test_the_command_refuses_before_it_scores(make_pair, llama, tmp_path, data, 
 
 def test_a_warning_names_the_run_that_trained_on_the_data(make_pair, tmp_path, data, command):
     ppl.Run(*make_pair(ppl.LM)).save(tmp_path / "new")
-    ppl.fit(*make_pair(ppl.LM), TEXTS, steps=2, out=tmp_path / "old", progress=False)
+    ppl.fit(*make_pair(ppl.LM), TEXTS, steps=2, batch_size=4, out=tmp_path / "old", progress=False)
     scores = command("evaluate", tmp_path / "new", data, "--against", tmp_path / "old")
     assert (scores["trained_on"], scores["against"]["trained_on"]) == (0, 8)
     assert f"The other run, {tmp_path / 'old'}, trained on 8 of" in command.stderr

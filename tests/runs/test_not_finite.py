@@ -21,8 +21,8 @@ from helpers import SMALL, SMALL_GUIDE, blobs, stories
 from ppl_models.data.document import Document
 from ppl_models.data.finite import first_not_finite
 from ppl_models.guides import GMVAEGuide, MeanField
-from ppl_models.train.best import Standing, score_of
-from ppl_models.train.logs import risen_losses
+from ppl_models.train.review import risen_losses
+from ppl_models.train.state import score_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 QUIET = {"progress": False}
@@ -243,7 +243,7 @@ def test_a_first_step_that_fails_does_not_blame_the_learning_rate():
 
 @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
 def test_no_comparison_lets_it_pass(value):
-    assert Standing(start=score_of({"loss": value}), trained=score_of({"loss": value})).went_wrong
+    assert score_of({"loss": value}) == score_of({"loss": 1.0, "score": value}) == math.inf
     history = [{"split": "train", "stage": "own", "loss": each} for each in (value, 1.0, 1.0)]
     assert list(risen_losses(history)) == ["In the stage own the loss was not always finite."]
 
@@ -253,8 +253,13 @@ def test_no_setting_takes_it(value):
     for name in ("epochs", "minutes", "learning_rate", "beta", "kl_warmup", "rate", "steps"):
         with pytest.raises(ppl.InputError, match=f"{name} cannot be {value}"):
             ppl.fit(Shifted(), Halfway(), NUMBERS, **{name: value})
-    model = Shifted()
+
+    class Staged(Shifted):
+        def training_plan(self, job):
+            return job.plan([job.stage("a", **self.own), job.stage("b")])
+
+    model = Staged()
     for own in ({"steps": value}, {"param_groups": {model.loc: ppl.ParamGroup(value)}}):
-        model.training_plan = lambda job, own=own: job.plan([job.stage("a", **own), job.stage("b")])
+        model.own = own
         with pytest.raises(ppl.InputError, match=str(value)):
             ppl.fit(model, Halfway(), NUMBERS, steps=1, **QUIET)

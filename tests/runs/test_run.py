@@ -106,7 +106,9 @@ def test_markers_never_show_and_a_cut_text_is_reported(run):
 
 @pytest.mark.slow
 def test_a_trained_model_writes_sentences_like_its_corpus(make_pair):
-    run = ppl.fit(*make_pair(), stories(200), steps=250, learning_rate=1e-2, progress=False)
+    run = ppl.fit(
+        *make_pair(), stories(200), steps=250, batch_size=4, learning_rate=1e-2, progress=False
+    )
     known = {s for document in batch_of(run.model, stories(999)).sentences for s in document}
     texts = run.generate(20, seed=0, temperature=0.5)
     written = [s for document in batch_of(run.model, texts).sentences for s in document]

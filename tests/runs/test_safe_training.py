@@ -2,8 +2,9 @@
 
 import signal
 from collections import Counter
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
+import pyro
 import pytest
 import torch
 
@@ -13,7 +14,7 @@ from ppl_models.guides import GMVAEGuide
 from ppl_models.train.weights import joined
 
 TEXTS, OTHERS = stories(90)[:70], stories(90)[70:]
-QUICK = {"progress": False, "device": "cpu"}
+QUICK = {"progress": False, "batch_size": 4, "device": "cpu"}
 TOPIC_STEPS = 30  # ten epochs of the 66 texts that are not held out
 
 
@@ -84,63 +85,80 @@ def test_a_backward_pass_changes_nothing_in_the_next_fit(make_pair):
     assert same_weights(weights(tried), weights(new))
 
 
-@pytest.mark.filterwarnings("ignore:Training was stopped")
+@pytest.mark.filterwarnings("ignore:Training ")
 @pytest.mark.parametrize(
-    ("trial", "left"),
-    [
-        ({"steps": 1}, TOPIC_STEPS - 12),
-        ({"steps": 1, "topic_steps": 2}, TOPIC_STEPS - 2),
-        ({"steps": 1, "topic_steps": 0}, TOPIC_STEPS),
-        ({"steps": 9, "callbacks": [interrupt("topics", 7)]}, TOPIC_STEPS - 7),
-    ],
+    "earlier",
+    [{"steps": 1}, {"steps": 30}, {"steps": 9, "callbacks": [interrupt("topics", 7)]}],
+    ids=["a trial", "a training", "a stopped one"],
 )
-@pytest.mark.parametrize("through_a_file", [False, True])
-def test_a_fit_makes_up_the_first_stage(make_pair, tmp_path, trial, left, through_a_file):
-    run = ppl.fit(*make_pair(), TEXTS, out=tmp_path, **trial, **QUICK)
-    run = ppl.load(tmp_path) if through_a_file else run
-    assert steps_of(ppl.fit(run.model, run.guide, TEXTS, steps=4, **QUICK))["topics"] == left
-    with pytest.warns(UserWarning, match="stage topics is left out"):
-        assert steps_of(ppl.fit(run.model, run.guide, TEXTS, steps=4, **QUICK)) == {"decoder": 4}
+def test_every_fit_runs_every_stage(make_pair, tmp_path, earlier):
+    ppl.fit(*make_pair(), TEXTS, out=tmp_path, **earlier, **QUICK)
+    run = ppl.load(tmp_path)
+    again = ppl.fit(run.model, run.guide, TEXTS, steps=4, **QUICK)
+    assert steps_of(again) == {"topics": TOPIC_STEPS, "decoder": 4}
 
 
-def test_a_trial_on_a_few_documents_does_not_fix_the_vocabulary(make_pair):
+@pytest.mark.filterwarnings("ignore:Training ")
+def test_a_first_stage_that_has_nothing_to_gain_ends_early(make_pair):
+    run = ppl.fit(*make_pair(), TEXTS, steps=0, topic_steps=300, **QUICK)
+    again = ppl.fit(run.model, run.guide, TEXTS, steps=0, topic_steps=100_000, **QUICK)
+    assert steps_of(again)["topics"] < 1000
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("preset", ["topics", "paper"])
+@pytest.mark.parametrize("how", ["fit", "the decoder", "the counts"])
+def test_weights_that_have_trained_never_start_again(make_pair, preset, how):
+    """A copy of the weights carries no record, and neither does one of Pyro's objectives."""
+    model, guide = make_pair(preset=preset)
+    svi = pyro.infer.SVI(model, guide, pyro.optim.Adam({}), pyro.infer.Trace_ELBO())
+    if how == "fit":
+        ppl.fit(model, guide, TEXTS, steps=0, topic_steps=2, **QUICK)
+    else:
+        with model.count_likelihood(TEXTS) if how == "the counts" else nullcontext():
+            svi.step(next(model.batches(TEXTS)))
+    copy = ppl.Run(*make_pair(preset=preset))
+    joined(copy.model, copy.guide).load_state_dict(before := weights(ppl.Run(model, guide)))
+    still = {"optimizer": pyro.optim.SGD({"lr": 0.0}), "valid_size": 0}
+    ppl.fit(copy.model, copy.guide, TEXTS, steps=1, **still, **QUICK)
+    assert same_weights(weights(copy), before)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_trial_on_a_few_documents_does_not_limit_the_vocabulary(make_pair):
     model, guide = make_pair()
-    ppl.fit(model, guide, TEXTS[:3], steps=2, **QUICK)
-    tried, new = (ppl.fit(*pair, TEXTS, steps=4, **QUICK) for pair in ((model, guide), make_pair()))
-    assert steps_of(tried) == steps_of(new)
-    assert torch.equal(*(run.model.decoder.topics.words.rows for run in (tried, new)))
-    assert torch.equal(*(run.guide.encoder.words.rows for run in (tried, new)))
+    ppl.fit(model, guide, TEXTS[:4], steps=2, **QUICK)
+    few = model.decoder.topics.words.rows.clone()
+    settings = {"steps": 1, "valid_size": 0, **QUICK}
+    tried, new = (ppl.fit(*pair, TEXTS, **settings) for pair in ((model, guide), make_pair()))
+    for table in (model.decoder.topics.words, tried.guide.encoder.words):
+        assert torch.equal(table.rows > 0, new.model.decoder.topics.words.rows > 0)
+        assert torch.equal(table.rows[few > 0], few[few > 0])
+        assert table.rows.max() == (table.rows > 0).sum() > few.max()
 
 
-def test_a_trial_on_a_few_vectors_does_not_fix_a_gmvaes_start():
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_nor_that_of_an_lstm(decoder):
+    model = ppl.ARAE(decoder, lstm_width=8, common_tokens=100)
+    ppl.fit(model, None, ["aaa", "aab"], steps=1, valid_size=0, **QUICK)
+    few = model.decoder.shortlist.rows.clone()
+    ppl.fit(model, None, TEXTS, steps=1, valid_size=0, **QUICK)
+    rows = model.decoder.shortlist.rows
+    assert torch.equal(rows[few > 0], few[few > 0])
+    assert rows.max() == (rows > 0).sum() > few.max() + 15
+
+
+def test_a_gmvae_starts_from_the_data_once():
     x, model = blobs(400)[0], ppl.GMVAE(8, hidden=8, components=2)
-    ppl.fit(model, guide := GMVAEGuide(model), x[:3], steps=1, **QUICK)
-    ppl.fit(model, guide, x, steps=1, **QUICK)
-    torch.testing.assert_close(model.standard.mean, x.mean(0))
+    ppl.fit(model, guide := GMVAEGuide(model), x[:100], steps=1, valid_size=0, **QUICK)
+    ppl.fit(model, guide, x, steps=1, valid_size=0, **QUICK)
+    torch.testing.assert_close(model.standard.mean, x[:100].mean(0))
 
 
-def test_resuming_a_trial_makes_up_the_first_stage(make_pair, tmp_path):
+def test_a_larger_budget_goes_on_in_the_last_stage(make_pair, tmp_path):
     ppl.fit(*make_pair(), TEXTS, steps=1, out=tmp_path, **QUICK)
-    settings = {"steps": 8, "out": tmp_path, "resume": True, **QUICK}
-    with pytest.warns(UserWarning, match="step 20 of the stage topics"):
-        ppl.fit(*make_pair(), TEXTS, callbacks=[interrupt("topics", 20)], **settings)
-    run = ppl.fit(*make_pair(), TEXTS, **settings)
-    assert steps_of(run) == {"topics": TOPIC_STEPS, "decoder": 8}
-    assert ppl.load(tmp_path).model.completed["topics"].steps == TOPIC_STEPS
-
-
-@pytest.mark.parametrize("resume", [False, True])
-def test_seq2seq_makes_up_both_earlier_stages(tmp_path, resume):
-    model = ppl.Seq2Seq(TEXTS, lstm_width=8, hidden=8, components=2)
-    ppl.fit(model, None, TEXTS, steps=1, out=tmp_path, **QUICK)
-    again = {"out": tmp_path, "resume": True} if resume else {}
-    run = ppl.fit(model, None, TEXTS, steps=4, **again, **QUICK)
-    # The GMVAE starts again, since the weights below it have changed.
-    assert steps_of(run) == {"network": 3 + resume, "gmvae": 40 + 10 * resume, "fine-tuning": 4}
-    assert model.has_active_layer
-    with pytest.warns(UserWarning, match="stage network is left out"):
-        run = ppl.fit(model.with_layer("code"), None, TEXTS, steps=2, **QUICK)
-    assert steps_of(run) == {"gmvae": 20, "fine-tuning": 2}
+    run = ppl.fit(*make_pair(), TEXTS, steps=8, out=tmp_path, resume=True, **QUICK)
+    assert steps_of(run) == {"topics": 12, "decoder": 8}
 
 
 @pytest.mark.parametrize("model_class", [ppl.LM, ppl.HTHVAE])
@@ -149,21 +167,20 @@ def test_the_given_weights_are_kept_if_training_does_not_beat_them(
     make_pair, tmp_path, model_class, rate, recwarn
 ):
     run = ppl.fit(*make_pair(model_class), TEXTS, steps=20, learning_rate=3e-3, **QUICK)
-    before, completed = weights(run), run.model.completed
+    before = weights(run)
     with suppress(FloatingPointError):
         ppl.fit(run.model, run.guide, TEXTS, steps=5, learning_rate=rate, out=tmp_path, **QUICK)
         assert any("keeps the weights that it was given" in str(w.message) for w in recwarn)
         assert same_weights(weights(ppl.load(tmp_path, device="cpu")), before)
     assert same_weights(weights(run), before)
-    assert run.model.completed.stages == completed.stages
 
 
-def test_the_given_guide_is_kept_if_the_first_stage_spoils_it(make_pair):
+def test_the_given_guide_is_kept_if_it_is_spoiled_before_the_last_stage(make_pair):
     run = ppl.fit(*make_pair(), TEXTS, steps=20, learning_rate=3e-3, **QUICK)
     before = weights(run)
 
     def spoil(record):
-        if (record["stage"], record["step"]) == ("topics", 1):
+        if "given" in record:
             run.guide.global_head.mlp[-1].bias.data += 5
 
     with pytest.warns(UserWarning, match="keeps the weights that it was given"):
@@ -172,7 +189,12 @@ def test_the_given_guide_is_kept_if_the_first_stage_spoils_it(make_pair):
 
 
 def test_a_network_that_ends_worse_with_its_new_layer_says_so(bert):
-    model = ppl.NoRBERT(bert, hidden=8, components=2)
+    plain = ppl.fit(
+        ppl.NoRBERT(bert, layer="none"), None, TEXTS, steps=60, learning_rate=1e-2, **QUICK
+    )
+    model = plain.model.with_layer(
+        "top", hidden=8, components=2, output="noisy", noise_variance=1e4
+    )
     with pytest.warns(UserWarning, match="worse than the .* of the model before training"):
-        ppl.fit(model, None, TEXTS, steps=2, learning_rate=1, **QUICK)
+        ppl.fit(model, None, TEXTS, steps=2, first_steps=0, learning_rate=1e-3, **QUICK)
     assert model.has_active_layer

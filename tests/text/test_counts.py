@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ppl_models.infer.mode import sampling_gradients
+from ppl_models.infer.precision import sampling_gradients
 from ppl_models.text.batch import pad
 from ppl_models.text.decoders.base import Given
 from ppl_models.text.decoders.counts import CountDecoder

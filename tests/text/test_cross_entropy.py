@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.functional import cross_entropy, one_hot
 
-from ppl_models.infer.mode import sampling_gradients
+from ppl_models.infer.precision import sampling_gradients
 from ppl_models.text.decoders import cross_entropy as chunked
 
 

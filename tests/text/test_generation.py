@@ -10,7 +10,6 @@ from helpers import SMALL, shake
 from ppl_models.run.config import GenerationConfig
 from ppl_models.text import generation
 from ppl_models.text.batch import pad
-from ppl_models.text.decoders import roomy_cache
 from ppl_models.text.decoders.base import Given
 from ppl_models.text.generation import draw, generate_tokens
 
@@ -49,8 +48,7 @@ def test_writing_and_scoring_give_the_same_logits(request, monkeypatch, network,
 
 @pytest.mark.parametrize("network", ["decoder", "llama"])
 @torch.no_grad()
-def test_a_text_does_not_depend_on_those_that_end_beside_it(request, monkeypatch, network):
-    monkeypatch.setattr(roomy_cache, "_LEAST_ROOM", 2)
+def test_a_text_does_not_depend_on_those_that_end_beside_it(request, network):
     model = ppl.HTHVAE(request.getfixturevalue(network), **SMALL)
     shake(model)
     model.decoder.planning.marker_logit.bias.fill_(-2)
@@ -65,7 +63,6 @@ def test_a_text_does_not_depend_on_those_that_end_beside_it(request, monkeypatch
 
     together = write(plans)
     assert len({len(text) for text in together}) > 2
-    monkeypatch.setattr(generation, "make_room", lambda _: None)
     assert together == [write(one)[0] for one in plans.split(1)]
 
 

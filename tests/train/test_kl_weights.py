@@ -12,10 +12,10 @@ def test_rate_control_finds_the_beta_that_gives_the_rate(best, lag):
     """Here the KL follows, with a lag, a known function of beta."""
     control, kl = KLController({"z": 50}), 0.0
     for _ in range(3000):
-        kl += lag * (50 * math.sqrt(best / control.betas(0)["z"]) - kl)
+        kl += lag * (50 * math.sqrt(best / control.betas()["z"]) - kl)
         control.observe({"z": kl})
     assert kl == pytest.approx(50, rel=1e-3)
-    assert control.betas(0)["z"] == pytest.approx(best, rel=1e-2)
+    assert control.betas()["z"] == pytest.approx(best, rel=1e-2)
 
 
 def test_weights_that_lost_the_rate_are_not_the_best():

@@ -19,7 +19,7 @@ def test_matches_torchs_adamw_with_a_global_clip():
         inputs = scale * torch.randn(4, 3)
         for network in (ours, theirs):
             network(inputs).square().sum().backward()
-        fused.step()
+        fused()
         torch.nn.utils.clip_grad_norm_(theirs.parameters(), 1.0)
         plain.step()
         plain.zero_grad()

@@ -1,4 +1,4 @@
-"""Training in float16, frozen weights in 16 bits, and the faster products for fixed weights."""
+"""Training in float16, frozen weights in 16 bits, generation in bfloat16, and the allocator."""
 
 from unittest import mock
 
@@ -10,8 +10,9 @@ from transformers.pytorch_utils import Conv1D
 
 import ppl_models as ppl
 from helpers import same_weights, snapshot, stories
-from ppl_models import allocator, products
+from ppl_models import allocator
 from ppl_models.hardware import pick_precision
+from ppl_models.infer.precision import computing_in
 from ppl_models.train.optimizer import FusedAdamW, ParamGroup
 
 QUICK = {"progress": False, "device": "cpu", "valid_size": 0}
@@ -36,7 +37,7 @@ def test_loss_scaling_keeps_small_gradients_and_skips_an_overflow():
         with torch.autocast("cpu", torch.float16):
             output = layer(torch.ones(1))
         (optimizer.loss_scale * size * output.float()).sum().backward()
-        optimizer.step()
+        optimizer()
         return before - layer.weight.item()
 
     assert torch.tensor(1e-8).half() == 0
@@ -44,7 +45,7 @@ def test_loss_scaling_keeps_small_gradients_and_skips_an_overflow():
     assert (moved(100.0), optimizer.loss_scale) == (0, 256)
     assert moved(100.0) > 0
     again = FusedAdamW(layer, {layer.weight: ParamGroup(0.1)}, precision=torch.float16)
-    again.load_state_dict(optimizer.state_dict())
+    again.set_state(optimizer.get_state())
     assert again.loss_scale == 256
     with pytest.raises(FloatingPointError):
         for _ in range(5):
@@ -87,43 +88,25 @@ def test_under_lora_the_frozen_matrices_have_16_bits(make_pair, tmp_path, precis
     assert both[0].log_likelihood == both[1].log_likelihood
 
 
-@pytest.fixture
-def any_size(monkeypatch):
-    monkeypatch.setattr(products, "_LEAST_NUMBERS", 1)
-    monkeypatch.setattr(products, "_prefers_onednn", torch.backends.mkldnn.is_available)
+def test_generation_in_bfloat16_rounds_the_body_and_never_the_logits(make_pair):
+    run, seen = ppl.Run(*make_pair(shaken=True)), set()
+    layer = next(each for each in run.model.decoder.lm.modules() if isinstance(each, Conv1D))
+    layer.register_forward_hook(lambda _, __, output: seen.add(output.dtype))
+    for precision in (torch.float32, torch.bfloat16):
+        seen.clear()
+        run.generate(2, max_length=4, precision=str(precision).removeprefix("torch."))
+        assert seen == {precision}
+    with computing_in(torch.bfloat16, run.model):
+        assert run.model.decoder.lm.logits(torch.ones(1, 32)).dtype == torch.float32
 
 
-@pytest.mark.parametrize(("precision", "error"), [(torch.float32, 1e-4), (torch.bfloat16, 0.1)])
-def test_fast_products_are_the_usual_ones(any_size, precision, error):
-    network, x = nn.Sequential(Conv1D(12, 8), nn.Linear(12, 5)), torch.randn(2, 3, 8)
-    nn.init.normal_(network[0].weight)
-    network[1].weight.data += 10  # a share that is common to all outputs, as in GPT-2's logits
-    with products.with_fixed(network.parameters(), precision), products.fast_products() as mode:
-        assert network(x).requires_grad
-        for _ in range(2):
-            with torch.no_grad():
-                found = network(x).log_softmax(-1)
-                network[0].weight.mul_(-1)  # its copy is then out of date
-            with torch.no_grad():
-                assert not torch.allclose(network(x).log_softmax(-1), found, atol=error)
-                network[0].weight.mul_(-1)
-            torch.testing.assert_close(found, network(x).log_softmax(-1), atol=error, rtol=0)
-    assert mode is None or len(mode.copies) > 2
-
-
-def test_scores_and_texts_are_the_same_through_fast_products(make_pair, request):
-    run = ppl.Run(*make_pair(shaken=True))
-
-    def results():
-        texts = run.generate(2, seed=0, max_length=6, precision="float32")
-        return run.evaluate(["A dog. A cat."], particles=2, temperatures=2).log_likelihood, texts
-
-    score, texts = results()
-    request.getfixturevalue("any_size")
-    with mock.patch.object(products, "_Copy", wraps=products._Copy) as copies:
-        assert results() == (pytest.approx(score, abs=1e-2), texts)
-        assert len(run.generate(2, max_length=4, precision="bfloat16")) == 2
-    assert torch.bfloat16 in {call.args[1] for call in copies.call_args_list}
+@pytest.mark.parametrize("name", ["MALLOC_TRIM_THRESHOLD_", "MALLOC_TOP_PAD_", "LD_PRELOAD"])
+def test_any_allocator_setting_of_the_users_is_left_alone(monkeypatch, name):
+    monkeypatch.setattr(allocator, "_is_keeping", False)
+    monkeypatch.setattr(allocator, "ctypes", libc := mock.Mock())
+    monkeypatch.setenv(name, "1")
+    assert not allocator.keep_freed_memory()
+    assert not libc.mock_calls
 
 
 def test_fit_keeps_freed_memory_only_while_it_runs(make_pair, monkeypatch):

@@ -40,9 +40,9 @@ def second_steps(monkeypatch, model, guide, texts, **settings):
     """The operations of each stage's loss and gradient, once the first step has checked them."""
     found, sums = {}, SVIStage._sums
 
-    def watched(stage, parts):
+    def watched(stage, *arguments):
         with Operations() as found[stage.name]:
-            return sums(stage, parts)
+            return sums(stage, *arguments)
 
     with monkeypatch.context() as patch:
         patch.setattr(SVIStage, "_sums", watched)

@@ -15,7 +15,7 @@ from torch import Tensor
 from ppl_models.infer.ais.coordinates import Coordinates
 from ppl_models.infer.ais.effort import Effort
 from ppl_models.infer.ais.runs import standard_log_prob
-from ppl_models.infer.ais.stand_in import Quadratic, has_stand_in
+from ppl_models.infer.ais.stand_in import AdaptiveStandIn, Quadratic, has_stand_in
 from ppl_models.infer.traces import Program, as_float64, run_sites
 
 _MOST_AXES = 768  # beyond these dimensions, the covariance is the identity outside a subspace
@@ -124,7 +124,7 @@ def fit_gaussian(coordinates: Coordinates, start: Tensor, effort: Effort) -> Fit
         gaussian = gaussian or _first(coordinates, program, start)
         before = gaussian.mean
         for number in range(effort.rounds):
-            if number and hasattr(program, "adapt"):
+            if number and isinstance(program, AdaptiveStandIn):
                 draws = gaussian.colour(gaussian.opposite_draws(_ADAPTING_PAIRS))
                 program.adapt(batch, coordinates.latents(draws))
             old, gaussian = gaussian, _with_curvature(coordinates, program, gaussian)

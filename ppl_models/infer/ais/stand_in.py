@@ -1,31 +1,27 @@
 """A cheap stand-in for a model, on which annealing runs in the model's place."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, ClassVar, Protocol, runtime_checkable
+from typing import Any, ClassVar
 
 import torch
 from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
 
-from ppl_models.infer.traces import Program
+from ppl_models.protocol import optional_method
 
 
-@runtime_checkable
-class OffersStandIn(Protocol):
-    def has_stand_in(self, batch: Any, /) -> bool:
-        """Whether `stand_in` serves this batch. If so, the default estimator is "ais"."""
+class AdaptiveStandIn(ABC):
+    """A stand-in that improves as the search for the posterior goes on."""
 
-    def stand_in(self, batch: Any, latents: Mapping[str, Tensor], /) -> Program:
-        """A Pyro model with the same latents and prior, and a likelihood that costs less.
-
-        It should be near this model's around `latents`, which have a first dimension of draws.
-        Its errors cost precision, and never bias the estimate. If it has a method
-        `adapt(batch, latents)`, that is given new draws as the search for the posterior goes on.
-        """
+    @abstractmethod
+    def adapt(self, batch: Any, latents: Mapping[str, Tensor]) -> None:
+        """`latents` are new draws, in their first dimension."""
 
 
-def has_stand_in(model: Any, batch: Any) -> bool:
-    return isinstance(model, OffersStandIn) and model.has_stand_in(batch)
+def has_stand_in(model: object, batch: Any) -> bool:
+    serves = optional_method(model, "has_stand_in")
+    return serves is not None and optional_method(model, "stand_in") is not None and serves(batch)
 
 
 class Quadratic(TorchDistribution):

@@ -22,6 +22,7 @@ from ppl_models.infer.traces import (
     run_sites,
     values_of,
 )
+from ppl_models.protocol import optional_method
 
 _DRAWS = 8
 
@@ -35,7 +36,7 @@ def company_faults(
     size = documents_plate(run_sites(guide, batch)).size
     if documents is None and _rows(batch, [0], size) is None:
         return
-    count = getattr(model, "sentence_count", lambda _: 0)
+    count = optional_method(model, "sentence_count") or (lambda _: 0)
     order = sorted(range(size), key=lambda at: 0 if documents is None else count(documents[at]))
     short, long = order[0], order[-1]
 

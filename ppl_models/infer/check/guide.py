@@ -1,6 +1,5 @@
 """`check_guide`: find the faults that would make a guide train badly or give wrong numbers."""
 
-import warnings
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from torch import nn
 
 from ppl_models.data.corpus import Corpus
 from ppl_models.data.vectors import Vectors
-from ppl_models.errors import InputError
+from ppl_models.errors import InputError, warn
 from ppl_models.infer.check.density import (
     gradient_faults,
     inverse_faults,
@@ -37,6 +36,7 @@ from ppl_models.infer.smc import require_sequential
 from ppl_models.infer.terms import Draw, closed_form_kls
 from ppl_models.infer.traces import Guide, Program, Sites, is_flat, no_guide, run_sites, values_of
 from ppl_models.isolation import make_ordinary, ordinary_batch
+from ppl_models.protocol import optional_method
 from ppl_models.seeding import seeded
 
 
@@ -87,8 +87,8 @@ def check_guide(
         GuideError: It names each other fault, with its fix.
 
     Examples:
-        >>> ppl.check_guide(model, guide, batch)
-        The guide passes. KL: z_t in closed form, z in closed form. SMC takes it.
+        >>> ppl.check_guide(model, guide, batch)  # doctest: +ELLIPSIS
+        The guide passes. KL: ... in closed form. SMC takes it.
     """
     return checked(model, no_guide if guide is None else guide, batch, documents, allowed=())
 
@@ -125,7 +125,7 @@ def checked(
     _refuse(each for each in faults if each.kind not in {*WARNINGS, *allowed})
     harmless = [each for each in faults if each.kind in WARNINGS]
     for fault in harmless:
-        warnings.warn(fault.message, stacklevel=3)
+        warn(fault.message)
     return GuideReport({name: name in closed for name in prior}, takes_smc, harmless)
 
 
@@ -172,7 +172,9 @@ def _takes_smc(model: Program, guide: Guide, batch: Any, vectorized: bool) -> bo
 @contextmanager
 def _undisturbed(model: Program, guide: Guide, batch: Any) -> Iterator[None]:
     """A fixed stream of its own, and running statistics put back afterwards."""
-    if isinstance(batch, Corpus | Vectors) or (isinstance(batch, list) and hasattr(model, "keep")):
+    if isinstance(batch, Corpus | Vectors) or (
+        isinstance(batch, list) and optional_method(model, "keep")
+    ):
         raise InputError("This takes a batch, not documents. Make one with model.collate.")
     follow(model, guide)
     make_ordinary(modules := modules_among(model, guide))

@@ -1,19 +1,19 @@
 """ARAE's stage. A step is one round: the autoencoder, the critic, the encoder, the generator."""
 
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor, nn
 
 from ppl_models.data.corpus import Corpus
-from ppl_models.hardware import pick_precision
-from ppl_models.infer.mode import computing_in, in_mode, note_trained_on
-from ppl_models.text.batch import Batch
-from ppl_models.train.config import TrainConfig
+from ppl_models.infer.mode import in_mode, note_trained_on
+from ppl_models.infer.precision import computing_in
+from ppl_models.run.job import TrainingJob
 from ppl_models.train.loader import Loader
 from ppl_models.train.optimizer import FusedAdamW, ParamGroup, learning_rate_factor
+from ppl_models.train.stage import Stage, with_metrics
 from ppl_models.train.weights import prefixed, under
 
 _CRITIC_STEPS = 5
@@ -25,39 +25,35 @@ _GAN_BETAS = (0.5, 0.9)
 _SHARES = {"encoder": 0.1, "critic": 0.2, "generator": 0.2}
 
 
-class AdversarialStage:
+class AdversarialStage(Stage):
     name = "rounds"
-    steps: int | None = None
 
-    def __init__(self, model: Any, loader: Loader, training: Corpus, config: TrainConfig) -> None:
-        self.model, self.loader, self.training, self.config = model, loader, training, config
-        self.precision = pick_precision(config.precision, model.device)
-        self.steps_per_epoch, self.noise = len(loader.epoch(0)), _NOISE
+    def __init__(self, job: TrainingJob, loader: Loader) -> None:
+        model, config = job.model, job.config
+        self.model, self.loader, self.training = model, loader, job.split.training
+        self.precision, self.metrics = job.precision, job.choices.metrics
+        self.trained = [*model.parameters()]
         both = nn.ModuleDict({"encoder": model.encoder, "decoder": model.decoder})
         groups = dict.fromkeys(both.parameters(), ParamGroup(config.learning_rate))
-        self.optimizers = {"autoencoder": FusedAdamW(both, groups, precision=self.precision)}
+        self.optimizers = {"autoencoder": FusedAdamW(both, groups, self.precision)}
         for name, share in _SHARES.items():
             part, group = model.get_submodule(name), ParamGroup(share * config.learning_rate, 0.0)
             self.optimizers[name] = FusedAdamW(
-                part, dict.fromkeys(part.parameters(), group), _GAN_BETAS
+                part, dict.fromkeys(part.parameters(), group), betas=_GAN_BETAS
             )
 
     def begin(self, step: int) -> None:
         """There is nothing to set up."""
 
-    def batches(self, start: int) -> Iterator[Batch]:
-        groups = self.loader.from_step(start, self.steps_per_epoch, self.config.seed)
-        return map(self.model.collate, groups)
+    def running(self) -> AbstractContextManager[None]:
+        return computing_in(self.precision, self.model)
 
-    def schedule(self, step: int, progress: float) -> None:
-        self.noise = _NOISE * _NOISE_DECAY**step
+    def step(self, documents: Corpus, step: int, progress: float) -> dict[str, float]:
         for optimizer in self.optimizers.values():
             optimizer.scale_learning_rates(learning_rate_factor(progress))
-
-    def step(self, batch: Batch) -> dict[str, float]:
-        model, size = self.model, max(len(batch), 2)
-        with in_mode(model, training=True), computing_in(self.precision, self.model):
-            loss = -model(batch, self.noise).sum()
+        model, batch, size = self.model, self.model.collate(documents), max(len(documents), 2)
+        with in_mode(model, training=True):
+            loss = -model(batch, _NOISE * _NOISE_DECAY**step).sum()
             self._descend("autoencoder", loss / self.loader.typical_tokens)
             with torch.no_grad():
                 others = torch.randint(len(self.training), [_CRITIC_STEPS * size]).tolist()
@@ -73,14 +69,19 @@ class AdversarialStage:
         return {"loss": loss.item() / batch.token_count, "distance": distance.item(), **sizes}
 
     @torch.no_grad()
-    def validate(self) -> dict[str, float] | None:
+    def validate(self, groups: Sequence[Corpus]) -> dict[str, float]:
         """The loss is the reconstruction's, with no noise."""
-        if not (batches := [self.model.collate(group) for group in self.loader.valid]):
-            return None
-        with in_mode(self.model, training=False), computing_in(self.precision, self.model):
+        batches = [self.model.collate(group) for group in groups]
+        with in_mode(self.model, training=False):
             total = -sum(self.model(batch).sum().item() for batch in batches)
-        tokens = sum(batch.token_count for batch in batches)
-        return {"loss": total / tokens, "documents": sum(map(len, batches)), "tokens": tokens}
+            tokens = sum(batch.token_count for batch in batches)
+            figures = {
+                "loss": total / tokens,
+                "documents": sum(map(len, batches)),
+                "tokens": tokens,
+            }
+            sized = [(len(batch), batch) for batch in batches]
+            return with_metrics(figures, self.metrics, self.model, None, sized)
 
     @torch.no_grad()
     def latent_gain(self) -> tuple[float, float]:
@@ -96,12 +97,12 @@ class AdversarialStage:
     def state_dict(self) -> dict[str, Tensor]:
         state: dict[str, Tensor] = {}
         for name, optimizer in self.optimizers.items():
-            state |= prefixed(name, optimizer.state_dict())
+            state |= prefixed(name, optimizer.get_state())
         return state
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
         for name, optimizer in self.optimizers.items():
-            optimizer.load_state_dict(under(name, state))
+            optimizer.set_state(under(name, state))
 
     def _penalty(self, real: Tensor, fake: Tensor) -> Tensor:
         """(|gradient of the critic| - 1)^2, at random points between real and drawn codes."""
@@ -116,4 +117,4 @@ class AdversarialStage:
             raise FloatingPointError(f"The loss of the {name} is {loss.item()}")
         optimizer = self.optimizers[name]
         (optimizer.loss_scale * loss).backward(inputs=list(optimizer.named.values()))
-        optimizer.step()
+        optimizer()

@@ -1,6 +1,6 @@
 """ARAE (Zhao et al., 2018): an autoencoder, and a GAN that learns to draw its codes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any, Literal, NamedTuple, NoReturn
 
@@ -18,18 +18,20 @@ from ppl_models.models.baselines.adversarial import AdversarialStage
 from ppl_models.models.baselines.batches import loader_of
 from ppl_models.models.baselines.config import ARAEConfig, ARAETrainConfig
 from ppl_models.models.baselines.lstm_decoder import LSTMDecoder
+from ppl_models.run.config import ModelSettings
 from ppl_models.run.job import TrainingJob, TrainingPlan
-from ppl_models.run.protocol import ModelSettings
 from ppl_models.text.batch import Batch, pad
 from ppl_models.text.config import DEFAULT_DECODER
 from ppl_models.text.decoders.base import select
 from ppl_models.text.model import TextModel
 from ppl_models.text.pretrained import Source
 from ppl_models.text.prior import GivenLatents
-from ppl_models.text.stages import started, warn_of_unread_titles
+from ppl_models.text.stages import may_start_from_data, warn_of_unread_titles
 
 _NOISE_DIM = 100
 _BATCH_TOKENS = 400
+
+_USUAL = ARAEConfig.model_construct()
 
 
 class ARAE(TextModel):
@@ -49,7 +51,6 @@ class ARAE(TextModel):
 
     kind = "arae"
     settings = ModelSettings(ARAEConfig, ARAETrainConfig, default_guide="")
-    measures = "nothing"
     code_site = "code"
     decoder: LSTMDecoder
 
@@ -57,14 +58,22 @@ class ARAE(TextModel):
         self,
         decoder: Source = DEFAULT_DECODER,
         *,
-        lstm_width: int = 300,
-        common_tokens: int = 12_000,
-        shortcut: bool = True,
-        preset: Literal["paper"] = "paper",
+        lstm_width: int = _USUAL.lstm_width,
+        common_tokens: int = _USUAL.common_tokens,
+        shortcut: bool = _USUAL.shortcut,
+        preset: Literal["paper"] = _USUAL.preset,
         splitter: Splitter | None = None,
-        dropout: float = 0.0,
+        dropout: float = _USUAL.dropout,
     ) -> None:
-        sizes = ARAEConfig.of_arguments(locals())
+        sizes = ARAEConfig.of(
+            decoder=decoder,
+            lstm_width=lstm_width,
+            common_tokens=common_tokens,
+            shortcut=shortcut,
+            preset=preset,
+            splitter=splitter,
+            dropout=dropout,
+        )
         width = self.code_dim = sizes.lstm_width
         words = LSTMDecoder(sizes, width, has_markers=False)
         super().__init__(words, words.described_by(sizes))
@@ -94,22 +103,16 @@ class ARAE(TextModel):
             raise InputError(
                 "This model has no latents for a guide to sample, so its guide is None."
             )
-        if job.objective is not None:
-            raise InputError("ARAE is not a Pyro program, so it takes no objective.")
+        if job.objective is not None or job.choices.optimizer is not None:
+            raise InputError("ARAE is not a Pyro program, so it takes no objective or optimizer.")
         if processes.count() > 1:
             raise InputError("ARAE trains in one process alone.")
         warn_of_unread_titles(job)
-        basis = started(
-            job,
-            lambda texts: self.decoder.start_from(map(self.marked, texts)),
-            AdversarialStage.name,
-        )
-        loader = loader_of(job, _BATCH_TOKENS)
-        return job.plan(
-            [AdversarialStage(self, loader, job.split.training, job.config)], basis=basis
-        )
+        if may_start_from_data(job):
+            self.decoder.add_words(map(self.marked, job.split.training))
+        return job.plan([AdversarialStage(job, loader_of(job, _BATCH_TOKENS))])
 
-    def scores(self, data: Any, config: Any) -> NoReturn:
+    def evaluate_otherwise(self, data: Any, config: Any) -> NoReturn:
         raise InputError(
             "ARAE has no perplexity, because its generator gives the codes no density. Generate "
             "texts, and score those with bleu."
@@ -125,7 +128,10 @@ class ARAE(TextModel):
         codes = torch.stack([*given["code"]]) if given else self.draw_codes(len(documents))
         return _Codes(self, codes if shift is None else codes + shift)
 
-    def code_sites(self, batch: Batch) -> None:
+    def run_method(self, name: str, guide: None) -> Callable[[Batch], None] | None:
+        return self._sample_code if name == "embed" else None
+
+    def _sample_code(self, batch: Batch) -> None:
         with pyro.plate("documents", len(batch)):
             pyro.sample("code", Delta(self.encode(batch), event_dim=1))
 

@@ -5,9 +5,12 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
+from ppl_models.guides import DocumentGuide
 from ppl_models.infer.mode import in_mode
 from ppl_models.models.baselines.batches import some_batches
-from ppl_models.run.protocol import ModelSettings
+from ppl_models.run.config import ModelSettings
+from ppl_models.run.job import TrainingJob
+from ppl_models.seeding import seeded
 from ppl_models.text.batch import Batch
 from ppl_models.text.encoders.choice import BAGS, OWN_ENCODERS, build_encoder
 from ppl_models.text.encoders.hierarchical import Encoder
@@ -42,10 +45,10 @@ class CodeVAE(TextModel):
                 part.register_forward_pre_hook(shortlist.to_rows)
         return DocumentFeatures(levels).to(self.device)
 
-    def start_guide(self, guide: Any, loader: Loader) -> None:
-        """A guide that has a method `start_from_batches` is given a few batches."""
-        if hasattr(guide, "start_from_batches"):
-            with in_mode(guide, training=False):
+    def start_guide(self, job: TrainingJob, loader: Loader) -> None:
+        """Start a new model's guide from the data."""
+        if isinstance(guide := job.guide, DocumentGuide):
+            with seeded(job.config.seed, self.device), in_mode(guide, training=False):
                 guide.start_from_batches(some_batches(loader, _START_TOKENS))
 
 

@@ -10,16 +10,18 @@ from ppl_models.text.config import (
     DecoderConfig,
     EncoderConfig,
     FineTuningConfig,
+    FirstStage,
+    FreeBits,
     Name,
     TextSVIConfig,
     TokenizerConfig,
 )
 from ppl_models.train.config import (
-    FreeBits,
     GradientCheckpointing,
     Optimizer,
     SVIConfig,
     TrainConfig,
+    batch_size_by_tokens,
 )
 
 _ONE_PRESET = "a baseline has only the preset paper"
@@ -36,12 +38,6 @@ class OptimusConfig(DecoderConfig):
 
 class OptimusEncoderConfig(EncoderConfig):
     encoder: Name = with_default(EncoderConfig, "encoder", "sentence-transformers/all-MiniLM-L6-v2")
-
-
-class BatchByTokens(Settings):
-    batch_size: int | None = Field(
-        None, ge=1, description="documents in each step; if not set, it follows from their length"
-    )
 
 
 class AutoencoderPhase(Settings):
@@ -64,14 +60,9 @@ class AutoencoderPhase(Settings):
         return min(self.kl_delay, 1 - self.kl_warmup) if self.kl_warmup else 0.0
 
 
-class OptimusTrainConfig(BatchByTokens, AutoencoderPhase, FineTuningConfig):  # type: ignore[misc]
+class OptimusTrainConfig(FirstStage, AutoencoderPhase, FineTuningConfig):
     """It has no gradient checkpointing, since such layers drop the cache that holds z."""
 
-    topic_steps: int | None = Field(
-        None,
-        ge=0,
-        description="steps of the first stage; if not set, it follows from the corpus's size",
-    )
     kl_cycles: int = with_default(SVIConfig, "kl_cycles", 4)
     free_bits_global: float = with_default(FreeBits, "free_bits_global", 0.0)
     free_bits_each: float = Field(
@@ -82,6 +73,9 @@ class OptimusTrainConfig(BatchByTokens, AutoencoderPhase, FineTuningConfig):  # 
     def guards_against_collapse(self) -> bool:
         """A frozen decoder cannot give up on z, and a target for the KL prevents that too."""
         return not self.freeze_model and self.rate is None
+
+    def free_bits(self, kl_name: str) -> float:
+        return self.free_bits_global if kl_name == "kl_global" else 0.0
 
     def cycles(self) -> int:
         return self.kl_cycles if self.guards_against_collapse else 1
@@ -117,9 +111,7 @@ class HVAEEncoderConfig(EncoderConfig):
     encoder: Name = with_default(EncoderConfig, "encoder", "cnn")
 
 
-class HVAETrainConfig(  # type: ignore[misc]
-    BatchByTokens, AutoencoderPhase, GradientCheckpointing, FreeBits, TextSVIConfig
-):
+class HVAETrainConfig(AutoencoderPhase, GradientCheckpointing, FreeBits, TextSVIConfig):
     learning_rate: float = with_default(Optimizer, "learning_rate", 3e-3)
     kl_delay: float = with_default(AutoencoderPhase, "kl_delay", 0.25)
     free_bits_per_token: float = Field(
@@ -133,5 +125,6 @@ class ARAEConfig(LSTMConfig):
     lstm_width: int = with_default(LSTMConfig, "lstm_width", 300)
 
 
-class ARAETrainConfig(BatchByTokens, TrainConfig):  # type: ignore[misc]
+class ARAETrainConfig(TrainConfig):
+    batch_size: int | None = batch_size_by_tokens()  # type: ignore[assignment]
     learning_rate: float = with_default(Optimizer, "learning_rate", 3e-3)

@@ -1,5 +1,6 @@
 """hVAE (Shen et al., 2019): two stacked latents for a whole text, and two levels of LSTM."""
 
+from functools import partial
 from typing import Any, ClassVar, Literal
 
 import pyro
@@ -9,7 +10,6 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from ppl_models.data.config import Splitter
-from ppl_models.data.corpus import Corpus
 from ppl_models.infer.objectives import ELBO
 from ppl_models.infer.terms import TEXT, Draw, Terms
 from ppl_models.models.baselines.batches import loader_of
@@ -17,19 +17,22 @@ from ppl_models.models.baselines.code_vae import CodeVAE
 from ppl_models.models.baselines.config import HVAEConfig, HVAEEncoderConfig, HVAETrainConfig
 from ppl_models.models.baselines.lstm_decoder import LSTMDecoder
 from ppl_models.models.ht_hvae.priors import StandardPrior
+from ppl_models.run.config import ModelSettings
 from ppl_models.run.job import TrainingJob, TrainingPlan
-from ppl_models.run.protocol import ModelSettings
 from ppl_models.text.batch import Batch
 from ppl_models.text.config import DEFAULT_DECODER
 from ppl_models.text.layers import LSTM, GaussianHead
 from ppl_models.text.pretrained import Source
-from ppl_models.text.stages import plan_one_stage, pretrained_groups, started
+from ppl_models.text.stages import decoder_stage, may_start_from_data, pretrained_groups
 from ppl_models.train.optimizer import ParamGroup
+from ppl_models.train.weights import joined
 
 _PLAN_SCALE = 3  # near the embeddings', or the word LSTM is slow to notice a plan
 _BATCH_TOKENS = 400
 _WORDS_SPEED, _ENCODER_SPEED = 30, 0.2  # of the guide, in multiples of the learning rate
 _MOST_FREE_BITS = 32.0  # nats a document
+
+_USUAL = HVAEConfig.model_construct()
 
 
 class HVAE(CodeVAE):
@@ -66,17 +69,28 @@ class HVAE(CodeVAE):
         self,
         decoder: Source = DEFAULT_DECODER,
         *,
-        global_dim: int = 32,
-        local_dim: int = 32,
-        plan_dim: int = 128,
-        lstm_width: int = 256,
-        common_tokens: int = 12_000,
-        shortcut: bool = True,
-        preset: Literal["paper"] = "paper",
+        global_dim: int = _USUAL.global_dim,
+        local_dim: int = _USUAL.local_dim,
+        plan_dim: int = _USUAL.plan_dim,
+        lstm_width: int = _USUAL.lstm_width,
+        common_tokens: int = _USUAL.common_tokens,
+        shortcut: bool = _USUAL.shortcut,
+        preset: Literal["paper"] = _USUAL.preset,
         splitter: Splitter | None = None,
-        dropout: float = 0.0,
+        dropout: float = _USUAL.dropout,
     ) -> None:
-        sizes = HVAEConfig.of_arguments(locals())
+        sizes = HVAEConfig.of(
+            decoder=decoder,
+            global_dim=global_dim,
+            local_dim=local_dim,
+            plan_dim=plan_dim,
+            lstm_width=lstm_width,
+            common_tokens=common_tokens,
+            shortcut=shortcut,
+            preset=preset,
+            splitter=splitter,
+            dropout=dropout,
+        )
         words = LSTMDecoder(sizes, sizes.plan_dim, has_markers=True)
         super().__init__(words, words.described_by(sizes))
         self.code_dim = sizes.local_dim
@@ -101,16 +115,19 @@ class HVAE(CodeVAE):
         return _PLAN_SCALE * self.planner(inputs)[0].unflatten(0, code.shape[:-1])
 
     def training_plan(self, job: TrainingJob) -> TrainingPlan:
-        loader = loader_of(job, _BATCH_TOKENS)
+        loader, is_new = loader_of(job, _BATCH_TOKENS), self.is_new
+        objective = partial(self._objective, job.config)
+        stage = decoder_stage(job, _guides_groups(job), loader=loader, make_objective=objective)
+        if may_start_from_data(job):
+            self.start_word_tables(
+                [*joined(self, job.guide).modules()], job.split.training, job.config.seed
+            )
+            self.decoder.add_words(map(self.marked, job.split.training))
+            if is_new:
+                self.start_guide(job, loader)
+        return job.plan([stage])
 
-        def start(texts: Corpus) -> None:
-            self.decoder.start_from(map(self.marked, texts))
-            self.start_guide(job.guide, loader)
-
-        started(job, start)
-        return plan_one_stage(job, loader=loader, groups=_guides_groups(job))
-
-    def make_objective(self, config: HVAETrainConfig, **particles: Any) -> ELBO | None:
+    def _objective(self, config: HVAETrainConfig, **particles: Any) -> ELBO | None:
         own = config.freeze_model or config.rate or config.free_bits_global + config.free_bits_local
         if own or not config.free_bits_per_token:
             return None

@@ -6,12 +6,14 @@ import pyro
 
 from ppl_models.data.config import Splitter
 from ppl_models.models.baselines.config import LMTrainConfig
-from ppl_models.run.protocol import ModelSettings
+from ppl_models.run.config import ModelSettings
 from ppl_models.text.batch import Batch
 from ppl_models.text.config import DEFAULT_DECODER, DecoderConfig
 from ppl_models.text.decoders.planned import Decoder
 from ppl_models.text.model import TitledModel, pretrained_lm
 from ppl_models.text.pretrained import Source
+
+_USUAL = DecoderConfig.model_construct()
 
 
 class LM(TitledModel):
@@ -34,13 +36,20 @@ class LM(TitledModel):
         decoder: Source = DEFAULT_DECODER,
         *,
         conditional: bool = False,
-        preset: Literal["topics", "paper"] = "topics",
+        preset: Literal["topics", "paper"] = _USUAL.preset,
         splitter: Splitter | None = None,
-        dropout: float = 0.0,
+        dropout: float = _USUAL.dropout,
         freeze_embeddings: bool = False,
         lora_rank: int | None = None,
     ) -> None:
-        config = DecoderConfig.of_arguments(locals())
+        config = DecoderConfig.of(
+            decoder=decoder,
+            preset=preset,
+            splitter=splitter,
+            dropout=dropout,
+            freeze_embeddings=freeze_embeddings,
+            lora_rank=lora_rank,
+        )
         super().__init__(Decoder(pretrained_lm(config), plan_dim=None), config, conditional)
 
     def forward(self, batch: Batch) -> None:

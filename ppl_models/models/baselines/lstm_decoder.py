@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ppl_models.infer.mode import MixedPrecision
+from ppl_models.infer.precision import LargeNetwork
 from ppl_models.models.baselines.config import LSTMConfig
 from ppl_models.models.baselines.shortlist import Shortlist
 from ppl_models.text.checkpoints import context_length
@@ -28,7 +28,7 @@ class _Cache:
         self.state = [each[:, rows] for each in self.state]
 
 
-class LSTMDecoder(TokenDecoder, MixedPrecision):
+class LSTMDecoder(TokenDecoder, LargeNetwork):
     """It reads the plan beside each token, and starts anew after each marker, if it has any."""
 
     def __init__(self, config: LSTMConfig, plan_dim: int, has_markers: bool) -> None:
@@ -45,10 +45,17 @@ class LSTMDecoder(TokenDecoder, MixedPrecision):
         self.norm = nn.LayerNorm(width)
         self.dropout = nn.Dropout(config.dropout)
 
+    @property
+    def is_as_built(self) -> bool:
+        return not self.bias.any()
+
     @torch.no_grad()
-    def start_from(self, documents: Iterable[np.ndarray]) -> None:
-        """Choose the common tokens, and predict each one's frequency."""
-        self.bias.copy_(self.shortlist.start_from(documents))
+    def add_words(self, documents: Iterable[np.ndarray]) -> None:
+        """Give the common tokens a row if they have none, and predict each new row's frequency."""
+        known = 0 if self.is_as_built else self.shortlist.used
+        frequencies = self.shortlist.add_words(documents, keep=known > 0)
+        if self.is_as_built or self.shortlist.used > known:
+            self.bias[known:] = frequencies[known:]
 
     def described_by(self, config: LSTMConfig) -> LSTMConfig:
         """A limit that the vocabulary does not reach is stored as none."""

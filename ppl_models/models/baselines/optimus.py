@@ -1,5 +1,6 @@
 """Optimus (Li et al., 2020): one latent for a whole text, over a pretrained decoder."""
 
+from functools import partial
 from typing import Any, ClassVar, Literal
 
 import pyro
@@ -19,12 +20,14 @@ from ppl_models.models.baselines.config import (
 from ppl_models.models.baselines.memory_decoder import MemoryDecoder
 from ppl_models.models.baselines.optimus_stages import plan_optimus
 from ppl_models.models.ht_hvae.priors import StandardPrior
-from ppl_models.run.job import TrainingJob, TrainingPlan, free_bits_by_site
-from ppl_models.run.protocol import ModelSettings
+from ppl_models.run.config import ModelSettings
+from ppl_models.run.job import TrainingJob, TrainingPlan
 from ppl_models.text.batch import Batch
 from ppl_models.text.config import DEFAULT_DECODER
 from ppl_models.text.model import pretrained_lm
 from ppl_models.text.pretrained import Source
+
+_USUAL = OptimusConfig.model_construct()
 
 
 class Optimus(CodeVAE):
@@ -52,14 +55,22 @@ class Optimus(CodeVAE):
         self,
         decoder: Source = DEFAULT_DECODER,
         *,
-        global_dim: int = 32,
-        preset: Literal["paper"] = "paper",
+        global_dim: int = _USUAL.global_dim,
+        preset: Literal["paper"] = _USUAL.preset,
         splitter: Splitter | None = None,
-        dropout: float = 0.0,
+        dropout: float = _USUAL.dropout,
         freeze_embeddings: bool = False,
         lora_rank: int | None = None,
     ) -> None:
-        sizes = OptimusConfig.of_arguments(locals())
+        sizes = OptimusConfig.of(
+            decoder=decoder,
+            global_dim=global_dim,
+            preset=preset,
+            splitter=splitter,
+            dropout=dropout,
+            freeze_embeddings=freeze_embeddings,
+            lora_rank=lora_rank,
+        )
         super().__init__(MemoryDecoder(pretrained_lm(sizes), sizes.global_dim), sizes)
         self.code_dim, self.latent_dims = sizes.global_dim, {"z": sizes.global_dim}
         self.prior = StandardPrior(sizes.global_dim)
@@ -71,14 +82,13 @@ class Optimus(CodeVAE):
             pyro.sample("tokens", self.likelihood(batch, plans), obs=batch.tokens)
 
     def training_plan(self, job: TrainingJob) -> TrainingPlan:
-        return plan_optimus(job)
+        return plan_optimus(job, partial(self._objective, job.config))
 
-    def make_objective(self, config: OptimusTrainConfig, **particles: Any) -> ELBO | None:
+    def _objective(self, config: OptimusTrainConfig, **particles: Any) -> ELBO | None:
         if not (config.guards_against_collapse and config.free_bits_each):
             return None
-        return FlooredELBO(
-            config.free_bits_each, 1.0, free_bits_by_site(config, self.kl_names), **particles
-        )
+        free_bits = {site: config.free_bits(name) for site, name in self.kl_names.items()}
+        return FlooredELBO(config.free_bits_each, 1.0, free_bits, **particles)
 
 
 class FlooredELBO(ELBO):

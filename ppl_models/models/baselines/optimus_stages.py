@@ -12,20 +12,14 @@ from torch import Tensor
 
 from ppl_models.infer.mode import in_mode
 from ppl_models.models.baselines.batches import loader_of
+from ppl_models.protocol import require_guide
 from ppl_models.run.job import TrainingJob, TrainingPlan
-from ppl_models.run.protocol import require_guide
+from ppl_models.run.objective import MakeObjective
 from ppl_models.text.decoders.counts import CountDecoder
 from ppl_models.text.decoders.output_table import OutputTable
-from ppl_models.text.stages import (
-    is_trial,
-    last_stage,
-    param_groups,
-    plan_one_stage,
-    pretrained_groups,
-    started,
-)
-from ppl_models.train.completed import Work
-from ppl_models.train.optimizer import ParamGroup
+from ppl_models.text.stages import began_new, decoder_stage, pretrained_groups
+from ppl_models.train.optimizer import FusedAdamW, ParamGroup
+from ppl_models.train.weights import joined
 
 _BATCH_TOKENS, _TOPIC_BATCH_TOKENS = 200, 1600
 _TOPIC_EPOCHS, _MOST_TOPIC_STEPS, _TOPIC_STEPS_A_STEP = 5, 3000, 12
@@ -34,25 +28,30 @@ _PROBED = 12  # tokens
 _STATE_SPEED = 6e-3  # a learning rate, if the map led to the last state directly
 
 
-def plan_optimus(job: TrainingJob) -> TrainingPlan:
-    model, config, training = job.model, job.config, job.split.training
+def plan_optimus(job: TrainingJob, make_objective: MakeObjective) -> TrainingPlan:
+    model, config, training, is_new = job.model, job.config, job.split.training, began_new(job)
     decoder, loader = model.decoder, loader_of(job, _BATCH_TOKENS)
-    basis = started(job, lambda _: model.start_guide(job.guide, loader))
+    if is_new and not job.resuming and (config.steps != 0 or config.topic_steps):
+        model.start_word_tables([*joined(model, job.guide).modules()], training, config.seed)
+        model.start_guide(job, loader)
+    # Now the keys learn too, and must not do so fast. A z that makes an early layer's key large
+    # draws all attention to the memory, and every token then acts as the start of a text.
+    second = decoder_stage(job, loader=loader, make_objective=make_objective)
     if config.topic_steps == 0 or config.freeze_model:
-        return plan_one_stage(job, loader=loader)
-    topic_loader = loader_of(job, _TOPIC_BATCH_TOKENS, fixed=False)
+        return job.plan([second])
+    topic_loader = job.loader(job.batch_size_for(_TOPIC_BATCH_TOKENS))
     if (steps := config.topic_steps) is None:
         steps = min(_TOPIC_EPOCHS * len(topic_loader.epoch(0)), _MOST_TOPIC_STEPS)
         steps = steps if config.steps is None else min(steps, _TOPIC_STEPS_A_STEP * config.steps)
-        steps = basis.missing("topics", steps, config.minutes_for_each(1), not is_trial(job))
 
-    @cache  # made when it is first needed: on resuming, that is after the weights have loaded
+    @cache  # made when it is first needed
     def counts() -> CountDecoder:
         tokens = [decoder.tokenizer.start, *model.marked(training[0])[:-1][: _PROBED - 1]]
         with in_mode(decoder, training=False):
             start, jacobian = decoder.linearise(torch.tensor(tokens, device=model.device))
         gain = jacobian.square().sum(0).median().sqrt().item()
-        first.optimizer.set_peak(decoder.to_memory.weight, _STATE_SPEED / max(gain, 1e-3))
+        if isinstance(first.optimizer, FusedAdamW):
+            first.optimizer.set_peak(decoder.to_memory.weight, _STATE_SPEED / max(gain, 1e-3))
 
         def to_output(z: Tensor) -> Tensor:
             return (decoder.last_value(z) - start) @ jacobian
@@ -77,9 +76,6 @@ def plan_optimus(job: TrainingJob) -> TrainingPlan:
         loader=topic_loader,
         param_groups=groups,
         within=lambda: model.scored_by(counts()),
+        make_objective=make_objective,
     )
-    # Now the keys learn too, and must not do so fast. A z that makes an early layer's key large
-    # draws all attention to the memory, and every token then acts as the start of a text.
-    second = job.stage(last_stage(job), loader=loader, param_groups=param_groups(job))
-    basis = basis.plus({"topics": Work(chosen=bool(config.topic_steps))})
-    return job.plan([first, second], basis=basis, given_may_win=not is_trial(job))
+    return job.plan([first, second], given_may_win=not is_new)

@@ -27,19 +27,23 @@ class Shortlist(nn.Module):
         self.size = vocabulary if self.is_whole else most
         self.register_buffer("rows", torch.arange(vocabulary), persistent=not self.is_whole)
         self.register_buffer("log_shares", torch.zeros(vocabulary), persistent=not self.is_whole)
-        self._choose(1 / np.arange(1, vocabulary + 1))  # a tokenizer numbers common tokens first
+        self._choose(1 / np.arange(1, vocabulary + 1), [])  # common tokens are numbered first
 
     @property
     def used(self) -> int:
         """A small corpus needs only the first rows."""
         return self.size if self.is_whole else int(self.rows.max()) + 1
 
-    def start_from(self, documents: Iterable[np.ndarray]) -> Tensor:
-        """Give rows to these documents' commonest tokens. Returns each row's log frequency."""
+    def add_words(self, documents: Iterable[np.ndarray], keep: bool) -> Tensor:
+        """Give rows to these documents' commonest tokens. Returns each row's log frequency.
+
+        With `keep`, a token that has a row keeps it.
+        """
         counts = np.zeros(len(self.rows))
         for tokens in documents:
             np.add.at(counts, tokens, 1)
-        self._choose(counts)
+        rows = self.rows.cpu().numpy()
+        self._choose(counts, np.argsort(rows)[(rows == 0).sum() :].tolist() if keep else [])
         by_row = np.bincount(self.rows.cpu().numpy(), counts, self.size) + 0.5
         return torch.from_numpy(np.log(by_row / by_row.sum()))
 
@@ -47,12 +51,14 @@ class Shortlist(nn.Module):
         """A forward pre-hook for an embedding of `size` rows."""
         return (self.rows[arguments[0]],)
 
-    def _choose(self, counts: np.ndarray) -> None:
+    def _choose(self, counts: np.ndarray, kept: list[int]) -> None:
         if self.is_whole:
             return
         order = np.argsort(-counts, kind="stable")
         enough = np.searchsorted(counts[order].cumsum(), _COVERED * counts.sum()) + 1
-        common = [*dict.fromkeys([*self.always, *order[:enough].tolist()])][: self.size - 1]
+        common = [*dict.fromkeys([*kept, *self.always, *order[:enough].tolist()])][: self.size - 1]
+        if common == kept:
+            return
         rows = np.zeros(len(counts), dtype=np.int64)
         rows[common] = np.arange(1, len(common) + 1)
         rare = (counts + counts[rows == 0].mean() / 4 + 1e-9) * (rows == 0)

@@ -1,8 +1,8 @@
 """`Layer` and `add_layer`: a GMVAE inside any network, kept as a run."""
 
+import inspect
 import os
 import tempfile
-import warnings
 from collections.abc import Iterable, Sequence
 from itertools import chain
 from pathlib import Path
@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from ppl_models import processes
-from ppl_models.errors import InputError
+from ppl_models.errors import InputError, warn
 from ppl_models.guides import GMVAEGuide
 from ppl_models.infer.mode import device_of
 from ppl_models.models.gmvae.config import ConditionalConfig, GMVAETrainConfig, LayerConfig
@@ -23,11 +23,11 @@ from ppl_models.models.gmvae.networks import Standardiser
 from ppl_models.models.gmvae.record import Call, record_states, weights_below
 from ppl_models.models.gmvae.start import width_keeping
 from ppl_models.models.gmvae.tap import USUAL_MASK, Argument, Place, Side
-from ppl_models.run.fit import NOT_SETTINGS, fit
-from ppl_models.run.protocol import ModelsVectors, require, require_guide
+from ppl_models.protocol import kind_of, require_guide
+from ppl_models.run.fit import fit
 from ppl_models.run.run import Run, load
 from ppl_models.seeding import seeded
-from ppl_models.settings import set_arguments
+from ppl_models.settings import without_none
 
 _A_FUNCTION = {"function": True}  # what a run keeps in place of one
 _KEPT_VARIANCE = 0.999
@@ -68,7 +68,9 @@ class Layer:
         output: str = "sample",
         straight_through: bool = False,
     ) -> None:
-        pair = require(run.model, ModelsVectors), require_guide(run.guide)
+        if not isinstance(run.model, GMVAE):
+            raise InputError(f"A layer is the run of a GMVAE, not of {kind_of(run.model)}.")
+        pair = run.model, require_guide(run.guide)
         if freeze is True:
             raise InputError("freeze takes names here. Only add_layer finds the weights below.")
         self.run, self.freeze = run, [freeze] if isinstance(freeze, str) else list(freeze or ())
@@ -93,9 +95,9 @@ class Layer:
         arguments = (stored if isinstance(stored, dict) else {}) | changes
         if "at" not in arguments:
             raise InputError(f"{path} was not saved as a layer. Say where it goes, with at=.")
-        for name in (name for name, value in arguments.items() if value == _A_FUNCTION):
+        if functions := [name for name, value in arguments.items() if value == _A_FUNCTION]:
             raise InputError(
-                f"This layer's {name} was a function, which a run does not keep. Pass it."
+                f"This layer's {functions[0]} was a function, which a run does not keep. Pass it."
             )
         layer = cls(run, **arguments)
         layer._is_saved = True
@@ -186,10 +188,9 @@ class Layer:
 
     def _remind(self, *_: object) -> None:
         if not self._is_saved and self.output != "read":
-            warnings.warn(
+            warn(
                 f'The layer at "{self._layer.place.at}" is not among the network\'s weights, and '
-                "has not been saved. Call its save(), and later Layer.load(path).attach(network).",
-                stacklevel=3,
+                "has not been saved. Call its save(), and later Layer.load(path).attach(network)."
             )
 
 
@@ -239,12 +240,13 @@ def add_layer(
         <Layer at "0">
     """
     named = {"steps": steps, "epochs": epochs, "minutes": minutes, "z_dim": z_dim, "seed": seed}
-    settings |= set_arguments(named | {"components": components})
+    settings |= without_none(named | {"components": components})
     options = {
         name: settings.pop(name) for name in ConditionalConfig.model_fields & settings.keys()
     }
     # Checked now, since recording can take long.
-    GMVAETrainConfig.parse({k: v for k, v in settings.items() if k not in NOT_SETTINGS})
+    only_fits = inspect.signature(fit).parameters.keys() - GMVAETrainConfig.model_fields.keys()
+    GMVAETrainConfig.parse({k: v for k, v in settings.items() if k not in only_fits})
     ConditionalConfig.parse(options), LayerConfig.parse({"output": output})
     batches = iter(batches)
     if (first := next(batches, None)) is None:

@@ -4,9 +4,11 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from ppl_models.run.config import LayerOutput
 from ppl_models.settings import Settings, with_default
 from ppl_models.train.config import Monitoring, Optimizer, SVIConfig
+
+Output = Literal["sample", "noisy", "mean"]
+LayerOutput = Literal["sample", "noisy", "mean", "read"]
 
 
 class GMVAEConfig(Settings):

@@ -1,7 +1,8 @@
 """The Gaussian-mixture VAE of the NoRBERT paper (eq. 2), and its conditional forms (appendix A)."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, Literal, get_args
 
 import pyro
@@ -10,27 +11,29 @@ from pyro.distributions import Categorical, MixtureSameFamily, Normal
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from ppl_models.data.config import LengthConfig, MatrixConfig
+from ppl_models.data.config import MatrixConfig
 from ppl_models.data.vectors import Rows, Vectors
 from ppl_models.errors import InputError
-from ppl_models.infer.mode import SelfRegistering
+from ppl_models.infer.mode import SelfRegistering, evaluating
 from ppl_models.infer.traces import run_sites
 from ppl_models.models.gmvae.config import (
     ConditionalConfig,
     GMVAETrainConfig,
+    Output,
     ShapedConfig,
 )
 from ppl_models.models.gmvae.networks import MLP, Standardiser, loc_and_scale
-from ppl_models.models.gmvae.objective import ComponentELBO
 from ppl_models.models.gmvae.reconstruct import health, reconstruct
 from ppl_models.models.gmvae.start import fit_pca, pca_posterior, start_mixture
 from ppl_models.models.gmvae.training import plan_gmvae
-from ppl_models.run.config import Output
+from ppl_models.protocol import require_guide
+from ppl_models.run.config import ModelSettings
 from ppl_models.run.job import TrainingJob, TrainingPlan
-from ppl_models.run.protocol import ModelSettings
 
 _START_NUMBERS = 2**25  # of the data, from which the weights start: 128 MB
 _AT_ONCE = 256  # vectors
+
+_USUAL = ShapedConfig.model_construct()
 
 
 class GMVAE(SelfRegistering):
@@ -67,8 +70,8 @@ class GMVAE(SelfRegistering):
         dim: int,
         *,
         condition_dim: int = 0,
-        conditioning: Literal["a", "b"] = "b",
-        preset: Literal["pca", "paper"] = "pca",
+        conditioning: Literal["a", "b"] = _USUAL.conditioning,
+        preset: Literal["pca", "paper"] = _USUAL.preset,
         z_dim: int | None = None,
         w_dim: int | None = None,
         components: int | None = None,
@@ -77,7 +80,19 @@ class GMVAE(SelfRegistering):
         gmvae_dropout: float | None = None,
         noise_variance: float | None = None,
     ) -> None:
-        sizes = ShapedConfig.of_arguments(locals())
+        sizes = ShapedConfig.of(
+            dim=dim,
+            condition_dim=condition_dim,
+            conditioning=conditioning,
+            preset=preset,
+            z_dim=z_dim,
+            w_dim=w_dim,
+            components=components,
+            hidden=hidden,
+            depth=depth,
+            gmvae_dropout=gmvae_dropout,
+            noise_variance=noise_variance,
+        )
         super().__init__()
         self.sizes = sizes = sizes.for_dim(sizes.dim)
         self.options = sizes.model_dump()
@@ -183,11 +198,6 @@ class GMVAE(SelfRegistering):
             )
             raise InputError(f"This GMVAE is for vectors of {ours}. These have {theirs}.")
 
-    def filter_by_length(self, vectors: Any, lengths: LengthConfig | None = None) -> Vectors:
-        if lengths is not None and lengths.changed("min_tokens", "max_tokens", "split_long"):
-            raise InputError("Vectors have no tokens, so they take no limits on their length.")
-        return self.keep(vectors)
-
     def batches(self, vectors: Any, size: int = 256, *, seed: int = 0) -> Iterator[Rows]:
         """One shuffled epoch, on the model's device.
 
@@ -211,8 +221,12 @@ class GMVAE(SelfRegistering):
     def training_plan(self, job: TrainingJob) -> TrainingPlan:
         return plan_gmvae(job)
 
-    def make_objective(self, config: GMVAETrainConfig, **particles: Any) -> ComponentELBO | None:
-        return ComponentELBO(**particles) if config.objective == "components" else None
+    def run_method(self, name: str, guide: Any) -> Callable[..., Tensor] | None:
+        methods: dict[str, Callable[..., Tensor]] = {
+            "sample": self._sample,
+            "reconstruct": partial(self._reconstruct, guide),
+        }
+        return methods.get(name)
 
     def scoring_groups(self, kept: Vectors) -> list[range]:
         return [range(len(kept))[at : at + _AT_ONCE] for at in range(0, len(kept), _AT_ONCE)]
@@ -227,7 +241,7 @@ class GMVAE(SelfRegistering):
         return pca_posterior(self.linear.weight, self.log_variance.exp())
 
     @torch.no_grad()
-    def sample_vectors(self, n: int | None, condition: Any, noisy: bool) -> Tensor:
+    def _sample(self, n: int | None, condition: Any, noisy: bool, seed: int | None) -> Tensor:
         h = None if condition is None else Vectors(condition).rows().x
         self.require_sizes(self.dim, 0 if h is None else h.shape[1])
         if n is None:
@@ -235,13 +249,14 @@ class GMVAE(SelfRegistering):
         if n < 1 or (h is not None and len(h) not in (1, n)):
             raise InputError("n is 1 or more, and a condition has one row, or one for each sample.")
         blank = Rows(torch.zeros(n, self.dim), None if h is None else h.expand(n, -1))
-        p_x = run_sites(self, self.collate(blank))["x"]["fn"]
-        return (p_x.sample() if noisy else p_x.mean).cpu()
+        with evaluating(self, None, seed):
+            p_x = run_sites(self, self.collate(blank))["x"]["fn"]
+            return (p_x.sample() if noisy else p_x.mean).cpu()
 
-    def reconstruct_vectors(self, guide: Any, vectors: Any, output: Output) -> Tensor:
+    def _reconstruct(self, guide: Any, vectors: Any, output: Output, seed: int | None) -> Tensor:
         if output not in get_args(Output):
             raise InputError(f"output cannot be {output!r}. It is sample, noisy or mean.")
         parts = self.keep(vectors).parts(_AT_ONCE)
-        return torch.cat(
-            [reconstruct(self, guide, self.collate(each), output).cpu() for each in parts]
-        )
+        with evaluating(self, require_guide(guide), seed):
+            found = [reconstruct(self, guide, self.collate(each), output).cpu() for each in parts]
+        return torch.cat(found)

@@ -1,6 +1,6 @@
 """The NoRBERT paper's bound (eq. 4), which takes a closed-form KL to each component."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pyro.distributions import MixtureSameFamily
 from torch import Tensor
@@ -9,9 +9,6 @@ from torch.distributions import kl_divergence
 from ppl_models.errors import InputError
 from ppl_models.infer.objectives import Bound
 from ppl_models.infer.terms import Draw, Terms
-
-if TYPE_CHECKING:
-    pass
 
 
 class ComponentELBO(Bound):
@@ -50,3 +47,8 @@ def _by_component(draw: Draw) -> Tensor:
     shares = components.log_prob(site["value"].unsqueeze(-2)).softmax(-1)  # eq. 3c
     log_ratio = (shares * shares.shape[-1]).clamp(min=1e-30).log()
     return site["scale"] * (shares * (kl + log_ratio)).sum(-1)
+
+
+def components_if(objective: str, **particles: Any) -> ComponentELBO | None:
+    """The paper's bound, if the setting `objective` asks for it."""
+    return ComponentELBO(**particles) if objective == "components" else None

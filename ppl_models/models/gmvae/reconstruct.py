@@ -1,7 +1,7 @@
 """What a GMVAE and its guide make of a batch of vectors."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -10,13 +10,18 @@ from ppl_models.data.vectors import Rows
 from ppl_models.errors import InputError
 from ppl_models.guides import GMVAEGuide
 from ppl_models.infer.traces import Guide, as_float64, guide_moments, run_sites
+from ppl_models.models.gmvae.config import Output
 from ppl_models.run.clusters import responsibilities
-from ppl_models.run.config import Output
-
-if TYPE_CHECKING:
-    from ppl_models.models.gmvae.model import GMVAE
 
 _DRAWS = 16
+
+
+class HasLikelihood(Protocol):
+    """What this file needs of a GMVAE."""
+
+    __call__: Any
+
+    def p_x(self, z: Tensor) -> Any: ...
 
 
 class Health(NamedTuple):
@@ -28,7 +33,7 @@ class Health(NamedTuple):
 
 @torch.no_grad()
 def reconstruct(
-    model: "GMVAE", guide: Guide, batch: Rows, output: Output, in_a_plate: bool = False
+    model: HasLikelihood, guide: Guide, batch: Rows, output: Output, in_a_plate: bool = False
 ) -> Tensor:
     if in_a_plate:
         _, z = (q.mean if output == "mean" else q.sample() for q in _posteriors(guide, batch))
@@ -49,12 +54,12 @@ def _posteriors(guide: Guide, batch: Rows) -> Any:
     return guide.posteriors(batch)
 
 
-def component_shares(model: "GMVAE", guide: Guide, batch: Rows) -> Tensor:
+def component_shares(model: Any, guide: Guide, batch: Rows) -> Tensor:
     """[vectors, components]: eq. 3c, averaged over the guide's draws."""
     return responsibilities(model, guide, batch, _DRAWS)
 
 
-def health(model: "GMVAE", guide: Guide, batches: Iterable[Rows]) -> Health:
+def health(model: HasLikelihood, guide: Guide, batches: Iterable[Rows]) -> Health:
     """A component is in use if it has most of the responsibility for a tenth of its fair share.
 
     Components that are all alike would each have a fair share of the summed responsibility.

@@ -29,9 +29,9 @@ from ppl_models.models.ht_hvae.priors import (
     TitlePrior,
 )
 from ppl_models.models.ht_hvae.stages import plan_two_stages
+from ppl_models.run.config import ModelSettings
 from ppl_models.run.job import TrainingJob, TrainingPlan
-from ppl_models.run.protocol import ModelSettings
-from ppl_models.settings import set_arguments
+from ppl_models.settings import without_none
 from ppl_models.text.batch import Batch
 from ppl_models.text.config import DEFAULT_DECODER, EncoderConfig
 from ppl_models.text.decoders.counts import CountDecoder
@@ -47,8 +47,8 @@ from ppl_models.text.lexicon import Lexicon
 from ppl_models.text.likelihood import Tokens
 from ppl_models.text.model import TitledModel, pretrained_lm
 from ppl_models.text.pretrained import Source
-from ppl_models.text.stages import is_trial, lexicon_of, plan_one_stage, start_word_tables
-from ppl_models.train.completed import Completed
+
+_USUAL = HTHVAEConfig.model_construct()
 
 
 class HTHVAEBase(TitledModel):
@@ -64,7 +64,6 @@ class HTHVAEBase(TitledModel):
     default_transition: ClassVar[type[nn.Module]] = MarkovTransition
     decoder: Decoder
     z_0: Tensor
-    completed: Completed
 
     def __init__(
         self,
@@ -73,14 +72,14 @@ class HTHVAEBase(TitledModel):
         conditional: bool = False,
         global_prior: nn.Module | None = None,
         transition: nn.Module | None = None,
-        preset: Literal["topics", "paper"] = "topics",
+        preset: Literal["topics", "paper"] = _USUAL.preset,
         global_dim: int | None = None,
-        local_dim: int = 32,
+        local_dim: int = _USUAL.local_dim,
         plan_dim: int | None = None,
         clusters: int | None = None,
         covariates: Sequence[str] | None = None,
         splitter: Splitter | None = None,
-        dropout: float = 0.0,
+        dropout: float = _USUAL.dropout,
         freeze_embeddings: bool = False,
         lora_rank: int | None = None,
     ) -> None:
@@ -103,7 +102,19 @@ class HTHVAEBase(TitledModel):
             freeze_embeddings: Do not train the decoder's token embeddings and output layer.
             lora_rank: Freeze the decoder, and train LoRA adapters of this rank in it.
         """
-        sizes = HTHVAEConfig.of_arguments(locals())
+        sizes = HTHVAEConfig.of(
+            decoder=decoder,
+            preset=preset,
+            global_dim=global_dim,
+            local_dim=local_dim,
+            plan_dim=plan_dim,
+            clusters=clusters,
+            covariates=covariates,
+            splitter=splitter,
+            dropout=dropout,
+            freeze_embeddings=freeze_embeddings,
+            lora_rank=lora_rank,
+        )
         if sizes.clusters and (conditional or global_prior is not None):
             other = "a title" if conditional else "global_prior"
             raise InputError(f"clusters and {other} each set the prior of z_t. Give one of them.")
@@ -173,14 +184,18 @@ class HTHVAEBase(TitledModel):
             >>> model.make_encoder(encoder_width=8)(batch).document.shape[1]
             8
         """
-        config = self.encoder_options(**set_arguments(locals(), "look_ahead"))
+        given = {
+            "encoder": encoder,
+            "encoder_width": encoder_width,
+            "encoder_layers": encoder_layers,
+        }
+        config = self.encoder_options(**without_none(given))
         size = (config.encoder_width, config.encoder_layers)
         words = None if (topics := self.decoder.topics) is None else topics.words
         made = build_encoder(config.encoder, self.decoder.vocabulary, *size, look_ahead, words)
         made = made.to(self.device)
         self._guides_encoders.add(made)
-        is_trained = (done := Completed.of(self)).documents_seen or done.started_from
-        if isinstance(made, BagEncoder) and topics is not None and is_trained:
+        if isinstance(made, BagEncoder) and topics is not None and not self.is_new:
             # A guide for a trained model starts from the words as that model knows them.
             made.words.start_from(Lexicon(topics.words.rows, topics.words.weight))
         return made
@@ -203,18 +218,15 @@ class HTHVAEBase(TitledModel):
             >>> with model.count_likelihood(corpus):
             ...     losses = [svi.step(batch) for batch in model.batches(corpus, size=32)]
         """
-        kept, before = self.filter_by_length(corpus), Completed.of(self)
-        is_new = not before.started_from and bool(self.decoder.topics or before.is_trial("decoder"))
-        counts = self.count_decoder(kept, bigrams, start=is_new)
-        self.completed = replace(before, started_from=before.started_from or len(kept))
-        with self.scored_by(counts):
-            yield
-
-    def count_decoder(self, kept: Corpus, bigrams: bool, start: bool = False) -> CountDecoder:
+        kept = self.filter_by_length(corpus)
         report_skips(len(kept), ())
-        if start:
+        if self.is_new:
             guides = (part for encoder in self._guides_encoders for part in encoder.modules())
             self.start_words([*self.modules(), *guides], kept, seed=0)
+        with self.scored_by(self.count_decoder(kept, bigrams)):
+            yield
+
+    def count_decoder(self, kept: Corpus, bigrams: bool) -> CountDecoder:
         decoder, topics = self.decoder, self.decoder.topics
         to_output = decoder.get_submodule("planning.to_output")
         return CountDecoder(
@@ -225,13 +237,16 @@ class HTHVAEBase(TitledModel):
             bigrams,
         )
 
-    def start_words(self, parts: list[nn.Module], kept: Corpus, seed: int) -> None:
-        """Start the word vectors among these modules, and the plan's term in the logits."""
-        start_word_tables(self, parts, kept, seed)
-        if self.decoder.topics is None:
-            lexicon = lexicon_of(self, kept, self.options["plan_dim"], seed)
+    def start_words(self, parts: Sequence[nn.Module], kept: Corpus, seed: int) -> None:
+        """Start the word tables. With no topic head, also start the plan's term in the logits."""
+        is_new = self.is_new
+        self.start_word_tables(parts, kept, seed)
+        if is_new and self.decoder.topics is None:
+            lexicon = self.lexicon_of(kept, self.options["plan_dim"], seed)
             start_output_map(self.decoder, lexicon)
             start_as_bags(parts, lexicon)
+            markers = sum(map(self.sentence_count, kept)) - len(kept) + 1
+            self.decoder.start_marker(markers / (markers + sum(map(self.token_count, kept))))
 
     def filter_by_length(self, corpus: Texts, lengths: LengthConfig | None = None) -> Corpus:
         kept = super().filter_by_length(corpus, lengths)
@@ -242,7 +257,7 @@ class HTHVAEBase(TitledModel):
         return kept
 
     def _learn_covariates(self, prior: CovariatePrior, documents: Iterable[Document]) -> None:
-        prior.learn(documents, anew=not Completed.of(self).documents_seen)
+        prior.learn(documents, anew=self.is_new)
         self.options["covariate_values"] = prior.known
 
     def follow_stored(self, options: Mapping[str, Any], networks: Mapping[str, Path]) -> None:
@@ -281,15 +296,13 @@ class HTHVAEBase(TitledModel):
         return HeldStates(self, batch, latents)
 
     def training_plan(self, job: TrainingJob) -> TrainingPlan:
-        is_fixed = job.config.freeze_model or job.past.resuming
+        is_fixed = job.config.freeze_model or job.resuming
         if isinstance(prior := self.global_prior, CovariatePrior) and not (
             is_fixed and prior.known
         ):
             self._learn_covariates(prior, chain(job.split.training, job.split.held_out))
-        # The first stage would undo what the paper's encoders have learned with the decoder.
-        steps = job.config.topic_steps
-        if self.decoder.topics is None and not (is_trial(job) if steps is None else steps):
-            return plan_one_stage(job)
+        if self.decoder.topics is None and job.config.topic_steps == 0:  # as in the paper
+            return super().training_plan(job)
         return plan_two_stages(job)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -4,8 +4,8 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from ppl_models.text.config import DecoderConfig, FineTuningConfig
-from ppl_models.train.config import FreeBits, GradientCheckpointing
+from ppl_models.text.config import DecoderConfig, FineTuningConfig, FirstStage, FreeBits
+from ppl_models.train.config import GradientCheckpointing
 
 PAPER_MODEL = {"global_dim": 32, "plan_dim": 256}
 PAPER_ENCODER = {"encoder": "scratch", "encoder_width": 128}
@@ -33,9 +33,5 @@ class HTHVAEConfig(DecoderConfig):
         return PAPER_MODEL | given if given.get("preset") == "paper" else given
 
 
-class HTHVAETrainConfig(GradientCheckpointing, FreeBits, FineTuningConfig):
-    topic_steps: int | None = Field(
-        None,
-        ge=0,
-        description="steps of the first stage; if not set, it follows from the corpus's size",
-    )
+class HTHVAETrainConfig(FirstStage, GradientCheckpointing, FreeBits, FineTuningConfig):
+    """Those of both stages."""

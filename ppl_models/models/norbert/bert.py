@@ -8,20 +8,28 @@ from torch import Tensor, nn
 from transformers import AutoModelForMaskedLM
 
 from ppl_models.errors import InputError
+from ppl_models.models.gmvae.config import LayerOutput
 from ppl_models.models.gmvae.layer import StochasticLayer
 from ppl_models.models.gmvae.record import weights_below
 from ppl_models.models.gmvae.tap import Place
 from ppl_models.models.norbert.batch import MaskedBatch, MaskingTokenizer
-from ppl_models.models.norbert.config import ImputerConfig, ImputerTrainConfig, NoRBERTConfig
-from ppl_models.models.norbert.imputer import Imputer, new_pair
-from ppl_models.run.config import LayerOutput, MaskEvalConfig
-from ppl_models.run.protocol import ModelSettings
+from ppl_models.models.norbert.config import (
+    ImputerConfig,
+    ImputerTrainConfig,
+    MaskEvalConfig,
+    NoRBERTConfig,
+)
+from ppl_models.models.norbert.imputer import new_pair
+from ppl_models.models.norbert.model import ImputerModel
+from ppl_models.run.config import ModelSettings
 from ppl_models.text.checkpoints import context_length
 from ppl_models.text.config import DEFAULT_BERT
 from ppl_models.text.pretrained import Pretrained, Source
 
+_USUAL = NoRBERTConfig.model_construct()
 
-class NoRBERT(Imputer):
+
+class NoRBERT(ImputerModel):
     """BERT with a GMVAE as a stochastic layer. It fills masks, and its guide is None.
 
     Args:
@@ -52,11 +60,11 @@ class NoRBERT(Imputer):
         self,
         encoder: Source = DEFAULT_BERT,
         *,
-        layer: int | Literal["top", "none"] = 1,
+        layer: int | Literal["top", "none"] = _USUAL.layer,
         replaces: Literal["feed-forward", "residual"] | None = None,
-        dropout: float = 0.1,
-        output: LayerOutput = "sample",
-        preset: Literal["pca", "paper"] = "pca",
+        dropout: float = _USUAL.dropout,
+        output: LayerOutput = _USUAL.output,
+        preset: Literal["pca", "paper"] = _USUAL.preset,
         z_dim: int | None = None,
         w_dim: int | None = None,
         components: int | None = None,
@@ -65,7 +73,21 @@ class NoRBERT(Imputer):
         gmvae_dropout: float | None = None,
         noise_variance: float | None = None,
     ) -> None:
-        parsed = NoRBERTConfig.of_arguments(locals())
+        parsed = NoRBERTConfig.of(
+            encoder=encoder,
+            layer=layer,
+            replaces=replaces,
+            dropout=dropout,
+            output=output,
+            preset=preset,
+            z_dim=z_dim,
+            w_dim=w_dim,
+            components=components,
+            hidden=hidden,
+            depth=depth,
+            gmvae_dropout=gmvae_dropout,
+            noise_variance=noise_variance,
+        )
         network = MaskedLM(parsed.encoder, parsed.dropout)
         super().__init__(network, MaskingTokenizer(network.tokenizer, network.context), parsed)
 

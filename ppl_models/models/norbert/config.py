@@ -5,12 +5,13 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from ppl_models.data.config import Policy
-from ppl_models.models.gmvae.config import GMVAEConfig, GMVAEObjective, LayerConfig
+from ppl_models.models.gmvae.config import GMVAEConfig, GMVAEObjective, LayerConfig, LayerOutput
+from ppl_models.run.config import WithProgress
 from ppl_models.settings import with_default
 from ppl_models.text.config import DEFAULT_BERT, Name
 from ppl_models.train.config import (
     GradientCheckpointing,
-    MicroBatching,
+    Gradients,
     Monitoring,
     Optimizer,
     TrainConfig,
@@ -81,7 +82,7 @@ class Seq2SeqConfig(ImputerConfig):
         return self
 
 
-class ImputerTrainConfig(MicroBatching, GradientCheckpointing, TrainConfig):
+class ImputerTrainConfig(Gradients, GradientCheckpointing, TrainConfig):
     batch_size: int = with_default(Optimizer, "batch_size", 32)
     learning_rate: float = with_default(Optimizer, "learning_rate", 5e-5)
     valid_size: int = with_default(Monitoring, "valid_size", 256)
@@ -91,7 +92,7 @@ class ImputerTrainConfig(MicroBatching, GradientCheckpointing, TrainConfig):
     first_steps: int | None = Field(
         None,
         ge=0,
-        description="the network's steps before the GMVAE goes in; if not set, as many as after",
+        description="the most steps before the GMVAE goes in; if not set, as many as after",
     )
     objective: GMVAEObjective = Field(
         "elbo", description="the GMVAE's objective: elbo, iwae or components"
@@ -99,7 +100,7 @@ class ImputerTrainConfig(MicroBatching, GradientCheckpointing, TrainConfig):
     gmvae_steps: int | None = Field(
         None,
         ge=0,
-        description="the GMVAE's steps; if not set, ten for each of --steps, up to 1,000",
+        description="the GMVAE's most steps; if not set, ten for each of --steps, up to 1,000",
     )
     gmvae_documents: int = Field(
         5000, ge=1, description="fit the GMVAE to the states of at most this many texts"
@@ -113,3 +114,41 @@ class Seq2SeqTrainConfig(ImputerTrainConfig):
     masking: Policy = Field(
         "b1", description="how training masks texts: low, medium, high, disrupted, b1 or b2"
     )
+
+
+class _WithOutput(WithProgress):
+    output: LayerOutput | None = Field(
+        None, description="what the layer gives: sample, noisy, mean or read"
+    )
+
+
+class MaskEvalConfig(_WithOutput):
+    """For a model that is scored on filling masks."""
+
+    masking: Policy = Field(
+        "low", description="how to mask the texts: low, medium, high, disrupted, b1 or b2"
+    )
+
+
+class ImputeConfig(_WithOutput):
+    samples: int | None = Field(
+        None,
+        ge=1,
+        description="draw this many fillings of each text; if not set, take the likeliest words",
+    )
+    temperature: float = Field(
+        1.0, ge=0, description="the samples' temperature; at 0, only the layer varies them"
+    )
+    top: int = Field(0, ge=0, description="also give this many alternatives for each mask")
+    masking: Literal["low", "medium", "high", "b1", "b2"] | None = Field(
+        None, description="first hide words by this policy: low, medium, high, b1 or b2"
+    )
+    rewrite: bool = Field(False, description="let the model change the other words too")
+
+    @model_validator(mode="after")
+    def _nothing_ignored(self) -> Self:
+        if self.rewrite and self.top:
+            raise ValueError("top is for masks alone, so it does not go with rewrite.")
+        if self.samples is None and self.temperature != 1:
+            raise ValueError("temperature goes with samples.")
+        return self

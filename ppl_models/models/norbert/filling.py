@@ -4,7 +4,6 @@ import re
 import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -16,14 +15,13 @@ from ppl_models.data.lengths import report_skipped
 from ppl_models.errors import InputError
 from ppl_models.infer.mode import in_mode
 from ppl_models.models.norbert.batch import MaskingTokenizer
+from ppl_models.models.norbert.config import ImputeConfig
+from ppl_models.models.norbert.imputer import Imputer
 from ppl_models.models.norbert.masking import Span, choose_words, is_word
-from ppl_models.run.config import GenerationConfig, ImputeConfig
+from ppl_models.progress import progress_bar
+from ppl_models.run.config import GenerationConfig
 from ppl_models.seeding import derive_seed, seeded
 from ppl_models.text.generation import draw
-from ppl_models.train.logs import progress_bar
-
-if TYPE_CHECKING:
-    from ppl_models.models.norbert.imputer import Imputer
 
 MASK = "[MASK]"
 _TYPED_MASK = re.compile(r"\[mask\]|<mask>", re.IGNORECASE)
@@ -65,7 +63,7 @@ class Template:
 
 @torch.no_grad()
 def fill(
-    model: "Imputer", templates: Sequence[Template], temperature: float | None, top: int
+    model: Imputer, templates: Sequence[Template], temperature: float | None, top: int
 ) -> None:
     """Choose each template's words: drawn at this temperature, or with None the most likely."""
     tokenizer, layer = model.tokenizer, model.layer
@@ -103,7 +101,7 @@ def fill(
 
 @torch.no_grad()
 def rewrite(
-    model: "Imputer", inputs: Tensor, mask: Tensor, temperature: float | None = None
+    model: Imputer, inputs: Tensor, mask: Tensor, temperature: float | None = None
 ) -> list[list[int]]:
     """The tokens that the model gives for each whole row, as in the paper's tables."""
     return model.network.rewrite(inputs, mask, _chooser(model, temperature))
@@ -114,7 +112,7 @@ def _fuses(character: str) -> bool:
     return character.isalnum() and unicodedata.east_asian_width(character) != "W"
 
 
-def _chooser(model: "Imputer", temperature: float | None) -> Callable[[Tensor], Tensor]:
+def _chooser(model: Imputer, temperature: float | None) -> Callable[[Tensor], Tensor]:
     allowed = torch.zeros(len(model.network.head.weight), dtype=torch.bool, device=model.device)
     allowed[model.tokenizer.ordinary] = True
     if not model.tokenizer.before:  # a decoder says where its text ends
@@ -148,7 +146,7 @@ class Imputation:
     alternatives: list[list[tuple[str, float]]]
 
 
-def impute(model: "Imputer", texts: Texts, options: ImputeConfig) -> list[Imputation]:
+def impute(model: Imputer, texts: Texts, options: ImputeConfig) -> list[Imputation]:
     report_skipped(corpus := as_corpus(texts))
     documents, samples = list(corpus), options.samples or 1
     pairs = [
@@ -202,7 +200,7 @@ def _joined(pieces: Sequence[Document], filled: Sequence[Imputation]) -> Imputat
     )
 
 
-def _template(model: "Imputer", document: Document, options: ImputeConfig, sample: int) -> Template:
+def _template(model: Imputer, document: Document, options: ImputeConfig, sample: int) -> Template:
     if not model.tokenizer.is_huge(document.text):
         seed = derive_seed(options.seed, sample) if sample else options.seed
         hidden = choose_words(document.text, options.masking, seed) if options.masking else []

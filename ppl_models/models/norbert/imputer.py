@@ -15,6 +15,7 @@ from ppl_models.data.config import LengthConfig
 from ppl_models.data.corpus import Corpus, Texts, as_corpus
 from ppl_models.data.document import Document, blocks
 from ppl_models.data.lengths import report_skipped
+from ppl_models.data.seen import trained_on
 from ppl_models.data.vectors import Rows
 from ppl_models.errors import InputError
 from ppl_models.guides import GMVAEGuide
@@ -25,17 +26,11 @@ from ppl_models.models.gmvae.layer import StochasticLayer
 from ppl_models.models.gmvae.model import GMVAE
 from ppl_models.models.gmvae.record import each_output
 from ppl_models.models.norbert.batch import MaskedBatch, MaskedGroup, MaskingTokenizer
-from ppl_models.models.norbert.config import ImputerConfig
-from ppl_models.models.norbert.filling import Imputation, impute
-from ppl_models.models.norbert.scores import ImputationScores, score_imputation
-from ppl_models.models.norbert.stages import plan_imputer
+from ppl_models.models.norbert.config import ImputerConfig, MaskEvalConfig
 from ppl_models.run.comparable import hashed
-from ppl_models.run.config import ImputeConfig, MaskEvalConfig
-from ppl_models.run.job import TrainingJob, TrainingPlan
-from ppl_models.run.protocol import ModelSettings
+from ppl_models.run.config import ModelSettings
 from ppl_models.text.decoders.cross_entropy import target_log_probs
 from ppl_models.text.indexing import places, put, take
-from ppl_models.train.completed import Completed
 from ppl_models.train.loader import shuffled_groups
 
 _WIDE = 0.99
@@ -47,10 +42,8 @@ class Imputer(SelfRegistering):
 
     kind: ClassVar[str]
     settings: ClassVar[ModelSettings]
-    measures = "imputation"
     unknown_share = 0.0  # of the tokens in training that are made unknown
     layer: StochasticLayer | None
-    completed: Completed
 
     def __init__(self, network: Any, tokenizer: MaskingTokenizer, options: ImputerConfig) -> None:
         super().__init__()
@@ -74,6 +67,8 @@ class Imputer(SelfRegistering):
     def with_layer(self, layer: int | str, **options: Any) -> Self:
         """A copy with this network's weights and a new layer, which `fit` has yet to fit.
 
+        If the network has trained already, give `fit` `first_steps=0`.
+
         Args:
             layer: Where it goes, as for the constructor.
             options: `output`, `replaces` and the arguments of `GMVAE`. The others stay as they are,
@@ -83,8 +78,8 @@ class Imputer(SelfRegistering):
             >>> ppl.Seq2Seq(corpus, layer="none").with_layer("code", components=2).options["layer"]
             'code'
         """
-        for name in options.keys() - set(self.settings.changeable):
-            raise InputError(f"{name} is not a setting of the layer.")
+        if unknown := options.keys() - set(self.settings.changeable):
+            raise InputError(f"{min(unknown)} is not a setting of the layer.")
         anew = GMVAEConfig.model_fields if "preset" in options else ()
         kept = {
             name: self.options[name]
@@ -100,7 +95,7 @@ class Imputer(SelfRegistering):
             if self.layer is not None:
                 self.layer.attach(self.network)
         new._place(parsed)
-        new.completed = Completed.of(self).without("gmvae")
+        trained_on(new).update(trained_on(self))
         return new
 
     @property
@@ -146,7 +141,17 @@ class Imputer(SelfRegistering):
         Args:
             corpus, min_tokens, max_tokens, split_long, skip_long: As for `HTHVAE.keep`.
         """
-        report_skipped(kept := self.filter_by_length(corpus, LengthConfig.of_arguments(locals())))
+        report_skipped(
+            kept := self.filter_by_length(
+                corpus,
+                LengthConfig.of(
+                    min_tokens=min_tokens,
+                    max_tokens=max_tokens,
+                    split_long=split_long,
+                    skip_long=skip_long,
+                ),
+            )
+        )
         return kept
 
     def filter_by_length(self, corpus: Texts, lengths: LengthConfig | None = None) -> Corpus:
@@ -169,13 +174,6 @@ class Imputer(SelfRegistering):
         )
         return self.tokenizer.mask_batch(group, self.device)
 
-    def training_plan(self, job: TrainingJob) -> TrainingPlan:
-        if job.guide is not None or job.objective is not None:
-            raise InputError(
-                f"{self.kind} holds its GMVAE's guide and objective itself. Pass None."
-            )
-        return plan_imputer(job)
-
     def with_options(self, **changes: Any) -> Self:
         return self.with_layer(**{"layer": self.options["layer"], **changes})
 
@@ -193,9 +191,6 @@ class Imputer(SelfRegistering):
             self.layer.remove()
         self._place(cast(Any, self.settings.model.pick(self.options | changes)))
 
-    def scores(self, data: Texts, config: MaskEvalConfig) -> ImputationScores:
-        return score_imputation(self, data, config)
-
     def comparison_conditions(self, kept: Corpus, config: MaskEvalConfig) -> dict[str, Any]:
         """Two vocabularies will do, if they spell these texts in the same pieces."""
         tokenizer, spelled = self.tokenizer, []
@@ -210,9 +205,6 @@ class Imputer(SelfRegistering):
                     repr((len(tokens), *map(tokenizer.decode, (tokens, given)))).encode()
                 )
         return {"masks": hashed(*spelled)}
-
-    def impute(self, texts: Texts, config: ImputeConfig) -> list[Imputation]:
-        return impute(self, texts, config)
 
     def layer_and_inputs(self, texts: Texts, seed: int) -> tuple[Any, Any, list[Rows], Any]:
         layer = self._layer_in_use()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from ppl_models.infer.mode import MixedPrecision
+from ppl_models.infer.precision import LargeNetwork
 
 _LONGER = 5  # tokens by which a rewriting may exceed its source
 _WORD_NORM = 3  # of an embedding at first, so that an early state can already name a word
@@ -54,7 +54,7 @@ class SourceEncoder(nn.Module):
         return states, last.transpose(0, 1).flatten(1)
 
 
-class EncoderDecoder(MixedPrecision):
+class EncoderDecoder(LargeNetwork):
     """`code`, `states` and `contexts` are the three places for a layer.
 
     With `stepwise` set, the decoder takes one position at a time and calls `states`. With `aligned`

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,18 +15,16 @@ from ppl_models.errors import counted
 from ppl_models.infer.mode import in_mode
 from ppl_models.models.gmvae.reconstruct import health
 from ppl_models.models.norbert.batch import MaskedBatch, MaskedGroup, MaskingTokenizer
+from ppl_models.models.norbert.config import MaskEvalConfig
 from ppl_models.models.norbert.filling import rewrite
+from ppl_models.models.norbert.imputer import Imputer
 from ppl_models.models.norbert.metrics import bleu, bleu_counts, masked_bleu_counts, share
+from ppl_models.progress import progress_bar
 from ppl_models.run.comparable import require_comparable
-from ppl_models.run.config import MaskEvalConfig
 from ppl_models.run.evaluate import conditions, warn_if_trained_on
 from ppl_models.run.intervals import Interval, bootstrap
 from ppl_models.run.scores import in_words
 from ppl_models.seeding import derive_seed, seeded
-from ppl_models.train.logs import progress_bar
-
-if TYPE_CHECKING:
-    from ppl_models.models.norbert.imputer import Imputer
 
 _AT_ONCE = 64
 _FOR_HEALTH = 512  # documents
@@ -119,7 +117,7 @@ class ImputationScores:
         return rows
 
 
-def score_imputation(model: "Imputer", texts: Texts, scoring: MaskEvalConfig) -> ImputationScores:
+def score_imputation(model: Imputer, texts: Texts, scoring: MaskEvalConfig) -> ImputationScores:
     corpus = model.keep(texts)
     settings = scoring.model_dump(exclude={"progress"})
     processes.require_alike(lambda: {**settings, "the data's hash": corpus.fingerprint[:16]})
@@ -198,7 +196,7 @@ def _compare(
     }
 
 
-def _layer_health(model: "Imputer", corpus: Corpus, scoring: MaskEvalConfig) -> dict[str, Any]:
+def _layer_health(model: Imputer, corpus: Corpus, scoring: MaskEvalConfig) -> dict[str, Any]:
     if model.layer is None or not model.has_active_layer:
         return dict.fromkeys(("explained_variance", "components_in_use", "components"))
     groups = model.masked_epoch(

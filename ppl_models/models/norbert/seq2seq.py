@@ -11,19 +11,27 @@ from transformers import PreTrainedTokenizerFast
 from ppl_models.data.corpus import Corpus, Texts, as_corpus
 from ppl_models.data.document import normalise
 from ppl_models.errors import InputError
+from ppl_models.models.gmvae.config import LayerOutput
 from ppl_models.models.gmvae.layer import StochasticLayer
 from ppl_models.models.gmvae.tap import Place
 from ppl_models.models.norbert.batch import MaskedBatch, MaskingTokenizer
-from ppl_models.models.norbert.config import ImputerConfig, Seq2SeqConfig, Seq2SeqTrainConfig
-from ppl_models.models.norbert.imputer import Imputer, new_pair
+from ppl_models.models.norbert.config import (
+    ImputerConfig,
+    MaskEvalConfig,
+    Seq2SeqConfig,
+    Seq2SeqTrainConfig,
+)
+from ppl_models.models.norbert.imputer import new_pair
 from ppl_models.models.norbert.lstm import EncoderDecoder
-from ppl_models.run.config import LayerOutput, MaskEvalConfig
-from ppl_models.run.protocol import ModelSettings
+from ppl_models.models.norbert.model import ImputerModel
+from ppl_models.run.config import ModelSettings
 
 _CONTEXT = 512
 
+_USUAL = Seq2SeqConfig.model_construct()
 
-class Seq2Seq(Imputer):
+
+class Seq2Seq(ImputerModel):
     """An LSTM encoder and decoder with a GMVAE as a layer. It fills masks, and its guide is None.
 
     Args:
@@ -63,10 +71,10 @@ class Seq2Seq(Imputer):
         attention: bool | None = None,
         aligned: bool | None = None,
         lstm_width: int | None = None,
-        lstm_layers: int = 2,
-        dropout: float = 0.1,
-        output: LayerOutput = "sample",
-        preset: Literal["pca", "paper"] = "pca",
+        lstm_layers: int = _USUAL.lstm_layers,
+        dropout: float = _USUAL.dropout,
+        output: LayerOutput = _USUAL.output,
+        preset: Literal["pca", "paper"] = _USUAL.preset,
         z_dim: int | None = None,
         w_dim: int | None = None,
         components: int | None = None,
@@ -75,7 +83,23 @@ class Seq2Seq(Imputer):
         gmvae_dropout: float | None = None,
         noise_variance: float | None = None,
     ) -> None:
-        parsed = Seq2SeqConfig.of_arguments(locals())
+        parsed = Seq2SeqConfig.of(
+            layer=layer,
+            attention=attention,
+            aligned=aligned,
+            lstm_width=lstm_width,
+            lstm_layers=lstm_layers,
+            dropout=dropout,
+            output=output,
+            preset=preset,
+            z_dim=z_dim,
+            w_dim=w_dim,
+            components=components,
+            hidden=hidden,
+            depth=depth,
+            gmvae_dropout=gmvae_dropout,
+            noise_variance=noise_variance,
+        )
         if not (words := commonest_words(as_corpus(vocabulary).texts)):
             raise InputError("There is no word to make a vocabulary of.")
         backend = word_tokenizer(words)

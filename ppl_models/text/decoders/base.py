@@ -27,6 +27,11 @@ class TokenDecoder(nn.Module, ABC):
         self.tokenizer, self.vocabulary, self.has_markers = tokenizer, vocabulary, has_markers
         self.marker = vocabulary
 
+    @property
+    def is_as_built(self) -> bool:
+        """False if its own weights show that they have been started from data, or trained."""
+        return True
+
     def follow_stored(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """Take over those options of a stored run that its weights do not show. Returns them."""
         return {}

@@ -11,7 +11,6 @@ from transformers.cache_utils import LinearAttentionCacheLayerMixin
 
 from ppl_models.errors import InputError, first_line
 from ppl_models.isolation import isolated
-from ppl_models.products import fast_products
 from ppl_models.text.checkpoints import context_length
 from ppl_models.text.decoders.attention import use_lean_attention
 from ppl_models.text.decoders.cross_entropy import Added, capped, target_log_probs
@@ -65,8 +64,8 @@ class CausalLM(Pretrained):
         return torch.cat(states, 1), cache
 
     def logits(self, states: Tensor, added: Tensor | float = 0.0) -> Tensor:
-        with fast_products():
-            own = nn.functional.linear(states * self.scale, self.head.weight, self.head.bias)
+        # Never in 16 bits: GPT-2's logits lie near -100, where bfloat16 steps by 0.5.
+        own = nn.functional.linear(states * self.scale, self.head.weight, self.head.bias)
         return capped(own + added, self.cap)
 
     def log_probs(

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import embedding
 
 from ppl_models.data.document import blocks
-from ppl_models.infer.mode import may_sample_gradients
+from ppl_models.infer.precision import may_sample_gradients
 from ppl_models.text.batch import Counts
 from ppl_models.text.decoders.base import Given, count_before
 from ppl_models.text.indexing import places, take

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
-from ppl_models.infer.mode import may_sample_gradients
+from ppl_models.infer.precision import may_sample_gradients
 
 CHUNK_LOGITS = 2**25  # the most that are computed at a time: 667 positions of GPT-2's vocabulary
 KEPT_BYTES = {"cpu": 2**26, "accelerator": 2**30}  # of logits, for the backward pass

@@ -13,7 +13,7 @@ from pyro.poutine.messenger import Messenger
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ppl_models.infer.ais.stand_in import Quadratic
+from ppl_models.infer.ais.stand_in import AdaptiveStandIn, Quadratic
 from ppl_models.infer.terms import TEXT
 from ppl_models.infer.traces import Program, Site, run_sites
 from ppl_models.text.decoders.base import Given, count_before
@@ -45,7 +45,7 @@ class _Sentence(NamedTuple):
         return self.gradient + pad(change, (0, len(change))), fisher
 
 
-class HeldStates:
+class HeldStates(AdaptiveStandIn):
     """`model`, with a `Quadratic` of the plans at its site "tokens". It is a Pyro program."""
 
     def __init__(self, model: Program, batch: Any, latents: Mapping[str, Tensor]) -> None:

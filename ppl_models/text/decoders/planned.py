@@ -1,5 +1,6 @@
 """p(tokens | plans, title): a causal language model, with sentence markers and a plan for each."""
 
+import math
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from ppl_models.text.indexing import places, put, take
 from ppl_models.text.lexicon import WordTable
 from ppl_models.text.tokenizer import Tokenizer
 
+_FIRST_MARKER_LOGIT = -3.2  # one marker in 25 tokens
+
 
 class Planning(nn.Module):
     """The weights that a plan-following decoder has beside the pretrained ones."""
@@ -25,7 +28,7 @@ class Planning(nn.Module):
         self.to_input = nn.Linear(plan_dim, lm.input_width, bias=False)
         self.to_output = nn.Linear(plan_dim, lm.output_width, bias=False)
         nn.init.zeros_(self.marker_logit.weight)
-        nn.init.constant_(self.marker_logit.bias, -3.2)  # one marker in 25 tokens
+        nn.init.constant_(self.marker_logit.bias, _FIRST_MARKER_LOGIT)
         # Small, so that training starts from the pretrained decoder and not from noise.
         nn.init.normal_(self.to_input.weight, std=1e-3)
         nn.init.normal_(self.to_output.weight, std=1e-3)
@@ -172,6 +175,21 @@ class Decoder(TokenDecoder):
         return torch.where(scored, ends, 0) + put(
             self.lm.log_probs(states, take(targets, at), added, evenly_weighted), at, targets
         )
+
+    @property
+    def is_as_built(self) -> bool:
+        """Any step with the decoder moves the marker's head, and so does a start from the data."""
+        if self.planning is None:
+            return True
+        weight, bias = self.planning.marker_logit.weight, self.planning.marker_logit.bias
+        is_moved = weight.any() or not torch.allclose(bias, bias.new_tensor(_FIRST_MARKER_LOGIT))
+        return not (is_moved or (self.topics is not None and self.topics.words.is_started))
+
+    @torch.no_grad()
+    def start_marker(self, share: float) -> None:
+        """`share` of all symbols are markers."""
+        assert self.planning is not None
+        self.planning.marker_logit.bias.fill_(math.log(share / (1 - share)))
 
     def _planned(
         self, planning: Planning, states: Tensor, bounded: Tensor | None

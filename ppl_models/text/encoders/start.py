@@ -1,6 +1,6 @@
 """Start the paper's Transformer encoders as a bag of words. From nothing they are slow to teach."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import nn
@@ -19,7 +19,7 @@ def embeddings_among(parts: Iterable[nn.Module]) -> list[nn.Embedding]:
 
 
 @torch.no_grad()
-def start_as_bags(parts: list[nn.Module], lexicon: Lexicon) -> None:
+def start_as_bags(parts: Sequence[nn.Module], lexicon: Lexicon) -> None:
     for embedding in embeddings_among(parts):
         width = embedding.embedding_dim
         vectors = normalize(lexicon.vectors[:, :width])

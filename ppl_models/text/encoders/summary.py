@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize, pad
 
-from ppl_models.infer.mode import MixedPrecision
+from ppl_models.infer.precision import LargeNetwork
 
 _HEADS = 4
 
 
-class SummaryTransformer(MixedPrecision):
+class SummaryTransformer(LargeNetwork):
     """The summary is the state of a first position of its own, H_0 in section 4.2.1."""
 
     _skips = False
