@@ -11,6 +11,7 @@ import pyro
 import torch
 from torch import Tensor, nn
 
+from ppl_models.data.corpus import Corpus
 from ppl_models.data.seen import digests_of_texts, trained_on
 from ppl_models.data.vectors import Vectors
 from ppl_models.infer.precision import computing_in
@@ -188,7 +189,9 @@ def collated(model: Any, documents: Iterable[Any], device: torch.device) -> Any:
     """The model's batch of these documents. Plain tensors in it are moved to `device`."""
     with isolated():
         given = documents if isinstance(documents, Vectors) else list(documents)
-        batch = ordinary_batch(model.collate(given))
+        batch = model.collate(given)
+        if not isinstance(documents, Corpus):  # other items may be tensors from inference mode
+            batch = ordinary_batch(batch)
         return batch if device.type == "cpu" else map_tensors(lambda each: each.to(device), batch)
 
 

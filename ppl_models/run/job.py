@@ -13,6 +13,7 @@ import torch
 from pyro.optim import PyroOptim
 from torch import nn
 
+from ppl_models.data.corpus import Corpus
 from ppl_models.errors import InputError
 from ppl_models.hardware import pick_precision
 from ppl_models.infer.check.faults import GuideError
@@ -115,6 +116,7 @@ class TrainingJob:
     def __post_init__(self) -> None:
         # One for all stages, so that each goes on from the betas of the one before.
         self._rate_holder: ELBO | None = None
+        self._token_counts: dict[tuple[int, int], int] = {}
 
     @property
     def objective(self) -> Any:
@@ -316,7 +318,16 @@ class TrainingJob:
 
     def _tokens_in(self, documents: Any) -> int:
         count = optional_method(self.model, "token_count")
-        return len(documents) if count is None else int(sum(map(count, documents)))
+        if count is None:
+            return len(documents)
+        if not isinstance(documents, Corpus):
+            return int(sum(map(count, documents)))
+        counts, total = self._token_counts, 0  # counting again in each epoch slows a small model
+        for document in documents:
+            if (key := (document.row, document.digest)) not in counts:
+                counts[key] = int(count(document))
+            total += counts[key]
+        return total
 
     @cached_property
     def _mean_tokens(self) -> float:

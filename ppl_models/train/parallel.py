@@ -98,7 +98,8 @@ class DataParallel:
             self.loss = self.accelerator.prepare_model(self.loss, device_placement=False)
 
     def __call__(self, compute: Callable[[], Tensor]) -> Tensor:
-        return self.loss(compute) if torch.is_grad_enabled() else compute()
+        is_exchanged = self.accelerator is not None and torch.is_grad_enabled()
+        return self.loss(compute) if is_exchanged else compute()
 
     def synchronising(self, is_last: bool) -> AbstractContextManager[object]:
         """Around a micro-batch's two passes. Gradients are exchanged in the last one alone."""

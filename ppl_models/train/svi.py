@@ -135,12 +135,12 @@ class SVIStage(Stage):
         for name, total in totals.items():
             if not math.isfinite(total):
                 raise FloatingPointError(f"The {words.get(name, name)} is {total}")
-        if not isinstance(self.optimizer, FusedAdamW):  # which does this as it clips
-            finite_gradient_norm(self.weights)
         if not self._has_stepped:
             stored = (each for _, each in pyro.get_param_store().named_parameters())
             refuse_strays(stored, self.networks.parameters())
-        pyro_optimizers.register(self.weights)
+        if not isinstance(self.optimizer, FusedAdamW):  # ours has the weights, and checks them
+            finite_gradient_norm(self.weights)
+            pyro_optimizers.register(self.weights)
         return totals["objective"]
 
     def _loss(self, model: Any, guide: Any, parts: list[MicroBatch]) -> float:
