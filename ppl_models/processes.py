@@ -9,8 +9,8 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
-from functools import lru_cache
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 import torch
 import torch.distributed as dist
@@ -23,6 +23,8 @@ T = TypeVar("T")
 _ROUND = 32  # items for each process between meetings: one that waits 30 minutes gives up
 
 _alone: ContextVar[bool] = ContextVar("alone", default=False)
+# Held weakly, so that its threads end when the groups are destroyed. At exit they would abort.
+_cpu_groups: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
 def count() -> int:
@@ -83,7 +85,8 @@ def require_alike(describe: Callable[[], Mapping[str, Any]]) -> None:
     """Each process takes its own share of the work, so each must be given all of it."""
     first, *others = gathered(describe() if count() > 1 else {})
     for other in others:
-        for name in [name for name in first if first[name] != other.get(name)]:
+        if unlike := [name for name in first if first[name] != other.get(name)]:
+            name = unlike[0]
             raise InputError(
                 f"{name} is {first[name]} in one process, and {other.get(name)} in another. "
                 "Give all of them the same settings and all of the data."
@@ -167,13 +170,18 @@ def _all_or_none(work: Callable[..., T], *arguments: Any) -> list[T]:
 def _cpu_group() -> "dist.ProcessGroup":
     """One of our own, since a script's default group is often NCCL's, which takes no CPU tensor."""
     _join()
-    return _gloo_beside(dist.group.WORLD)
+    group = _cpu_groups.get(key := id(dist.group.WORLD))
+    if group is None or not _is_alive(group):
+        group = _cpu_groups[key] = dist.new_group(backend="gloo")
+    return group
 
 
-@lru_cache(maxsize=1)
-def _gloo_beside(default: "dist.ProcessGroup") -> "dist.ProcessGroup":
-    """It ends with the default group, so a script that starts another gets a new one."""
-    return dist.new_group(backend="gloo")
+def _is_alive(group: "dist.ProcessGroup") -> bool:
+    """It ends with the default group, and a script may then start another."""
+    try:
+        return dist.get_process_group_ranks(group) is not None
+    except (KeyError, ValueError):
+        return False
 
 
 def _join() -> None:

@@ -43,7 +43,7 @@ class Bracket(Shown):
     @property
     def verdict(self) -> str:
         most = max(0, self.width.value + 2 * self.width.se)
-        advice = " More particles or temperatures would narrow that." * (most > _NARROW)
+        advice = " More particles or temperatures would narrow that." if most > _NARROW else ""
         return (
             f"On documents drawn from the model, the estimate is at most about {most:.1f} nats a "
             f"document too low.{advice} Real documents may be harder."

@@ -169,7 +169,7 @@ def _about(level: Level, has_others: bool) -> str:
         return f"{held}; whether the decoder uses {it} takes more documents to tell."
     if used:
         return f"{held}, and the decoder loses {level.shuffle_cost.value:.1f} with another text's."
-    given = ", given the other level" * has_others
+    given = ", given the other level" if has_others else ""
     return f"{held}, but the decoder does about as well without {it}{given}."
 
 
@@ -209,7 +209,8 @@ def collapse(
     plain = None if lm is None else _plain_scores(run, lm, some, progress)
     with studying(run, seed):
         found = [_summaries(draws) for draws in latent_draws(run, documents, _DRAWS, seed)]
-        for name in {name for each in found for name in each.keys() ^ found[0].keys()}:
+        if uneven := {name for each in found for name in each.keys() ^ found[0].keys()}:
+            name = min(uneven)
             raise InputError(
                 f'collapse takes the same sites in all documents, and some lack "{name}".'
             )

@@ -57,7 +57,9 @@ class Contrast(Shown):
         rows = {}
         for name, size, sign in zip(self.names, self.sizes, (1, -1), strict=True):
             words = ", ".join(self.words.word[sign * self.words.difference > 0])
-            rows[name] = f"{size:,} documents" + f"; more often {excerpt(words, 200)}" * bool(words)
+            rows[name] = f"{size:,} documents" + (
+                f"; more often {excerpt(words, 200)}" if words else ""
+            )
         return rows
 
     def tables(self) -> dict[str, pd.DataFrame]:
@@ -117,7 +119,7 @@ def groups_of(texts: Texts, by: str, a: Any, b: Any) -> dict[str, np.ndarray]:
         wanted = [*map(label_of, value if isinstance(value, list | tuple | set) else [value])]
         for label in (each for each in wanted or [""] if each not in counts):
             some = ", ".join(name for name, _ in counts.most_common(20))
-            more = ", ..." * (len(counts) > 20)
+            more = ", ..." if len(counts) > 20 else ""
             raise InputError(f'No document has {by} = "{label}". Its values: {some}{more}.')
         groups[f"{by} = {' or '.join(wanted)}"] = np.isin(labels, wanted)
     if b is None:

@@ -59,7 +59,7 @@ class GuideQuality(Shown):
 
     @property
     def verdict(self) -> str:
-        at_least = "at least " * self.is_loose
+        at_least = "at least " if self.is_loose else ""
         opening = f"The ELBO is {at_least}{self.gap.value:z.1f} nats a {self.noun} below log p(x)."
         if self.gap.value < _SMALL:
             return f"{opening} There is little to gain."

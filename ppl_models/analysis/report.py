@@ -118,8 +118,8 @@ def _about(run: Run, kept: Any) -> str:
     seen = documents_trained_on(run.model, kept)
     return (
         f"On {counted_documents(kept)}"
-        + f"; {len(kept.skipped):,} more were skipped" * bool(kept.skipped)
-        + f". The run trained on {seen:,} of them, which flatters it" * bool(seen)
+        + (f"; {len(kept.skipped):,} more were skipped" if kept.skipped else "")
+        + (f". The run trained on {seen:,} of them, which flatters it" if seen else "")
         + ". A figure after ± is a standard error."
     )
 

@@ -69,7 +69,7 @@ def corpus_sections(
     texts = read_texts(run, corpus, options.seed)
     found, by = topics_of(texts, options.topics, options.seed), options.by or _a_category(texts)
     odd = outliers_of(texts, options.seed)
-    some = f" It shows a random {MOST_POINTS:,}." * (len(texts.texts) > MOST_POINTS)
+    some = f" It shows a random {MOST_POINTS:,}." if len(texts.texts) > MOST_POINTS else ""
     return [
         Section(found.title, found, data={"topics": found.table.reset_index()}),
         Section(

@@ -75,7 +75,7 @@ def _group(corpus: Corpus, field: str, value: str) -> Corpus:
         names = ", ".join(corpus[0].fields) or "none"
         raise InputError(f'The documents have no field "{field}". Their other fields: {names}.')
     if value not in present:
-        some = ", ".join(present[:20]) + ", ..." * (len(present) > 20)
+        some = ", ".join(present[:20]) + (", ..." if len(present) > 20 else "")
         raise InputError(f'No document has {field} = "{value}". Its values: {some}.')
     return Corpus(each for each, own in zip(corpus, values, strict=True) if own == value)
 

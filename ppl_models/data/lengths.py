@@ -69,7 +69,8 @@ def report_skips(kept: int, skipped: Sequence[Skip]) -> None:
     counts = Counter(skip.reason for skip in skipped)
     reasons = "; ".join(f"{count:,} {reason}" for reason, count in counts.items())
     if not kept:
-        raise InputError(f"There is no document to use{f' (skipped: {reasons})' * bool(reasons)}.")
+        why = f" (skipped: {reasons})" if reasons else ""
+        raise InputError(f"There is no document to use{why}.")
     of_pieces = sum(isinstance(skip, SkippedPiece) for skip in skipped)
     lost = []
     if whole := len(skipped) - of_pieces:

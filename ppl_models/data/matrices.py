@@ -34,7 +34,7 @@ class StoredMatrix:
                     yield file[self.dataset]
 
     def __str__(self) -> str:
-        return str(self.path) + f' ("{self.dataset}")' * (self.dataset is not None)
+        return str(self.path) + (f' ("{self.dataset}")' if self.dataset is not None else "")
 
 
 def find_matrices(

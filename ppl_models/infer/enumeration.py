@@ -92,10 +92,10 @@ def draw_enumerated(
     names = [name for name, site in sites.items() if asks_for_enumeration(site)]
     if not names:
         return {}
-    for name in (name for name in names if sites[name]["fn"].event_shape):
+    if shaped := [name for name in names if sites[name]["fn"].event_shape]:
         raise InputError(
-            f'Pyro cannot draw the enumerated site "{name}" from its posterior, since it has an '
-            "event shape. Sample a Categorical, and then apply one_hot."
+            f'Pyro cannot draw the enumerated site "{shaped[0]}" from its posterior, since it has '
+            "an event shape. Sample a Categorical, and then apply one_hot."
         )
     idle = [
         name

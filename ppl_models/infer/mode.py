@@ -28,11 +28,10 @@ def modules_among(*callables: object) -> nn.ModuleList:
 
 def device_of(*callables: object) -> torch.device:
     """That of the first weight or buffer, or the CPU if there is none."""
-    for each in callables:
-        if isinstance(each, nn.Module):
-            for tensor in chain(each.parameters(), each.buffers()):
-                return tensor.device
-    return torch.device("cpu")
+    modules = (each for each in callables if isinstance(each, nn.Module))
+    tensors = (tensor for each in modules for tensor in chain(each.parameters(), each.buffers()))
+    first = next(tensors, None)
+    return torch.device("cpu") if first is None else first.device
 
 
 def follow(model: object, guide: object) -> None:

@@ -22,8 +22,8 @@ def installed_names(role: Role) -> list[str]:
 
 
 def installed_class(role: Role, name: str) -> Any:
-    for entry in entry_points(group=f"ppl_models.{role}s", name=name):
-        return entry.load()
+    if found := entry_points(group=f"ppl_models.{role}s", name=name):
+        return found[name].load()
     names = ", ".join(installed_names(role))
     raise InputError(f'There is no {role} "{name}". Use FILE.py:Class, or one of: {names}.')
 

@@ -73,7 +73,7 @@ class Scores:
     def __getattr__(self, name: str) -> Any:
         if name in vars(self).get("figures", ()):
             return self.figures[name]
-        hint = " The model needs a method token_count(document)." * (name in _IN_ROWS)
+        hint = " The model needs a method token_count(document)." if name in _IN_ROWS else ""
         raise AttributeError(f"These scores have no {name}.{hint}")
 
     def __dir__(self) -> list[str]:
@@ -122,7 +122,8 @@ class Scores:
         n, each = self.documents, f"nats a {self.noun}"
         bound = "an upper" if self.measures == "perplexity" else "a lower"
         is_known = self.estimator == "ais" and self.per_piece.loose.mean() <= TOLERATED
-        method = f" ({f'{bound} bound, ' * (not is_known)}by {self._method})" if self.kl else ""
+        kind = "" if is_known else f"{bound} bound, "
+        method = f" ({kind}by {self._method})" if self.kl else ""
         log_p, count = f"{self.log_likelihood / n:.2f} {each}", f"{n:,}"
         if len(self.per_piece) > n:
             count += f" in {len(self.per_piece):,} pieces"
@@ -138,9 +139,8 @@ class Scores:
         rows[f"{self.noun}s"] = f"{count}, {self.skipped:,} skipped"
         given = self.figures.get("given", "")
         for site, value in self.observed.items():
-            rows[f"log p({site}{' | x' * (site not in given.split(', '))})"] = (
-                f"{value / n:.2f} {each}"
-            )
+            label = f"log p({site})" if site in given.split(", ") else f"log p({site} | x)"
+            rows[label] = f"{value / n:.2f} {each}"
         if given:
             rows = {name.replace("p(x)", f"p(x | {given})"): value for name, value in rows.items()}
         if self.kl:
@@ -174,7 +174,7 @@ class Scores:
         if self.estimator == "ais":
             return f"annealed importance sampling with {counted(self.particles, 'chain')}"
         name = "SMC" if self.estimator == "smc" else "importance sampling"
-        refined = f" after {counted(self.refine, 'step')} of refinement" * bool(self.refine)
+        refined = f" after {counted(self.refine, 'step')} of refinement" if self.refine else ""
         return f"{name} with {counted(self.particles, 'particle')}{refined}"
 
 

@@ -92,9 +92,7 @@ class Loop:
                 if self.stop.is_requested():
                     return False
                 self._step(next(groups))
-                if stage.loader.valid and self.budget.validation_is_due(
-                    state, self._last_validated
-                ):
+                if self._validation_is_due:
                     self._validate()
                 if self.budget.save_is_due(state) and not self._stage_is_over:
                     self._save(save)
@@ -146,10 +144,8 @@ class Loop:
         if is_idle and self._stage_is_over:
             return
         figures = self._validation_of(self.stage)
-        score, lowest = (
-            score_of(figures),
-            state.best if self._is_in_last_stage else state.stage_best,
-        )
+        score = score_of(figures)
+        lowest = state.best if self._is_in_last_stage else state.stage_best
         is_gain = score < (math.inf if lowest is None else lowest)
         if is_gain and self._is_in_last_stage:
             state.best = score
@@ -242,6 +238,12 @@ class Loop:
     @property
     def _stage_is_over(self) -> bool:
         return self.budget.progress(self.state) >= 1 or self.budget.has_stalled(self.state)
+
+    @property
+    def _validation_is_due(self) -> bool:
+        if not self.stage.loader.valid:
+            return False
+        return self.budget.validation_is_due(self.state, self._last_validated)
 
     @property
     def _gain_is_expected(self) -> bool:

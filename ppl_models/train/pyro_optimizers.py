@@ -22,6 +22,8 @@ _MAPPINGS: dict[str, Any] = {"dict": dict, "Counter": Counter}
 def register(weights: Mapping[str, nn.Parameter]) -> None:
     """Show these to `SVI.step`, as `pyro.module` does. Their names begin with a module's."""
     for name, weight in weights.items():
+        if not weight.is_contiguous():  # Pyro would store and train a copy
+            weight.data = weight.data.contiguous()
         pyro.param(pyro.params.param_with_module_name(*name.split(".", 1)), weight)
 
 

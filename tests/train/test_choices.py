@@ -114,6 +114,17 @@ def test_an_optimiser_sees_the_weights_names_and_a_schedule_steps():
     assert {each.get_last_lr()[0] for each in halving.optim_objs.values()} == {0.1 / 8}
 
 
+def test_an_optimiser_trains_a_weight_that_is_not_contiguous():
+    class Turned(Mean):
+        def forward(self, x):
+            with pyro.plate("documents", len(x)):
+                pyro.sample("x", Normal(self.shift.sum(), 1.0), obs=x)
+
+    (model := Turned()).shift = nn.Parameter(torch.zeros(2, 3).T)
+    ppl.fit(model, None, DATA, optimizer=optim.Adam({"lr": 0.1}), steps=2, **QUICK)
+    assert (model.shift > 0.15).all()
+
+
 CHOICES = {
     "ClippedAdam": lambda: {"optimizer": optim.ClippedAdam({"lr": 0.1, "lrd": 0.9})},
     "momentum": lambda: {"optimizer": optim.SGD({"lr": 1e-3, "momentum": 0.9})},

@@ -44,7 +44,8 @@ def model_faults(model: Program, batch: Any) -> Iterator[Fault]:
             yield Fault(
                 "plate",
                 f"The model's \"{name}\" is outside the documents' plate. Sample it inside "
-                f'pyro.plate("documents", len(batch)).' + f" {shared}" * (not site["is_observed"]),
+                f'pyro.plate("documents", len(batch)).'
+                + (f" {shared}" if not site["is_observed"] else ""),
             )
             continue
         value = site["value"].shape[: site["value"].dim() - len(site["fn"].event_shape)]

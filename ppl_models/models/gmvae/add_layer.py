@@ -246,6 +246,7 @@ def add_layer(
     }
     # Checked now, since recording can take long.
     only_fits = inspect.signature(fit).parameters.keys() - GMVAETrainConfig.model_fields.keys()
+    only_fits.add("objective")  # which may be an object
     GMVAETrainConfig.parse({k: v for k, v in settings.items() if k not in only_fits})
     ConditionalConfig.parse(options), LayerConfig.parse({"output": output})
     batches = iter(batches)

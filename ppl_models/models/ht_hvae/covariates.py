@@ -102,7 +102,7 @@ class CovariatePrior(nn.Module):
                 raise InputError(
                     f'The covariate "{name}" never had the value "{label}" in training. Its '
                     f"{len(about['counts']):,} values are {', '.join(common)}"
-                    f"{' and others' * (len(about['counts']) > len(common))}."
+                    f"{' and others' if len(about['counts']) > len(common) else ''}."
                 )
             at = [*about["counts"]].index(label)
             return at, at, 0.0

@@ -182,7 +182,8 @@ class Imputer(SelfRegistering):
         names = {"replaces", "aligned", "z_dim"} & options.keys()
         if not (changes := {k: options[k] for k in names if options[k] != self.options[k]}):
             return
-        for name in changes.keys() - self._defaulted:
+        if chosen := changes.keys() - self._defaulted:
+            name = min(chosen)
             raise InputError(
                 f"The stored model has {name} = {changes[name]}, and the one given has "
                 f"{self.options[name]}."
