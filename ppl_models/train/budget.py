@@ -11,6 +11,7 @@ from ppl_models.train.stage import Stage
 from ppl_models.train.state import TrainingState
 
 _SAVE_SECONDS = 300
+_LAST_SAVE = 4  # times the size of a save between stages, which has no optimiser's state
 _VALIDATIONS = 4  # of the last stage, at least, if they are not too close together
 _CLOSEST, _USUAL, _FARTHEST = 10, 20, 100  # steps between validations
 _VALIDATION_SHARE = 0.03  # of a budget of minutes, that one validation may take
@@ -115,6 +116,6 @@ class Budget:
             return math.inf
         left = 60 * self.config.minutes - state.stage_began
         if self._is_last(state):
-            return left - sum(self.durations.values())  # it ends with one more of each
+            return left - self.durations["validation"] - _LAST_SAVE * self.durations["save"]
         # The earlier stages share half of the time, and the last keeps the other half.
         return left / (2 * (len(self.stages) - 1) - state.stage)

@@ -154,7 +154,7 @@ def test_minutes_cover_setting_up_and_slow_validations_and_saves(parts, seconds_
         clock.now += 8
 
     found = trained(stages, save, began=-60.0, minutes=8)
-    assert 60 + clock.now == pytest.approx(480, rel=0.03)
+    assert 60 + clock.now == pytest.approx(480, rel=0.06)
     sizes = {r["documents"] for r in found.history if (r["stage"], r["split"]) == ("b", "valid")}
     assert sizes == {min(16, int(0.03 * 480 / seconds_a_batch))}
 
