@@ -24,7 +24,7 @@ import ppl_models as ppl
 from ppl_models.allocator import keep_freed_memory
 from ppl_models.cli.main import main as command
 from ppl_models.cli.printing import markdown
-from ppl_models.run.compare import comparison
+from ppl_models.run.compare import Row, comparison
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "backward.py"
 GUIDES = {name: name for name in ("mean-field", "structured", "low-rank", "flow")}
@@ -73,7 +73,7 @@ def table(args: argparse.Namespace) -> None:
             rows[f"{name}, refined"] = score(
                 args, name, run, particles=args.particles, refine=args.refine
             )
-    compared, cells = comparison(rows), []
+    compared, cells = comparison({name: Row(*each) for name, each in rows.items()}), []
     for name, row in compared.iterrows():
         gain = row.log_likelihood - compared.log_likelihood.iloc[0]
         bounds = (f"{row.elbo:.1f}", f"{row.log_likelihood:.1f}", f"{gain:.1f} ± {row.se:.1f}")

@@ -20,6 +20,7 @@ from ppl_models.infer.ais.effort import effort_for
 from ppl_models.infer.ais.gaussian import fit_gaussian
 from ppl_models.infer.ais.slots import Slot
 from ppl_models.infer.ais.supports import IN_A_DRAW
+from ppl_models.infer.masks import has_mask
 from ppl_models.infer.mode import collated, device_of, in_mode, map_tensors, modules_among
 from ppl_models.infer.terms import log_joint
 from ppl_models.infer.traces import Site, is_flat, run_sites, values_of
@@ -125,6 +126,10 @@ def _fitted(model: Any, batch: Any) -> _Kept:
     coordinates = Coordinates(model, batch)
     if not is_flat(coordinates.sites):
         raise InputError("Laplace takes no model that has a plate within a document.")
+    if shared := coordinates.runner.corpus_latents:
+        raise InputError(f'Laplace fits each document alone, and "{shared[0]}" is the corpus\'s.')
+    if masked := [name for name in coordinates.slots if has_mask(coordinates.sites[name])]:
+        raise InputError(f'Laplace takes no masked latent, such as "{masked[0]}". Use Padded.')
     start = coordinates.draws_from_prior(START_DRAWS, in_a_plate=False)
     gaussian, _ = fit_gaussian(coordinates, start, effort_for(coordinates))
     root = torch.linalg.cholesky(gaussian.covariance()[0])

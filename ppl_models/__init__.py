@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from ppl_models.infer.check.faults import GuideError as GuideError
     from ppl_models.infer.check.guide import check_guide as check_guide
     from ppl_models.infer.estimators import estimate as estimate
+    from ppl_models.infer.from_pyro import from_pyro as from_pyro
     from ppl_models.infer.objectives import ELBO as ELBO
     from ppl_models.infer.objectives import IWAE as IWAE
     from ppl_models.infer.schedules import CyclicalSchedule as CyclicalSchedule
@@ -87,6 +88,7 @@ _MODULES = {
     "compare": "run.compare",
     "estimate": "infer.estimators",
     "fit": "run.fit",
+    "from_pyro": "infer.from_pyro",
     "load": "run.run",
     "record_states": "models.gmvae.record",
 }

@@ -48,7 +48,7 @@ def isolated() -> Iterator[None]:
 
 def ordinary_batch(batch: T) -> T:
     """The batch, or a copy if it has tensors from inference mode, which autograd refuses."""
-    tensors = list(_tensors_in(batch, set()))
+    tensors = tensors_in(batch)
     if not any(each.is_inference() for each in tensors):
         return batch
     with plain_torch():
@@ -77,6 +77,10 @@ def _ordinary(tensor: Tensor) -> Tensor:
     with plain_torch():
         new = tensor.detach().clone()
         return nn.Parameter(new, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else new
+
+
+def tensors_in(batch: object) -> list[Tensor]:
+    return list(_tensors_in(batch, set()))
 
 
 def _tensors_in(value: object, seen: set[int]) -> Iterator[Tensor]:

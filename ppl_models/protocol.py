@@ -93,6 +93,12 @@ class OptionalMethods(Protocol):
     def training_plan(self, job: Any, /) -> Any:
         """Its stages, which the `TrainingJob` makes, in place of one stage of SVI."""
 
+    def make_weights(self, batch: Any, /) -> None:
+        """Make those that only a batch can show, before `fit` looks. A guide may define it too."""
+
+    def expect_weights(self, weights: Mapping[str, Tensor], /) -> None:
+        """Make room for these stored ones, before they are loaded. A guide may define it too."""
+
     def follow_stored(self, options: Mapping[str, Any], networks: Mapping[str, Path], /) -> None:
         """Take over what a stored run has beside its weights, when it is loaded into this model."""
 
@@ -186,7 +192,7 @@ def require_model(model: object) -> None:
         given = f"a {type(model).__name__}"
     raise InputError(
         "A model is a torch.nn.Module with the methods collate(documents) and forward(batch). "
-        f"This is {given}."
+        f"This is {given}. For the model and the guide of an SVI script, use ppl.from_pyro."
     )
 
 

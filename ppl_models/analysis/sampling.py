@@ -88,7 +88,7 @@ def latent_draws(run: Run, documents: Any, count: int, seed: int) -> Iterator[li
     for document in documents:
         with seeded_by(document, seed, device):
             batch = collated(model, [document], device)
-            own = draws_for(len(step_texts(model, batch, structure)), count)
+            own = draws_for(len(step_texts(model, batch, structure)[0]), count)
             sizes: list[int | None] = [own] if at_once else [None] * own
             yield [Draw.of_latents(model, guide, batch, size) for size in sizes]
 

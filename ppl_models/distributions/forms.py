@@ -11,6 +11,7 @@ from torch.distributions.kl import _KL_REGISTRY
 
 from ppl_models.distributions.chain import MarkovChain
 from ppl_models.distributions.hidden_markov import HiddenMarkovChain
+from ppl_models.distributions.masked import innermost
 from ppl_models.distributions.padded import Padded
 
 
@@ -98,10 +99,7 @@ def _registered_kl(q: Distribution, p: Distribution) -> Tensor | None:
 
 def _may_use_registry(q: Distribution, p: Distribution) -> bool:
     """torch would give a subclass its parent's KL, even if the subclass has another density."""
-    while isinstance(q, Independent):
-        q = q.base_dist
-    while isinstance(p, Independent):
-        p = p.base_dist
+    q, p = innermost(q), innermost(p)
     authors = [_author_of_density(each) for each in (q, p)]
     return authors == [object, object] or any(
         isinstance(q, one) and isinstance(p, other) and all(map(issubclass, (one, other), authors))

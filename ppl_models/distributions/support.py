@@ -22,6 +22,7 @@ from torch.distributions import (
 from torch.distributions.constraints import Constraint
 
 from ppl_models.distributions.chain import MarkovChain
+from ppl_models.distributions.masked import innermost
 from ppl_models.distributions.padded import Padded
 
 REAL = "all real numbers"
@@ -41,14 +42,12 @@ def support_of(distribution: Distribution, value: Tensor) -> str:
 
 def declares_its_support(distribution: Distribution) -> bool:
     """Whether its `support` can be trusted. That of a chain or a `Padded` is always real."""
-    while isinstance(distribution, Independent | MaskedDistribution):
-        distribution = distribution.base_dist
-    return not isinstance(distribution, MarkovChain | Padded | Delta)
+    return not isinstance(innermost(distribution), MarkovChain | Padded | Delta)
 
 
 def true_support(distribution: Distribution) -> Constraint:
     """That of one element. Transforms are followed for as long as they are understood."""
-    base, transforms = unwrapped(distribution)
+    base, transforms = unwrapped(innermost(distribution))
     if isinstance(base, MixtureSameFamily):
         reached = true_support(base.component_distribution)
     elif isinstance(base, VonMises | SineBivariateVonMises | SineSkewed):

@@ -1,17 +1,20 @@
 """Sum a model's enumerated sites out, for each document, with Pyro's variable elimination."""
 
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
 import pyro
 from pyro import poutine
+from pyro.distributions import Categorical, OneHotCategorical
 from pyro.infer import infer_discrete
 from pyro.ops import packed
 from pyro.ops.contract import contract_tensor_tree
 from pyro.poutine import Trace
+from pyro.poutine.messenger import Messenger
 from torch import Tensor
+from torch.nn.functional import one_hot
 
 from ppl_models.distributions.forms import PlannedLikelihood
 from ppl_models.errors import InputError
@@ -24,13 +27,23 @@ from ppl_models.infer.traces import (
     asks_for_enumeration,
     enumerating,
     in_particles,
-    plates_of,
+    is_in,
     run_sites,
+    values_of,
 )
 
 
 def is_enumerated(site: Site) -> bool:
     return site["infer"].get("_enumerate_dim") is not None and not site["is_observed"]
+
+
+def with_enumerated(model: Program, names: Collection[str]) -> Program:
+    """The model, where these sites too ask to be enumerated."""
+
+    def setting(site: Site) -> dict[str, str]:
+        return {"enumerate": "parallel"} if site["name"] in names else {}
+
+    return poutine.infer_config(model, setting) if names else model
 
 
 def depends_on_enumeration(site: Site) -> bool:
@@ -49,7 +62,7 @@ def summed_out(sites: Sites, groups: Sequence[Sequence[str]], plate: Any) -> lis
     enumerated = [name for name, site in sites.items() if is_enumerated(site)]
     trace = Trace()
     for name in (*enumerated, *(name for group in groups for name in group)):
-        if plate.name not in [each.name for each in plates_of(sites[name])]:
+        if not is_in(plate, sites[name]):
             raise InputError(
                 f'"{name}" is outside the plate {plate.name}, so it cannot be summed out.'
             )
@@ -74,6 +87,7 @@ def _log_sum(trace: Trace, names: Sequence[str], plate: Any) -> Tensor:
         tree.setdefault(frozenset(symbols[each.name] for each in frames), []).append(term)
     dims = {dim for terms in tree.values() for term in terms for dim in term._pyro_dims}
     contracted = contract_tensor_tree(tree, dims - {*symbols.values()})
+    sizes[plate.name] = plate.size
     kept = [name for name in (PARTICLES, plate.name) if name in sizes]
     total: Any = 0
     for term in (term for terms in contracted.values() for term in terms):
@@ -92,17 +106,39 @@ def draw_enumerated(
     names = [name for name, site in sites.items() if asks_for_enumeration(site)]
     if not names:
         return {}
-    if shaped := [name for name in names if sites[name]["fn"].event_shape]:
+    hot = [name for name in names if type(sites[name]["fn"]) is OneHotCategorical]
+    if shaped := [name for name in names if sites[name]["fn"].event_shape and name not in hot]:
         raise InputError(
             f'Pyro cannot draw the enumerated site "{shaped[0]}" from its posterior, since it has '
-            "an event shape. Sample a Categorical, and then apply one_hot."
+            "an event shape. Sample a Categorical, and make the value from that."
         )
     idle = [
         name
         for name, site in sites.items()
         if isinstance(site["fn"], PlannedLikelihood) and not depends_on_enumeration(site)
     ]
-    program = in_particles(poutine.block(pyro.condition(model, dict(given)), hide=idle), particles)
-    drawn = run_sites(infer_discrete(program, first_available_dim=-1 - MOST_PLATES), batch)
+    program = poutine.block(_ByIndex(hot)(pyro.condition(model, dict(given))), hide=idle)
+    program = infer_discrete(in_particles(program, particles), first_available_dim=-1 - MOST_PLATES)
+    drawn = values_of(run_sites(program, batch))
+    for name in hot:
+        drawn[name] = _one_hot(drawn[name], sites[name]["fn"])
     shapes = run_sites(model, batch, particles, given)
-    return {name: drawn[name]["value"].reshape(shapes[name]["value"].shape) for name in names}
+    return {name: drawn[name].reshape(shapes[name]["value"].shape) for name in names}
+
+
+class _ByIndex(Messenger):
+    """The handlers around this one see each of these one-hot sites as a Categorical."""
+
+    def __init__(self, names: Collection[str]) -> None:
+        super().__init__()
+        self.names = names
+
+    def _pyro_sample(self, site: Site) -> None:
+        if site["name"] in self.names and isinstance(site["fn"], OneHotCategorical):
+            by_index = Categorical(logits=site["fn"].logits)
+            index = pyro.sample(site["name"], by_index, infer=site["infer"])
+            site["value"], site["stop"] = _one_hot(index, site["fn"]), True
+
+
+def _one_hot(index: Tensor, distribution: OneHotCategorical) -> Tensor:
+    return one_hot(index, distribution.event_shape[0]).to(distribution.logits)

@@ -12,10 +12,11 @@ from ppl_models.infer.ais.annealing import Annealer, searching
 from ppl_models.infer.ais.chains import standard_error
 from ppl_models.infer.ais.coordinates import Coordinates
 from ppl_models.infer.ais.effort import effort_for
-from ppl_models.infer.ais.slots import CannotAnneal
+from ppl_models.infer.ais.slots import CannotAnneal, NothingToAnneal
 from ppl_models.infer.ais.stand_in import has_stand_in
 from ppl_models.infer.check.guide import require_valid
 from ppl_models.infer.config import Estimator, EstimatorConfig
+from ppl_models.infer.float64 import has_decoder
 from ppl_models.infer.importance import (
     Draws,
     chunk_for,
@@ -29,7 +30,7 @@ from ppl_models.infer.mode import device_of, evaluating, modules_among
 from ppl_models.infer.precision import computing_in
 from ppl_models.infer.refine import refined
 from ppl_models.infer.smc import require_sequential, smc
-from ppl_models.infer.traces import Guide, Program, no_guide
+from ppl_models.infer.traces import Guide, Program, corpus_draws, no_guide
 from ppl_models.isolation import ordinary_batch
 from ppl_models.seeding import seeded
 
@@ -38,6 +39,8 @@ C = TypeVar("C", bound=EstimatorConfig)
 _PARTICLES = 32  # by default, except for annealing
 # SMC's particles and annealing's chains are not draws from the guide, so the ELBO needs its own.
 _PARTICLES_A_DRAW, _CHAINS_A_DRAW = 8, 4
+_DRAWS_OF_THE_CORPUS = 256  # as many as annealing's chains would have had
+_MOST_AT_ONCE, _MOST_NUMBERS = 256, 2**13  # documents that are annealed together, and their latents
 _CHEAP_DRAWS = 128  # at least, for the ELBO of a stand-in
 
 
@@ -105,7 +108,12 @@ def resolved(config: C, model: Program, guide: Guide | None, batch: Any) -> C:
         if estimator == "ais" and guide is not None:
             try:
                 with searching(model):
-                    usual = effort_for(Coordinates(model, batch)).chains
+                    usual = effort_for(Coordinates(model, batch, guide=guide)).chains
+            except NothingToAnneal:
+                return config.model_copy(
+                    update={"estimator": "is", "temperatures": None}
+                    | {"particles": config.particles or _DRAWS_OF_THE_CORPUS}
+                )
             except CannotAnneal:
                 if config.estimator or config.temperatures:
                     raise
@@ -115,6 +123,15 @@ def resolved(config: C, model: Program, guide: Guide | None, batch: Any) -> C:
     return config.model_copy(
         update={"estimator": estimator, "particles": config.particles or usual}
     )
+
+
+def annealed_at_once(model: Program, guide: Guide, batch: Any) -> int:
+    """How many documents like this batch's one to anneal together."""
+    with searching(model):
+        coordinates = Coordinates(model, batch, guide=guide)
+        if has_decoder(coordinates.sites) or has_stand_in(model, batch):
+            return 1
+    return max(1, min(_MOST_AT_ONCE, _MOST_NUMBERS // coordinates.size))
 
 
 @torch.no_grad()
@@ -159,7 +176,9 @@ def run_estimator(
 def _annealed(model: Program, guide: Guide, batch: Any, config: Any, vectorized: bool) -> Estimate:
     with searching(model):
         annealer = Annealer(model, guide, batch, config.particles, config.temperatures, vectorized)
-        chains, chunk = annealer.forward(), chunk_for(model, batch)
+        names = annealer.coordinates.runner.corpus_latents
+        corpus = corpus_draws(guide, batch, names, config.particles, vectorized)
+        chains, chunk = annealer.forward(corpus), chunk_for(model, batch)
 
         def draws(program: Program, count: int, chunk: int) -> Draws:
             return importance_weights(program, guide, batch, count, chunk if vectorized else None)

@@ -14,6 +14,8 @@ from pyro.ops.stats import fit_generalized_pareto
 from torch import Tensor
 
 from ppl_models.distributions.forms import PlannedLikelihood
+from ppl_models.infer.check.faults import GuideError
+from ppl_models.infer.check.sites import mask_faults
 from ppl_models.infer.float64 import computing_as, scoring_dtype
 from ppl_models.infer.mode import device_of
 from ppl_models.infer.structure import structure_of
@@ -37,7 +39,7 @@ class Draws(NamedTuple):
     """In float64, on the CPU."""
 
     log_weights: Tensor  # [particles, documents]
-    kl: dict[str, Tensor]  # by site, each [documents]
+    kl: dict[str, Tensor]  # by family, each [documents]
     observed: dict[str, Tensor]  # of the observed sites beside a text, each like `log_weights`
 
 
@@ -45,20 +47,25 @@ class Draws(NamedTuple):
 def importance_weights(
     model: Program, guide: Guide, batch: Any, particles: int, chunk: int | None
 ) -> Draws:
-    """Draw `chunk` particles at a time, or with None one at a time and in no outer plate."""
+    """Draw `chunk` particles at a time, or with None one at a time and in no outer plate.
+
+    A latent of the corpus is drawn from the guide and gets no weight, which gives the predictive.
+    """
     log_weights, observed = [], defaultdict(list)
     kl: dict[str, Any] = defaultdict(float)
     enumerates = bool(structure_of(model, batch).names("enumerated"))
     for done in range(0, particles, chunk or 1):
         size = chunk and min(chunk, particles - done)
-        draw = _sampled(model, guide, batch, size, enumerates)
+        draw = _sampled(model, guide, batch, size, enumerates).as_scored()
+        if not done and (faults := [*mask_faults(draw.model, draw.guide)]):
+            raise GuideError(faults[:1])  # the documents that were checked may have had no mask
         with computing_as(scoring_dtype(draw.model)):
             # Pyro has scored the sites in the model's precision. Only a decoder's score is kept.
             score(
                 {k: s for k, s in draw.model.items() if not isinstance(s["fn"], PlannedLikelihood)}
             )
             score(draw.guide)
-            log_p = log_probs(draw.model, scaled=False)
+            log_p = log_probs(draw.model)
             kls, shape = draw.kl(log_p), (size or 1, draw.plate.size)
         for name, term in kls.items():
             kl[name] += as_float64(term).expand(shape).sum(0) / particles

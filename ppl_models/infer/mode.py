@@ -115,21 +115,28 @@ def own_parameters(*callables: object) -> AbstractContextManager[object]:
 
 
 @contextmanager
+def switched_to(training: bool, module: nn.Module) -> Iterator[None]:
+    """Put it in training or evaluation mode, and each part back afterwards."""
+    before = [(part, part.training) for part in module.modules()]
+    module.train(training)
+    try:
+        yield
+    finally:
+        for part, was_training in before:
+            part.training = was_training
+
+
+@contextmanager
 def in_mode(*callables: object, training: bool) -> Iterator[None]:
-    """Put those that are modules in training or evaluation mode, and each part back afterwards."""
+    """`switched_to` for those that are modules, with all else that the mode needs."""
     modules = modules_among(*callables)
-    with one_at_a_time():
-        before = [(part, part.training) for part in modules.modules()]
-        modules.train(training)
-        try:
-            with (
-                nullcontext() if training else own_parameters(*modules),
-                differentiable_rnns(*callables),
-            ):
-                yield
-        finally:
-            for part, was_training in before:
-                part.training = was_training
+    with (
+        one_at_a_time(),
+        switched_to(training, modules),
+        nullcontext() if training else own_parameters(*modules),
+        differentiable_rnns(*callables),
+    ):
+        yield
 
 
 def differentiable_rnns(*callables: object) -> AbstractContextManager[None]:

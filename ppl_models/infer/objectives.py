@@ -5,7 +5,7 @@ free bits, the closed form of a chain, and a guard on the order of the sites. `S
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -22,7 +22,15 @@ from ppl_models.errors import InputError
 from ppl_models.infer.mode import SelfRegistering, note_trained_on, register
 from ppl_models.infer.schedules import KLController, kl_targets
 from ppl_models.infer.terms import Draw, Terms, log_probs
-from ppl_models.infer.traces import MOST_PLATES, Program, Site, enumerating, plates_of, sample_sites
+from ppl_models.infer.traces import (
+    MOST_PLATES,
+    Program,
+    Site,
+    enumerating,
+    is_in,
+    latents_of,
+    sample_sites,
+)
 
 Beta = float | Callable[[int], float]
 
@@ -40,7 +48,7 @@ class Bound(pyro.infer.ELBO):
 
     def differentiable_loss(self, model: Program, guide: Any, *args: Any, **kwargs: Any) -> Tensor:
         draws = [Draw.of(*traces) for traces in self._get_traces(model, guide, args, kwargs)]
-        drawn = [each.terms() for each in draws]
+        drawn = [each.terms(self._named_sites()) for each in draws]
         reconstruction = self._by_particle(each.reconstruction for each in drawn).mean(0)
         kl = {
             name: self._by_particle(each.kl[name] for each in drawn).mean(0) for name in drawn[0].kl
@@ -70,10 +78,14 @@ class Bound(pyro.infer.ELBO):
     def _objective(self, model: Program, terms: Terms, draws: list[Draw]) -> Tensor:
         raise NotImplementedError
 
+    def _named_sites(self) -> Collection[str]:
+        """The sites and families that its settings name."""
+        return ()
+
     def _get_trace(self, model: Program, guide: Any, args: Any, kwargs: Any) -> tuple[Trace, Trace]:
         """Pyro's traces. They need no warning on the order of sites, since `Draw` guards that."""
         traces = get_importance_trace("flat", MOST_PLATES, enumerating(model), guide, args, kwargs)
-        for name, site in sample_sites(traces[1]).items():
+        for name, site in latents_of(sample_sites(traces[1])).items():
             if torch.is_grad_enabled() and not site["fn"].has_rsample:
                 raise InputError(
                     f'The guide\'s site "{name}" has no rsample, which {type(self).__name__} '
@@ -96,8 +108,9 @@ class ELBO(Bound, TraceMeanField_ELBO):
     It is a `TraceMeanField_ELBO`. A site's KL is in closed form if torch's `register_kl` has one
     and the guide samples its sites in the model's order.
     Otherwise it is by Monte Carlo. Sites that the model enumerates are
-    summed out. After each loss, `terms` and `objective` have a value for each document, and
-    `betas` has the weights that were used.
+    summed out, and numbered sites such as z_1 and z_2 count as the one site z. After each loss,
+    `terms` and `objective` have a value for each document, and `betas` has the weights that were
+    used.
 
     Args:
         beta: A number, a function of the step, or a dict of those by site. It may be set between
@@ -207,6 +220,10 @@ class ELBO(Bound, TraceMeanField_ELBO):
             self.end_step({site: kl.mean().item() for site, kl in held.items()})
         return objective
 
+    def _named_sites(self) -> Collection[str]:
+        settings = (self.beta, self.free_bits, self.rate)
+        return {name for each in settings if isinstance(each, Mapping) for name in each}
+
     def _beta(self, site: str) -> Beta:
         if not isinstance(self.beta, Mapping):
             return self.beta
@@ -262,14 +279,14 @@ class IWAE(Bound):
 
     def _objective(self, model: Program, terms: Terms, draws: list[Draw]) -> Tensor:
         first = draws[0]
-        for name, site in first.guide.items() if first.plate.name else ():
-            if first.plate.name not in [each.name for each in plates_of(site)]:
+        for name, site in latents_of(first.guide).items():
+            if not is_in(first.plate, site):
                 raise InputError(
                     f'IWAE weighs each document alone, and "{name}" is outside the plate '
                     f"{first.plate.name}. Use ELBO."
                 )
         # A factor for subsampling multiplies each document's bound, and not its log-weights.
-        scale = next(iter(first.model.values()))["scale"]
+        scale = next(s for s in first.model.values() if is_in(first.plate, s))["scale"]
         each = (sum(log_probs(d.model).values()) - sum(d.log_q().values()) for d in draws)
         log_weights = self._by_particle(map(torch.as_tensor, each)) / scale
         return scale * (log_weights.logsumexp(0) - math.log(self.num_particles))

@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
-from pyro.distributions import Independent, Normal, TransformedDistribution
+from pyro.distributions import Independent, MaskedDistribution, Normal, TransformedDistribution
 from pyro.distributions.transforms import AffineTransform
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
@@ -13,20 +13,25 @@ from torch.distributions import Distribution
 
 from ppl_models.distributions.chain import MarkovChain
 from ppl_models.distributions.forms import is_normal
+from ppl_models.distributions.masked import own_mask
 from ppl_models.distributions.padded import Padded
 from ppl_models.distributions.support import REAL, support_of
 from ppl_models.errors import InputError
-from ppl_models.infer.mode import frozen
-from ppl_models.infer.terms import log_joint
+from ppl_models.infer.check.sites import guide_takes_particles
+from ppl_models.infer.mode import device_of, frozen
+from ppl_models.infer.structure import structure_of
+from ppl_models.infer.terms import as_scored, log_joint
 from ppl_models.infer.traces import (
     Guide,
     Program,
     Site,
     guide_moments,
+    latents_of,
     log_density,
     run_sites,
     values_of,
 )
+from ppl_models.seeding import seeded
 
 _DRAWS = 64  # for the guide's moments
 # In the guide's standard deviations, so that they suit any model:
@@ -42,15 +47,18 @@ class Moves(Messenger):
     """Around `guide`, for this batch, it shifts and stretches each element of each latent.
 
     For a mean-field Normal, that frees every mean and scale. Any other guide keeps its
-    dependencies and the shape of its distributions.
+    dependencies and the shape of its distributions. A latent of the corpus, outside `plate`, must
+    not be fitted to the documents that are being scored.
     """
 
-    def __init__(self, guide: Guide, batch: Any) -> None:
+    def __init__(self, guide: Guide, batch: Any, plate: Any) -> None:
         super().__init__()
-        moments = guide_moments(guide, batch, _DRAWS)
+        with seeded(0, device_of(guide)):  # so that looking does not move the stream
+            vectorized = guide_takes_particles(guide, batch)
+        moments, self.plate = guide_moments(guide, batch, _DRAWS, vectorized), plate
         self.moments = {
             name: moments[name]
-            for name, site in run_sites(guide, batch).items()
+            for name, site in as_scored(latents_of(run_sites(guide, batch)), plate).items()
             if support_of(site["fn"], site["value"]) == REAL
         }
         self.shifts, self.log_stretches = (
@@ -83,9 +91,10 @@ class Moves(Messenger):
 def refined(model: Program, guide: Guide, batch: Any, steps: int) -> Guide:
     """Adam on the ELBO, at a falling rate. No weight of the model or the guide changes."""
     with frozen(model, guide), torch.enable_grad():
-        if not (moves := Moves(guide, batch)).shifts:
+        if not (moves := Moves(guide, batch, structure_of(model, batch).plate)).shifts:
             raise NothingToRefine(
-                "refine moves latents whose support is all real numbers, and this guide has none."
+                "refine moves a document's latents whose support is all real numbers, and this "
+                "guide has none."
             )
         moved, own = moves(guide), [*moves.shifts.values(), *moves.log_stretches.values()]
         adam = torch.optim.Adam(own, betas=(0.5, 0.99), eps=_SMALL_GRADIENT)
@@ -102,11 +111,12 @@ def _loss(model: Program, moves: Moves, moved: Guide, batch: Any) -> Tensor:
 
     Its noise vanishes as the guide nears the posterior, so a good guide is left where it is.
     """
-    q = run_sites(moved, batch)
-    log_q = log_density(q)
+    q = latents_of(run_sites(moved, batch))
+    log_q = log_density(own := as_scored(q, moves.plate), moves.plate)
     with moves.held(), suppress(KeyError, NotImplementedError):  # a flow may have no inverse
-        if len(q) == len(moves.shifts):  # else some site is made from others, as in an autoguide
-            log_q = log_density(run_sites(moved, batch, given=values_of(q)))
+        if len(own) == len(moves.shifts):  # else some site is made from others, as in an autoguide
+            again = run_sites(moved, batch, given=values_of(q))
+            log_q = log_density({name: again[name] for name in own}, moves.plate)
     return (log_q - sum(log_joint(model, batch, values_of(q)))).sum()
 
 
@@ -126,6 +136,9 @@ def _moved(distribution: Any, offset: Tensor, stretch: Tensor) -> Distribution:
     if isinstance(distribution, torch.distributions.Independent):
         base = _moved(distribution.base_dist, offset, stretch)
         return Independent(base, distribution.reinterpreted_batch_ndims)
+    if isinstance(distribution, MaskedDistribution):  # the move's Jacobian must be masked too
+        base = _moved(distribution.base_dist, offset, stretch)
+        return MaskedDistribution(base, own_mask(distribution, offset.device))
     if is_normal(distribution):
         return Normal(offset + stretch * distribution.loc, stretch * distribution.scale)
     move = AffineTransform(offset, stretch, len(distribution.event_shape), cache_size=1)

@@ -8,25 +8,28 @@ from typing import Any, Literal, NamedTuple
 
 import pyro
 import torch
-from pyro.distributions import MaskedDistribution
 from pyro.infer.autoguide import AutoGuide
+from pyro.poutine.guide import GuideMessenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
-from torch.distributions import Distribution, Independent
+from torch.distributions import Distribution
 
 from ppl_models.distributions.chain import MarkovChain
 from ppl_models.distributions.forms import PlannedLikelihood
 from ppl_models.distributions.hidden_markov import HiddenMarkovChain
+from ppl_models.distributions.masked import innermost
 from ppl_models.distributions.padded import Padded
 from ppl_models.errors import InputError
+from ppl_models.infer.families import families_of
 from ppl_models.infer.mode import device_of, evaluating
 from ppl_models.infer.traces import (
+    NO_PLATE,
     Guide,
     Program,
     Site,
     asks_for_enumeration,
     documents_plate,
-    plates_of,
+    is_in,
     run_trace,
     sample_sites,
 )
@@ -40,6 +43,7 @@ class SiteDescription(NamedTuple):
     role: Role
     level: Level
     shape: torch.Size  # of its value
+    family: str  # z for z_1 and z_2. Any other site has its own name
 
 
 @dataclass(frozen=True)
@@ -48,11 +52,14 @@ class Structure:
 
     Attributes:
         sites: By name, in the order in which they are sampled.
-        step_mask: [documents, steps], False at padding. It is None if documents have no steps.
+        step_mask: [documents, steps], False at padding. It is None unless one site has all of
+            a document's steps.
+        plate: The frame of the documents' plate, with its `name`, `dim` and `size`.
     """
 
     sites: dict[str, SiteDescription]
     step_mask: Tensor | None
+    plate: Any
 
     def names(self, role: Role, level: Level | None = None) -> list[str]:
         sites = self.sites.items()
@@ -71,12 +78,18 @@ def structure_of(program: Program, batch: Any) -> Structure:
     }
     masks = (_step_mask(site["fn"]) for site in sites.values())
     mask = next((each for each in masks if each is not None), None)
-    plate = documents_plate(sample_sites(trace))
+    plate = documents_plate(sample_sites(trace)) or NO_PLATE
+    families = families_of({k: (_role(site), site["value"].shape) for k, site in sites.items()})
     described = {
-        name: SiteDescription(_role(site), _level(site, plate, mask), site["value"].shape)
+        name: SiteDescription(
+            role=_role(site),
+            level=_level(site, plate, mask, is_numbered=families[name] != name),
+            shape=site["value"].shape,
+            family=families[name],
+        )
         for name, site in sites.items()
     }
-    return Structure(described, mask)
+    return Structure(described, mask, plate)
 
 
 def _role(site: Site) -> Role:
@@ -87,34 +100,41 @@ def _role(site: Site) -> Role:
     return "enumerated" if asks_for_enumeration(site) else "latent"
 
 
-def _level(site: Site, plate: Any, step_mask: Tensor | None) -> Level:
-    if plate is not None and plate.name not in [each.name for each in plates_of(site)]:
+def _level(site: Site, plate: Any, step_mask: Tensor | None, is_numbered: bool) -> Level:
+    if not is_in(plate, site):
         return "corpus"
     event = site["fn"].event_shape
     has_steps = step_mask is not None and len(event) > 1 and event[0] == step_mask.shape[-1]
-    return "step" if has_steps else "document"
+    return "step" if has_steps or is_numbered else "document"
 
 
 def _step_mask(distribution: Distribution) -> Tensor | None:
-    while isinstance(distribution, Independent | MaskedDistribution):
-        distribution = distribution.base_dist
+    distribution = innermost(distribution)
     if isinstance(distribution, Padded | MarkovChain | HiddenMarkovChain | PlannedLikelihood):
         return distribution.sentence_mask
     return None
 
 
-def step_texts(model: Program, batch: Any, structure: Structure) -> list[str]:
-    """For a batch of one document, the text of each step. A step that is no sentence has "".
+def step_texts(model: Program, batch: Any, structure: Structure, size: int = 1) -> list[list[str]]:
+    """For each of a batch's `size` documents, which have no padding, the text of each step.
 
-    `structure` is the model's on any batch.
+    A step that is no sentence has "". `structure` is the model's on any batch.
     """
     if structure.step_mask is None:
-        return []
+        return [[] for _ in range(size)]
     match getattr(batch, "sentences", None):
-        case [[str(), *_] as sentences]:
-            return list(sentences)
+        case [[str(), *_], *_] as sentences:
+            return [*map(list, sentences)]
     mask = structure_of(model, batch).step_mask
-    return [] if mask is None else [""] * mask.shape[-1]
+    return [[] if mask is None else [""] * mask.shape[-1] for _ in range(size)]
+
+
+def refuse_messenger(guide: object) -> None:
+    if isinstance(pyro.poutine.unwrap(guide), GuideMessenger):
+        raise InputError(
+            "A GuideMessenger runs inside its model, so its own density cannot be read apart. "
+            "Write the guide as a function that samples each latent."
+        )
 
 
 def sampled_latents(model: Program, guide: Guide | None, batch: Any) -> list[str]:
@@ -122,8 +142,10 @@ def sampled_latents(model: Program, guide: Guide | None, batch: Any) -> list[str
     if isinstance(guide, AutoGuide):
         raise InputError(
             "An autoguide knows one batch alone. Train it on that batch with Pyro's SVI, and "
-            "score it with ppl.estimate."
+            "score it with ppl.estimate. If it has only latents of the whole corpus, pass the "
+            "pair through ppl.from_pyro."
         )
+    refuse_messenger(guide)
     with evaluating(model, guide, 0), pyro.get_param_store().scope():
         prior = structure_of(model, batch)
         wanted = set(prior.names("latent"))

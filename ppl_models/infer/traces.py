@@ -1,11 +1,14 @@
 """Run a model or a guide, and read its sample sites and their plates."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import pyro
 import torch
 from pyro import poutine
+from pyro.distributions import Unit
+from pyro.distributions.util import scale_and_mask
 from pyro.poutine import Trace
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
@@ -18,8 +21,10 @@ Guide = Any
 Site = dict[str, Any]
 Sites = dict[str, Site]  # by name, in the order in which they were sampled
 
+DOCUMENTS = "documents"  # the plate of this name is always that of the documents
 PARTICLES = "num_particles_vectorized"  # the name that Pyro's objectives give their outer plate
 MOST_PLATES = 5  # with that of the particles. Enumerated values lie to the left of these dimensions
+NO_PLATE = SimpleNamespace(name=None, size=1)  # so the whole batch counts as one document
 
 
 def no_guide(*_: object) -> None:
@@ -90,19 +95,81 @@ def plates_of(site: Site) -> list[Any]:
     return [each for each in site["cond_indep_stack"] if each.vectorized and each.name != PARTICLES]
 
 
+def is_in(plate: Any, site: Site) -> bool:
+    """With no plate, every site counts as the one document's."""
+    return plate.name is None or any(each.name == plate.name for each in site["cond_indep_stack"])
+
+
+def is_factor(site: Site) -> bool:
+    return isinstance(site["fn"], Unit)
+
+
 def documents_plate(sites: Sites) -> Any:
-    """The frame named "documents", or else the outermost around the last observed site, or None."""
-    named = (
-        each for site in sites.values() for each in plates_of(site) if each.name == "documents"
-    )
+    """The frame named "documents", or else the outermost around the last observed site, or None.
+
+    Its `size` counts the batch's documents, even if the plate was given none.
+    """
+    named = (each for site in sites.values() for each in plates_of(site) if each.name == DOCUMENTS)
     observed = [site for site in sites.values() if site["is_observed"]] or [*sites.values()]
-    outermost = (each for site in reversed(observed) for each in plates_of(site))
-    return next(named, None) or next(outermost, None)
+    ranked = sorted(observed, key=lambda site: not is_factor(site))  # a factor counts least
+    outermost = (each for site in reversed(ranked) for each in plates_of(site))
+    plate = next(named, None) or next(outermost, None)
+    if plate is None or plate.size != -1:
+        return plate
+    shapes = (batch_shape_of(site) for site in sites.values() if is_in(plate, site))
+    sizes = [shape[plate.dim] for shape in shapes if len(shape) >= -plate.dim]
+    return plate._replace(size=max(sizes, default=1))
+
+
+def batch_shape_of(site: Site) -> torch.Size:
+    """That of its log-density."""
+    distribution, value = site["fn"], site["value"]
+    own = value.shape[: value.dim() - len(distribution.event_shape)]
+    return torch.broadcast_shapes(own, distribution.batch_shape)
+
+
+def documents_dim(site: Site, plate: Any) -> int:
+    """Where the documents lie in the value of a site in their plate, counted from the right."""
+    return plate.dim - len(site["fn"].event_shape)
 
 
 def is_flat(sites: Sites) -> bool:
-    """Whether each site has one plate alone, on the right, so that particles can lie beside it."""
-    return all([each.dim for each in plates_of(site)] == [-1] for site in sites.values())
+    """Whether each site has at most one plate, on the right, so particles can lie beside it."""
+    return all(each.dim == -1 for site in sites.values() for each in plates_of(site))
+
+
+def as_particles(draws: Tensor, site: Site, depth: int = 1) -> Tensor:
+    """Draws of a site, with their own dimension to the left of the `depth` that plates take."""
+    missing = depth + len(site["fn"].event_shape) - (draws.dim() - 1)
+    return draws.reshape(len(draws), *[1] * missing, *draws.shape[1:])
+
+
+def draws_of(
+    program: Program,
+    batch: Any,
+    count: int,
+    vectorized: bool,
+    given: Mapping[str, Tensor] | None = None,
+) -> dict[str, Tensor]:
+    """Of each latent that is not `given`, as [count, *the shape of one]."""
+    if not vectorized:
+        runs = [latents_of(run_sites(program, batch, given=given)) for _ in range(count)]
+        return {name: torch.stack([run[name]["value"] for run in runs]) for name in runs[0]}
+    sites = latents_of(run_sites(program, batch, count, given))
+    return {name: without_particles(site, site["value"]) for name, site in sites.items()}
+
+
+def corpus_draws(
+    guide: Guide, batch: Any, names: Sequence[str], count: int, vectorized: bool
+) -> dict[str, Tensor]:
+    """`draws_of` for these latents of the corpus. With none, the guide does not run."""
+    drawn = draws_of(guide, batch, count, vectorized) if names else {}
+    return {name: drawn[name] for name in names}
+
+
+def without_particles(site: Site, draws: Tensor) -> Tensor:
+    """The inverse of `as_particles`, for a site from a flat run with particles."""
+    return draws if plates_of(site) else draws.squeeze(1)
 
 
 def per_document(values: Tensor, site: Site, plate: Any) -> Tensor:
@@ -119,10 +186,13 @@ def per_document(values: Tensor, site: Site, plate: Any) -> Tensor:
     return (values / plate.size).unsqueeze(-1).expand(*values.shape, plate.size)
 
 
-def log_density(sites: Sites) -> Tensor:
+def log_density(sites: Sites, plate: Any = None) -> Tensor:
     """[..., documents]: of all these sites' values together. None may be enumerated."""
-    plate = documents_plate(sites)
-    each = (per_document(s["fn"].log_prob(s["value"]), s, plate) for s in sites.values())
+    plate = plate or documents_plate(sites) or NO_PLATE
+    each = (
+        per_document(scale_and_mask(s["fn"].log_prob(s["value"]), mask=s["mask"]), s, plate)
+        for s in sites.values()
+    )
     return sum(each, next(each))
 
 
@@ -137,17 +207,16 @@ class Moments(NamedTuple):
 
 
 @torch.no_grad()
-def guide_moments(guide: Guide, batch: Any, draws: int) -> dict[str, Moments]:
+def guide_moments(guide: Guide, batch: Any, draws: int, vectorized: bool) -> dict[str, Moments]:
     """By site, each in the shape of one draw.
 
-    They are exact for a site that depends on no other and whose distribution knows its moments.
+    If the guide is `vectorized`, they are exact for a site that depends on no other and whose
+    distribution knows its moments.
     """
-    with torch.random.fork_rng([]):  # so that looking does not move the CPU's stream
-        sites = run_sites(guide, batch)
-    if is_flat(sites):
-        return {name: site_moments(site) for name, site in run_sites(guide, batch, draws).items()}
-    drawn = [values_of(run_sites(guide, batch)) for _ in range(draws)]
-    return {name: value_moments(torch.stack([each[name] for each in drawn])) for name in sites}
+    if vectorized:
+        sites = latents_of(run_sites(guide, batch, draws))
+        return {name: site_moments(site) for name, site in sites.items()}
+    return {k: value_moments(each) for k, each in draws_of(guide, batch, draws, False).items()}
 
 
 def site_moments(site: Site) -> Moments:

@@ -17,8 +17,8 @@ from ppl_models.data.finite import NotFinite, first_not_finite, in_validation_da
 from ppl_models.distributions.chain import MarkovChain
 from ppl_models.errors import InputError, counted
 from ppl_models.models.ht_hvae.priors import StandardPrior
-from ppl_models.run.codes import places_by_count
 from ppl_models.run.config import ModelSettings
+from ppl_models.run.groups import places_by_count
 from ppl_models.run.held_out import Split
 from ppl_models.run.job import TrainingJob, TrainingPlan
 from ppl_models.seeding import seeded

@@ -1,8 +1,7 @@
 """`Run.embed`: the posterior of the document's own latent, with exactly one row for each input."""
 
 import warnings
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -13,19 +12,19 @@ from torch import Tensor
 
 from ppl_models.data.config import MatrixConfig
 from ppl_models.data.corpus import Corpus, as_corpus, listed
-from ppl_models.data.document import Document, blocks
+from ppl_models.data.document import Document
 from ppl_models.data.joining import Sources
 from ppl_models.data.vectors import Vectors
 from ppl_models.errors import InputError, counted, warn
+from ppl_models.infer.check.sites import guide_takes_particles
 from ppl_models.infer.mode import collated, device_of, evaluating
 from ppl_models.infer.structure import step_texts, structure_of
 from ppl_models.infer.traces import Moments, guide_moments, is_flat, run_sites
 from ppl_models.protocol import Model, attribute_of, kind_of, offered, optional_method
 from ppl_models.run.config import settings_of
 from ppl_models.run.documents import kept_by, lengths_of
+from ppl_models.run.groups import without_padding
 from ppl_models.run.latents import draws_for, seeded_by
-
-_AT_ONCE = 64  # documents
 
 
 class Inputs(NamedTuple):
@@ -146,7 +145,9 @@ def _survey(model: Model, guide: Any, documents: Any) -> tuple[str, int, bool]:
     """The site, its size, and whether one run of the guide gives its moments exactly."""
     batch = collated(model, documents, device_of(model, guide))
     sites, structure = run_sites(guide, batch), structure_of(guide, batch)
-    names = [n for n in structure.names("latent", "document") if len(structure.sites[n].shape) <= 2]
+    shapes = {name: structure.sites[name].shape for name in structure.names("latent", "document")}
+    # With one document in the batch, a latent of the corpus would show another first size.
+    names = [name for name, shape in shapes.items() if len(shape) <= 2 and shape[:1] == (1,)]
     if (chosen := attribute_of(model, "code_site", "")) in sites:
         names = [chosen]
     if not names:
@@ -160,34 +161,19 @@ def _survey(model: Model, guide: Any, documents: Any) -> tuple[str, int, bool]:
 def _moments(
     model: Model, guide: Any, kept: Any, site: str, is_exact: bool, seed: int
 ) -> Iterator[tuple[list[int], Moments]]:
-    device, structure = device_of(model, guide), None
+    device, structure, vectorized = device_of(model, guide), None, False
     for places in without_padding(model, kept) if is_exact else ([at] for at in range(len(kept))):
         batch = collated(model, documents := kept.take(places), device)
         if is_exact:
             distribution = run_sites(guide, batch)[site]["fn"]
             yield places, Moments(distribution.mean, distribution.variance.sqrt())
             continue
-        structure = structure or structure_of(guide, batch)
-        draws = draws_for(len(step_texts(guide, batch, structure)))
+        if structure is None:
+            structure, vectorized = structure_of(guide, batch), guide_takes_particles(guide, batch)
+        draws = draws_for(len(step_texts(guide, batch, structure)[0]))
         with seeded_by(documents[0], seed, device):  # the same draws as in `Run.posterior`
-            found = guide_moments(guide, batch, draws)[site]
+            found = guide_moments(guide, batch, draws, vectorized)[site]
         yield places, found
-
-
-def without_padding(model: Model, kept: Any) -> Iterator[list[int]]:
-    """Batches of documents with one number of sentences, so that a guide need not know padding."""
-    if (count := optional_method(model, "sentence_count")) is None:
-        yield from ([at] for at in range(len(kept)))  # nothing shows which documents are alike
-        return
-    for sentences, places in places_by_count(map(count, kept)).items():
-        yield from blocks(places, max(1, min(_AT_ONCE, 16 * _AT_ONCE // sentences)))
-
-
-def places_by_count(counts: Iterable[int]) -> dict[int, list[int]]:
-    places = defaultdict(list)
-    for at, count in enumerate(counts):
-        places[count].append(at)
-    return places
 
 
 def _prior(model: Model, document: Document, site: str) -> tuple[Any, Any]:

@@ -4,7 +4,8 @@ import math
 import time
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import pandas as pd
 
@@ -34,7 +35,7 @@ def compare(
 
     With the estimator "ais", log p(x) is estimated once for each document, and each guide draws
     `particles` times for its ELBO. With another, each guide gives its own bound on log p(x), and
-    the highest of them stands for it.
+    the highest of them stands for it. If the corpus has latents, each guide has its own log p(x).
 
     Args:
         model: A model with latents.
@@ -68,32 +69,41 @@ def compare(
     if optional_method(model, "evaluate_otherwise"):
         raise InputError(f"A model of the kind {kind_of(model)} has no guides to compare.")
     kept, first, rows = kept_by(model, documents), next(iter(guides.values())), {}
-    config, annealed = with_defaults(config, model, first, kept), None
-    if config.estimator == "ais":
-        annealed = evaluate(model, first, kept[:], config.model_copy(update={"refine": 0}))
+    config = used = with_defaults(config, model, first, kept)
+    anneal = partial(evaluate, model, data=kept[:], config=used.model_copy(update={"refine": 0}))
+    if used.estimator == "ais":
         config = config.model_copy(update={"estimator": "is", "temperatures": None})
+    annealed, is_predictive = None, False
     for name, guide in guides.items():
+        if used.estimator == "ais" and (annealed is None or is_predictive):
+            annealed = anneal(guide).per_document
         for steps in sorted({0, config.refine}):
             began = time.perf_counter()
             with warnings.catch_warnings(action="ignore", category=LooseWarning):  # it has a column
                 scores = evaluate(
                     model, guide, kept[:], config.model_copy(update={"refine": steps})
                 )
-            seconds = time.perf_counter() - began
-            rows[f"{name}, refined" if steps else name] = (scores.per_document, seconds)
-    table = comparison(rows, None if annealed is None else annealed.per_document)
-    used = config if annealed is None else annealed
+            row = Row(scores.per_document, time.perf_counter() - began, annealed)
+            rows[f"{name}, refined" if steps else name] = row
+            is_predictive = "predictive_over" in scores.figures
+    table = comparison(rows, is_predictive)
     table.attrs = {"estimator": used.estimator, "particles": used.particles}
     return table
 
 
-def comparison(
-    rows: Mapping[str, tuple[pd.DataFrame, float]], annealed: pd.DataFrame | None = None
-) -> pd.DataFrame:
-    """From each row's `per_document` table and the seconds that it took, and annealing's table."""
-    first, _ = next(iter(rows.values()))
-    log_p, table = best_log_likelihood([each for each, _ in rows.values()], annealed), []
-    for each, seconds in rows.values():
+class Row(NamedTuple):
+    """A guide's `per_document` table, the seconds that it took, and annealing's table."""
+
+    scores: pd.DataFrame
+    seconds: float
+    annealed: pd.DataFrame | None = None
+
+
+def comparison(rows: Mapping[str, Row], is_predictive: bool = False) -> pd.DataFrame:
+    """A predictive depends on the guide, so each row then has a log p(x) of its own."""
+    first, bounds, table = next(iter(rows.values())).scores, [e.scores for e in rows.values()], []
+    for each, seconds, annealed in rows.values():
+        log_p = best_log_likelihood([each] if is_predictive else bounds, annealed)
         if annealed is None:
             own, error = each, (each.log_likelihood - first.log_likelihood).sem()
         else:

@@ -57,7 +57,12 @@ def encode(
         block = kept.take(sources.order[edges[before] : edges[end]])
         options = PosteriorConfig.parse(config.model_dump())
         found = posterior(model, guide, block, options)
-        return _datasets(found.whole(), before) | _of_pieces(found, before)
+        shared = {
+            f"corpus/{site}/{name}": each.numpy()
+            for site in found.by_corpus
+            for name, each in found[site]._asdict().items()
+        }
+        return _datasets(found.whole(), before) | _of_pieces(found, before) | shared
 
     together, shapes = processes.count(), None
     with (
@@ -72,9 +77,17 @@ def encode(
                     raise InputError(
                         f"The shape of {unlike[0]} varies between documents. Use posterior."
                     )
-                for name, values in block.items() if file is not None else ():
-                    append_rows(file, name, values)
+                if file is not None:
+                    _append(file, block)
                 bar.update(len(block["documents/row"]))
+
+
+def _append(file: h5py.File, block: dict[str, np.ndarray]) -> None:
+    for name, values in block.items():
+        if not name.startswith("corpus/"):
+            append_rows(file, name, values)
+        elif name not in file:  # every block has the same
+            file[name] = values
 
 
 @contextmanager
@@ -101,11 +114,11 @@ def _datasets(block: Posterior, before: int) -> dict[str, np.ndarray]:
         found["sentences/position"] = sentences.position.to_numpy()
         found["sentences/text"] = _strings(sentences.text)
     for site in block.sites:
-        if site in ("documents", "sentences", "pieces", "skipped"):
+        if site in ("documents", "sentences", "pieces", "skipped", "corpus"):
             raise InputError(f'The file has a group "{site}" of its own. Rename that site.')
         if site in (*block.by_document, *block.by_sentence):
             found |= {f"{site}/{name}": each for name, each in _arrays(block, site).items()}
-        elif not before:
+        elif not before and site not in block.by_corpus:
             warn(f'"{site}" is left out, since its shape varies between documents.')
     return found
 

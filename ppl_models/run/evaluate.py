@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,8 @@ from ppl_models.errors import InputError, counted, warn
 from ppl_models.infer.check.guide import require_valid
 from ppl_models.infer.conditioning import conditioning_sites
 from ppl_models.infer.config import EstimatorConfig
-from ppl_models.infer.estimators import resolved, run_estimator
+from ppl_models.infer.estimators import annealed_at_once, resolved, run_estimator
+from ppl_models.infer.families import family_among
 from ppl_models.infer.mode import collated, device_of, evaluating
 from ppl_models.infer.structure import sampled_latents, structure_of
 from ppl_models.progress import progress_bar
@@ -24,6 +26,7 @@ from ppl_models.protocol import Model, kl_names_of, optional_method
 from ppl_models.run.comparable import hashed
 from ppl_models.run.config import EvalConfig, settings_of
 from ppl_models.run.documents import counts_tokens, kept_by
+from ppl_models.run.groups import independent_groups, require_one_corpus_posterior
 from ppl_models.run.intervals import perplexity_error
 from ppl_models.run.scores import TOLERATED, LooseWarning, Scores, joined_estimates
 from ppl_models.seeding import derive_seed, seeded
@@ -88,7 +91,10 @@ def evaluate(model: Model, guide: Any, data: Any, config: Any) -> Any:
         return evaluate_otherwise(data, config)
     kept = kept_by(model, data)
     first = collated(model, kept[:1], device_of(model, guide))
-    kl_names = kl_names_of(model, sampled_latents(model, guide, first))
+    sampled_latents(model, guide, first)
+    with evaluating(model, guide, 0):
+        structure = structure_of(model, first)
+        require_one_corpus_posterior(model, guide, kept, structure)
     config = with_defaults(config, model, guide, kept)
     shared = conditions(model, guide, kept, config)
     processes.require_alike(
@@ -103,7 +109,7 @@ def evaluate(model: Model, guide: Any, data: Any, config: Any) -> Any:
     )
     table = _sizes(model, kept).join(_estimates(model, guide, kept, config))
     kl = {name[3:]: float(table[name].sum()) for name in table if name.startswith("kl_")}
-    names = kl_names_of(model, kl) | kl_names
+    names = kl_names_of(model, kl)
     table = table.rename(columns={f"kl_{site}": name for site, name in names.items()})
     figures: dict[str, Any] = {names[site]: value for site, value in kl.items()}
     sources = sources_of(kept)
@@ -112,6 +118,8 @@ def evaluate(model: Model, guide: Any, data: Any, config: Any) -> Any:
         figures |= _perplexity(sources.table(table[["log_likelihood", "tokens"]]))
     if given := ", ".join(filter(None, (shared["given"], shared.get("fields")))):
         figures["given"] = given
+    if of_corpus := [structure.sites[name].family for name in structure.names("latent", "corpus")]:
+        figures["predictive_over"] = ", ".join(dict.fromkeys(of_corpus))
     if more_scores := optional_method(model, "more_scores"):
         with evaluating(model, guide, config.seed):
             figures |= more_scores(guide, kept, table, config.seed)
@@ -121,8 +129,7 @@ def evaluate(model: Model, guide: Any, data: Any, config: Any) -> Any:
     noun = "vector" if isinstance(kept, Vectors) else "document"
     ess, k = table.ess.median(), table.pareto_k.dropna().median()
     error = math.hypot(*table.get("log_likelihood_se", [math.nan]))
-    with evaluating(model, guide, 0):
-        has_steps = bool(structure_of(model, first).names("latent", "step"))
+    has_steps = structure.step_mask is not None and bool(structure.names("latent", "step"))
     _warn_if_loose(table, pieces, config, noun, smc_may_help=has_steps)
     return Scores(
         documents=len(table),
@@ -158,14 +165,16 @@ def _sizes(model: Model, kept: Any) -> pd.DataFrame:
 
 
 def _estimates(model: Any, guide: Any, kept: Any, config: EvalConfig) -> pd.DataFrame:
-    """A row for each document. Unless the model groups them, each is scored alone and from a seed
-    of its own, so that no other document can change its score."""
-    scoring_groups, device = optional_method(model, "scoring_groups"), device_of(model, guide)
-    groups = scoring_groups(kept) if scoring_groups else [[at] for at in range(len(kept))]
+    """A row for each document. One that is scored alone has a seed of its own, so that no other
+    document can change its score."""
+    device = device_of(model, guide)
+    with evaluating(model, guide, 0):
+        groups = _groups(model, guide, kept, config)
 
     def score(places: Any) -> pd.DataFrame:
         documents = kept.take(places)
-        key = int(places[0]) if scoring_groups else digest_of(documents[0])
+        by_place = optional_method(model, "scoring_groups") is not None
+        key = int(places[0]) if by_place else digest_of(documents[0])
         with seeded(derive_seed(config.seed, key), device):
             batch = collated(model, documents, device)
             found = run_estimator(model, guide, batch, config, vectorized)
@@ -190,11 +199,35 @@ def _estimates(model: Any, guide: Any, kept: Any, config: EvalConfig) -> pd.Data
 
     total = sum(map(len, groups[processes.own_share()]))
     with evaluating(model, guide, None):
-        vectorized = require_valid(model, guide, collated(model, kept.take(groups[0][:2]), device))
+        example = kept.take(max(groups, key=len)[:2])
+        vectorized = require_valid(model, guide, collated(model, example, device))
         with progress_bar(
             total=total, desc="scoring", unit="doc", disable=not config.progress
         ) as bar:
-            return pd.concat(processes.shared_map(score, groups)).sort_index()
+            return _by_family(pd.concat(processes.shared_map(score, groups)).sort_index())
+
+
+def _groups(model: Model, guide: Any, kept: Any, config: EvalConfig) -> Sequence[Sequence[int]]:
+    """The places of the documents that are scored together."""
+    if scoring_groups := optional_method(model, "scoring_groups"):
+        return scoring_groups(kept)
+    if guide is not None and config.estimator == "ais" and len(kept) > 1:
+        first = collated(model, kept[:1], device_of(model, guide))
+        if (most := annealed_at_once(model, guide, first)) > 1:
+            return list(independent_groups(model, guide, kept, most))
+    return [[at] for at in range(len(kept))]
+
+
+def _by_family(table: pd.DataFrame) -> pd.DataFrame:
+    """A document with one step has its KL under that step's name, and one may lack a site."""
+    kls = [name for name in table if name.startswith("kl_")]
+    is_there = table[kls].notna()
+    table[kls] = table[kls].fillna(0).where(table.elbo.notna(), axis=0)
+    for name in kls:
+        family = family_among({*kls} - {name}, name)
+        if not (is_there[family] & is_there[name]).any() and family != name:
+            table[family] += table.pop(name)
+    return table
 
 
 def _perplexities(table: pd.DataFrame) -> pd.Series:

@@ -16,16 +16,17 @@ from ppl_models.data.config import LengthConfig
 from ppl_models.data.corpus import Corpus
 from ppl_models.data.files import PathLike
 from ppl_models.errors import InputError, warn
-from ppl_models.infer.mode import frozen
-from ppl_models.protocol import Model
+from ppl_models.infer.mode import collated, device_of, frozen
+from ppl_models.protocol import Model, optional_method
 from ppl_models.run import resuming
 from ppl_models.run.checkpoints import Checkpoints
 from ppl_models.run.config import settings_of
-from ppl_models.run.documents import filtered_by_length
+from ppl_models.run.documents import filtered_by_length, kept_by
 from ppl_models.run.finite import why_not_finite
-from ppl_models.run.job import Choices, TrainingJob, TrainingPlan
+from ppl_models.run.job import LOOKED_AT, Choices, TrainingJob, TrainingPlan
 from ppl_models.run.run import Run
 from ppl_models.run.storage import StoredRun, describe
+from ppl_models.seeding import seeded
 from ppl_models.settings import without_none
 from ppl_models.train.config import TrainConfig
 from ppl_models.train.logs import TrainingBar
@@ -87,7 +88,7 @@ def fit(
     default, which docs/reference/commands.md lists, or on resuming the value that the run had.
 
     Args:
-        model: Any `Model`.
+        model: Any `Model`. `from_pyro` makes one of any Pyro program.
         guide: An `nn.Module`, or None if the model has no latents for one.
         train: A corpus, or any sequence of the items that the model's `collate` takes.
         valid: Data to validate on. Without it, a small part of `train` is held out.
@@ -188,6 +189,16 @@ def _copy_guide(source: object, target: object) -> None:
         warn("The guide has no part in common with start_from.")
 
 
+def _make_weights(run: Run, train: Any, seed: int) -> None:
+    makers = [each for m in (run.model, run.guide) if (each := optional_method(m, "make_weights"))]
+    if makers:
+        device = device_of(run.model, run.guide)
+        batch = collated(run.model, kept_by(run.model, train)[:LOOKED_AT], device)
+        with seeded(seed, device):
+            for make_weights in makers:
+                make_weights(batch)
+
+
 class Outcome(NamedTuple):
     finished: bool  # False if training was stopped early
     saved: bool  # False if there is no folder, or if the run that was in it has been kept
@@ -218,6 +229,7 @@ class Training:
         if config.track is not None:
             require_tracker(config.track, self.folder)
         reading = {**({} if stored is None else stored.settings["reading"]), **(reading or {})}
+        _make_weights(run, train, config.seed)
         if stored is not None:
             train, valid = self._reopen(stored, train, valid, reading)
         networks = joined(run.model, run.guide)

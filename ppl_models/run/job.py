@@ -17,17 +17,19 @@ from ppl_models.data.corpus import Corpus
 from ppl_models.errors import InputError
 from ppl_models.hardware import pick_precision
 from ppl_models.infer.check.faults import GuideError
-from ppl_models.infer.check.guide import checked
-from ppl_models.infer.check.sites import model_faults, takes_particles
+from ppl_models.infer.check.guide import checked, require_valid
+from ppl_models.infer.check.sites import mask_faults, model_faults, takes_particles
+from ppl_models.infer.masks import has_mask
 from ppl_models.infer.mode import collated, device_of, evaluating
 from ppl_models.infer.objectives import ELBO
 from ppl_models.infer.schedules import Warmup
-from ppl_models.infer.structure import sampled_latents, structure_of
-from ppl_models.infer.traces import no_guide
+from ppl_models.infer.structure import Structure, sampled_latents, structure_of
+from ppl_models.infer.traces import Sites, latents_of, no_guide, run_sites, values_of
 from ppl_models.protocol import kl_names_of, optional_method
 from ppl_models.run import objective as objectives
 from ppl_models.run.held_out import Split, split_for_training
 from ppl_models.train.config import NewWeights, TrainConfig
+from ppl_models.train.corpus_share import CorpusLevel
 from ppl_models.train.loader import Loader, random_groups
 from ppl_models.train.optimizer import FusedAdamW, ParamGroup, trained_weights
 from ppl_models.train.parallel import wants_sharding
@@ -37,7 +39,7 @@ from ppl_models.train.weights import joined
 
 T = TypeVar("T")
 
-_LOOKED_AT = 64  # documents, of which a short, a middling and a long one check the pair
+LOOKED_AT = 64  # documents, of which a short, a middling and a long one check the pair
 _COUNTED = 1024  # documents, whose mean length stands for that of all
 _BATCH_TOKENS, _LEAST_BATCH, _MOST_BATCH = 1000, 4, 64
 
@@ -126,7 +128,13 @@ class TrainingJob:
         """The model's own stages, or else one of SVI."""
         if training_plan := optional_method(self.model, "training_plan"):
             return training_plan(self)
-        return self.plan([self.stage("guide" if self.config.trains_guide_alone else "svi")])
+        config = self.config
+        if self.valid is None and self._structure.names("latent", "corpus"):
+            # Its posterior is given all documents, and a few held-out ones would choose a worse.
+            asked = config.changed("valid_size", "valid_every", "patience") or self.choices.metrics
+            if not self.decide("holds_out", bool(asked)):
+                self.split = split_for_training(self.model, self.split.given, None, 0)
+        return self.plan([self.stage("guide" if config.trains_guide_alone else "svi")])
 
     def plan(
         self,
@@ -196,6 +204,11 @@ class TrainingJob:
             loader=loader or self.loader(),
             config=config or self.config,
             precision=self.precision,
+            corpus=CorpusLevel(
+                plate=self._structure.plate.name,
+                size=len(self.split.training),
+                latents=self._structure.names("latent", "corpus"),
+            ),
             kl_names=self.kl_names,
             warmup=warmup,
             metrics=self.choices.metrics,
@@ -242,13 +255,14 @@ class TrainingJob:
     def examples(self) -> list[Any]:
         """A few documents, on which the pair is checked."""
         count = optional_method(self.model, "sentence_count") or (lambda _: 0)
-        ordered = sorted(self.split.training[:_LOOKED_AT], key=count)
+        ordered = sorted(self.split.training[:LOOKED_AT], key=count)
         return [ordered[at] for at in sorted({0, len(ordered) // 2, len(ordered) - 1})]
 
     @cached_property
     def kl_names(self) -> dict[str, str]:
-        """The name under which each latent site's KL is reported."""
-        return kl_names_of(self.model, sampled_latents(self.model, self.guide, self._batch))
+        """The name under which the KL of each latent site, or family of them, is reported."""
+        sites = sampled_latents(self.model, self.guide, self._batch)
+        return kl_names_of(self.model, (self._structure.sites[name].family for name in sites))
 
     @cached_property
     def precision(self) -> torch.dtype:
@@ -269,17 +283,38 @@ class TrainingJob:
         if not self.kl_names and (changed := config.changed_objective()):
             raise InputError(f"This model has no latents, so it has no {changed[0]}.")
         with evaluating(model, guide, 0), pyro.get_param_store().scope():
+            if guide is not None and not config.skip_check:
+                require_valid(model, guide, self._batch)  # it explains a guide that cannot run
+            q = {} if guide is None else latents_of(run_sites(guide, self._batch))
             if given is not None:
-                enumerated = structure_of(model, self._batch).names("enumerated")
-                summed_out = [name for name in enumerated if name not in self.kl_names]
+                summed_out = [name for name in self._structure.names("enumerated") if name not in q]
                 objectives.require_usable(given, config, summed_out)
+            elif discrete := [name for name, site in q.items() if site["infer"].get("enumerate")]:
+                given = objectives.for_enumerating_guide(config, discrete[0])
             if guide is not None and not config.skip_check:
                 allowed: Any = () if objectives.needs_rsample(given) else ["rsample"]
                 report = checked(model, guide, self._batch, self.examples, allowed)
+                self._check_masks(q)
                 return objectives.safe_for(given, report)
             if faults := [*model_faults(model, self._batch)]:  # these would make the loss wrong
                 raise GuideError(faults[:1])
         return given
+
+    @torch.no_grad()
+    def _check_masks(self, q: Sites) -> None:
+        """On more documents than the examples, none of which need have a masked element."""
+        model, guide = self.model, self.guide
+        prior = latents_of(run_sites(model, self._batch))
+        if any(map(has_mask, (*prior.values(), *q.values()))):
+            batch = collated(model, self.split.training[:LOOKED_AT], device_of(model, guide))
+            q = latents_of(run_sites(guide, batch))
+            if faults := [*mask_faults(run_sites(model, batch, given=values_of(q)), q)]:
+                raise GuideError(faults)
+
+    @cached_property
+    def _structure(self) -> Structure:
+        with evaluating(self.model, self.guide, 0), pyro.get_param_store().scope():
+            return structure_of(self.model, self._batch)
 
     def _described_objective(self, make: objectives.MakeObjective | None) -> Any:
         vectorized = False

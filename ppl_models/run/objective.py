@@ -37,8 +37,8 @@ def described_objective(
         raise InputError(f"This model's stages do not make the objective {config.objective}.")
     if isinstance(config, KLTarget) and config.rate is not None:
         return ELBO(rate=config.rate, **drawing)
-    free_bits = {site: config.free_bits(name) for site, name in kl_names.items()}
-    return ELBO(free_bits=free_bits, **drawing)
+    floors = {site: config.free_bits(name) for site, name in kl_names.items()}
+    return ELBO(free_bits={site: floor for site, floor in floors.items() if floor}, **drawing)
 
 
 def require_usable(given: object, config: SVIConfig, summed_out: list[str]) -> None:
@@ -57,6 +57,16 @@ def require_usable(given: object, config: SVIConfig, summed_out: list[str]) -> N
             f'{type(given).__name__} does not sum out the enumerated site "{summed_out[0]}". Use '
             "the default objective, or TraceEnum_ELBO()."
         )
+
+
+def for_enumerating_guide(config: SVIConfig, site: str) -> TraceEnum_ELBO:
+    """Only Pyro's own objective sums over a guide's discrete site."""
+    if changed := config.changed_objective():
+        raise InputError(
+            f'The guide enumerates "{site}", which needs TraceEnum_ELBO, and that takes no '
+            f"{changed[0]}. Leave it out, or have the model enumerate the site."
+        )
+    return TraceEnum_ELBO(strict_enumeration_warning=False)
 
 
 def needs_rsample(given: object) -> bool:

@@ -1,6 +1,6 @@
 """Each document's posterior at every site, as tensors, tables and ArviZ's data."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ from ppl_models.data.corpus import Corpus, counted_documents, sources_of
 from ppl_models.data.joining import Sources
 from ppl_models.data.vectors import Vectors
 from ppl_models.errors import InputError, counted
+from ppl_models.run.inference_data import inference_data
 from ppl_models.run.scores import joined_estimates
 from ppl_models.run.views import Shown
 
@@ -38,6 +39,14 @@ class Weights(NamedTuple):
     diagnostics: dict[str, Any]
 
 
+class Observations(NamedTuple):
+    """By observed site, with the draws in front. Documents of unequal shapes make a list."""
+
+    observed: dict[str, Any]  # as one draw
+    replicas: dict[str, Any]
+    log_likelihood: dict[str, Tensor]  # [draws, documents]
+
+
 @dataclass(frozen=True, repr=False)
 class Posterior(Shown):
     """A `Latent` for each site, as `posterior["theta"]` or `posterior.theta`.
@@ -45,6 +54,9 @@ class Posterior(Shown):
     A site of one shape for all documents has tensors, such as a mean of [documents, dim]. Any
     other has lists with a tensor for each document, such as [sentences, dim], or None where a
     document lacks the site. Draws with the same index were drawn together.
+
+    Numbered sites, such as z_1 and z_2, are the steps of one site z. A masked element is left out.
+    A latent of the corpus has no dimension for documents.
 
     Each piece of a long document has latents of its own, and so an entry of its own. `whole` joins
     them, and so do the tables.
@@ -57,6 +69,8 @@ class Posterior(Shown):
         weights: For each document, if the posterior is by annealing. See `diagnostics`.
         lengths: How much each piece counts in its document.
         levels: A word for some sites, such as "global", which names their dimension in ArviZ.
+        by_corpus: The names of the sites that all documents share.
+        observations: Runs the model at the draws, for `to_arviz`. It is not pickled.
     """
 
     corpus: Any
@@ -66,6 +80,11 @@ class Posterior(Shown):
     weights: list[Weights] | None = None
     lengths: ArrayLike = 1
     levels: dict[str, str] = field(default_factory=dict)
+    by_corpus: list[str] = field(default_factory=list)
+    observations: Callable[[], Observations | None] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"observations": None}  # which holds the model
 
     def __getitem__(self, site: str) -> Latent:
         if site not in self.sites:
@@ -100,7 +119,8 @@ class Posterior(Shown):
     @property
     def by_document(self) -> list[str]:
         """The names of the sites that have one shape for all documents."""
-        return [name for name, each in self.sites.items() if isinstance(each.mean, Tensor)]
+        whole = (name for name, each in self.sites.items() if isinstance(each.mean, Tensor))
+        return [name for name in whole if name not in self.by_corpus]
 
     @property
     def diagnostics(self) -> pd.DataFrame | None:
@@ -110,9 +130,10 @@ class Posterior(Shown):
         """
         if self.weights is None:
             return None
-        return joined_estimates(self.sources, self._piece_diagnostics())
+        return joined_estimates(self.sources, self.piece_diagnostics())
 
-    def _piece_diagnostics(self) -> pd.DataFrame:
+    def piece_diagnostics(self) -> pd.DataFrame:
+        """As `diagnostics`, with a row for each piece of a long document."""
         table = pd.DataFrame(each.diagnostics for each in self.weights or ())
         return self.labels()[["row"]].join(table)
 
@@ -123,7 +144,11 @@ class Posterior(Shown):
         return {"effective sample size": f"{table.ess.median():.1f} of {chains} (the median)"}
 
     def tables(self) -> dict[str, pd.DataFrame]:
-        return {"The first documents": self.to_pandas().head().iloc[:, :8]}
+        if not (shown := [*self.by_document, *self.by_sentence, *self.by_corpus]):
+            return {}
+        site = next(name for name in self.sites if name in shown)
+        title = site if site in self.by_corpus else "The first documents"
+        return {title: self.to_pandas(site).head().iloc[:, :8]}
 
     def whole(self) -> "Posterior":
         """This posterior with one entry for each document, however long.
@@ -137,13 +162,14 @@ class Posterior(Shown):
         sites = {
             name: self._averaged(name) if name in self.by_document else self._gathered(name)
             for name in self.sites
+            if name not in self.by_corpus
         }
+        sites |= {name: self[name] for name in self.by_corpus}
         sentences = [
             [text for at in own for text in self.sentences[at]] for own in places if self.sentences
         ]
-        return Posterior(
-            self.corpus.whole(), sites, sentences, self.by_sentence, levels=self.levels
-        )
+        kinds: dict[str, Any] = {"levels": self.levels, "by_corpus": self.by_corpus}
+        return Posterior(self.corpus.whole(), sites, sentences, self.by_sentence, **kinds)
 
     def _averaged(self, site: str) -> Latent:
         sources, lengths, latent = self.sources, self.lengths, self[site]
@@ -166,11 +192,14 @@ class Posterior(Shown):
         return Latent([*map(torch.cat, mean)], [*map(torch.cat, scale)], joined_draws)
 
     def joined(self, site: str) -> Latent:
-        """Tensors with a row for each document, or for each sentence of all documents."""
+        """Tensors with a row for each document, or for each sentence of all documents.
+
+        A latent of the corpus stays as it is.
+        """
         mean, scale, draws = latent = self[site]
         if site in self.by_sentence:
             return Latent(torch.cat(mean), torch.cat(scale), torch.cat(draws, 1))
-        if site not in self.by_document:
+        if site not in self.by_document + self.by_corpus:
             raise InputError(
                 f'The shape of "{site}" varies between documents. Use posterior["{site}"].'
             )
@@ -179,10 +208,16 @@ class Posterior(Shown):
     def to_pandas(self, site: str | None = None) -> pd.DataFrame:
         """A row for each `whole` document or each sentence, with the data's other columns.
 
+        A latent of the corpus has a row for each of its numbers instead, indexed by their places.
+
         Args:
             site: Whose means and scales the table has, if not the first site's.
         """
         site = next(iter(self.sites)) if site is None else site
+        if site in self.by_corpus:
+            mean, scale = (torch.atleast_1d(each).numpy() for each in self[site][:2])
+            places = pd.MultiIndex.from_product([*map(range, mean.shape)])
+            return pd.DataFrame({"mean": mean.ravel(), "scale": scale.ravel()}, places)
         whole = self.whole()
         latent, labels, fields = whole.joined(site), whole.labels(site), whole.fields()
         numbers = [
@@ -197,46 +232,13 @@ class Posterior(Shown):
     def to_arviz(self) -> Any:
         """One chain of draws. The sentences of all documents lie end to end.
 
+        It runs the model at each draw, for `observed_data`, each document's `log_likelihood` and
+        the `posterior_predictive`. A model with a text decoder has none of those.
+
         After annealing, `sample_stats` has the `diagnostics`, and the `source` chain of each draw
         with its `log_weight`. The draws have been resampled, so do not weight them again.
         """
-        try:
-            import arviz
-            import xarray
-        except ImportError as error:
-            raise ImportError("This needs: pip install arviz") from error
-        variables = {}
-        coordinates: dict[str, Any] = {"document": self.labels().row.to_numpy()}
-        for site in (*self.by_document, *self.by_sentence):
-            draws = self.joined(site).draws[None]
-            own = [f"{site}_dim_{number}" for number in range(draws.dim() - 3)]
-            if len(own) == 1 and self.by_sentence and site in self.levels:
-                own = [f"{self.levels[site]}_dim"]
-            rows = "sentence" if site in self.by_sentence else "document"
-            variables[site] = (("chain", "draw", rows, *own), draws)
-        for site in self.by_sentence[:1]:
-            labels = self.labels(site)
-            coordinates["sentence_row"] = ("sentence", labels.row.to_numpy())
-            coordinates["sentence_position"] = ("sentence", labels.position.to_numpy())
-        dataset = xarray.Dataset(variables, coordinates)
-        numbered = {name: range(size) for name, size in dataset.sizes.items() if name != "document"}
-        groups: dict[str, Any] = {"posterior": dataset.as_numpy().assign_coords(numbered)}
-        if self.weights is not None:
-            table = self._piece_diagnostics()
-            by_draw = {
-                "source": [each.sources for each in self.weights],
-                "log_weight": [each.log_weights[each.sources] for each in self.weights],
-            }
-            dims = ("chain", "draw", "document")
-            stats: dict[str, Any] = {
-                name: (dims, torch.stack(each, 1)[None].numpy()) for name, each in by_draw.items()
-            }
-            stats |= {name: ("document", table[name].to_numpy()) for name in table.columns[1:]}
-            shared = {name: groups["posterior"][name] for name in dims}
-            groups["sample_stats"] = xarray.Dataset(stats, shared)
-        # ArviZ 1 has xarray's DataTree in place of its own InferenceData.
-        is_old = arviz.__version__.startswith("0.")
-        return arviz.InferenceData(**groups) if is_old else xarray.DataTree.from_dict(groups)
+        return inference_data(self)
 
     def labels(self, site: str | None = None) -> pd.DataFrame:
         """What each of a site's rows belongs to. The index is its document's place in `corpus`."""

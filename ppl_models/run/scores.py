@@ -14,6 +14,7 @@ from ppl_models.run.intervals import Interval, bootstrap, perplexity_ratio
 
 TOLERATED = 0.1  # the share of the documents whose annealing may be loose, with no warning
 _IN_ROWS = ("perplexity", "perplexity_se", "bits_per_byte", "tokens", "bytes")
+_SHOWN = (*_IN_ROWS, "predictive_over")
 
 
 class LooseWarning(UserWarning):
@@ -31,10 +32,11 @@ class Scores:
     """A pair's estimates of log p(x), as sums over the documents in nats.
 
     The `figures` are attributes too: each KL under its metric's name, `perplexity` and its
-    relatives if the model counts tokens, and any of the model's own.
+    relatives if the model counts tokens, and any of the model's own. If the model has latents of
+    the corpus, each document's p(x) is the predictive, and `predictive_over` names them.
 
     Attributes:
-        kl: By site.
+        kl: By site, or by family of numbered sites.
         observed: log p(site | text), for each observed site beside a text. If the text depends on
             the site, this is log p(site), the figure `given` names it, and the scores are given it.
         log_likelihood_se: Its standard error over the estimator's own draws, for "ais" alone.
@@ -123,7 +125,9 @@ class Scores:
         bound = "an upper" if self.measures == "perplexity" else "a lower"
         is_known = self.estimator == "ais" and self.per_piece.loose.mean() <= TOLERATED
         kind = "" if is_known else f"{bound} bound, "
-        method = f" ({kind}by {self._method})" if self.kl else ""
+        method = (
+            f" ({kind}by {self._method})" if self.kl or "predictive_over" in self.figures else ""
+        )
         log_p, count = f"{self.log_likelihood / n:.2f} {each}", f"{n:,}"
         if len(self.per_piece) > n:
             count += f" in {len(self.per_piece):,} pieces"
@@ -136,6 +140,8 @@ class Scores:
             count += f" ({self.tokens:,} tokens)"
         if "bits_per_byte" in self.figures:
             rows["bits per byte"] = f"{self.bits_per_byte:.4f}"
+        if shared := self.figures.get("predictive_over"):
+            rows["predictive"] = f"p(x) is averaged over the guide's posterior of {shared}"
         rows[f"{self.noun}s"] = f"{count}, {self.skipped:,} skipped"
         given = self.figures.get("given", "")
         for site, value in self.observed.items():
@@ -153,7 +159,7 @@ class Scores:
                 f"{self.loose:,} loose",
             }
         for name, value in self.figures.items():
-            if not (name.startswith("kl_") or name in _IN_ROWS or value is None):
+            if not (name.startswith("kl_") or name in _SHOWN or value is None):
                 rows[name.replace("_", " ")] = (
                     f"{value:.3f}" if isinstance(value, float) else str(value)
                 )

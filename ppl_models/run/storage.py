@@ -325,6 +325,10 @@ class StoredRun:
         with self._reading():
             weights = load_file(self.snapshot / "weights.safetensors")
             digests = set(weights.pop("trained_on").tolist())
+        for role, module in (("model", model), ("guide", guide)):
+            if expect_weights := optional_method(module, "expect_weights"):
+                with self._fitting():
+                    expect_weights(under(role, weights))
         networks = model if guide is None else joined(model, guide)
         weights = under("model", weights) if guide is None else weights
         untie(networks, weights)

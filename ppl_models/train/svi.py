@@ -10,12 +10,13 @@ from typing import Any
 
 import pyro
 import torch
-from pyro.infer import SVI, TraceTailAdaptive_ELBO
+from pyro.infer import SVI, TraceEnum_ELBO, TraceTailAdaptive_ELBO
 from pyro.optim import PyroOptim
 from torch import Tensor, nn
 
 from ppl_models import processes
 from ppl_models.data.vectors import Rows
+from ppl_models.infer.families import family_among, summed_by
 from ppl_models.infer.mode import (
     device_of,
     differentiable_rnns,
@@ -29,9 +30,10 @@ from ppl_models.infer.objectives import ELBO, Bound
 from ppl_models.infer.precision import computing_in, sampling_gradients
 from ppl_models.infer.schedules import KLController, Warmup
 from ppl_models.infer.terms import log_joint
-from ppl_models.infer.traces import no_guide, run_sites, values_of
+from ppl_models.infer.traces import latents_of, no_guide, run_sites, values_of
 from ppl_models.seeding import derive_seed, seeded
 from ppl_models.train import pyro_optimizers
+from ppl_models.train.corpus_share import CorpusLevel, CorpusShare
 from ppl_models.train.loader import Loader
 from ppl_models.train.micro_batches import MicroBatch, Sums, averages, own_micro_batches, totals_of
 from ppl_models.train.optimizer import FusedAdamW, finite_gradient_norm, learning_rate_factor
@@ -52,7 +54,8 @@ class SVIStage(Stage):
         elbo: Any Pyro ELBO that has `differentiable_loss`.
         weights: Those that train, by their names in `joined(model, guide)`.
         config: The settings of training, with those of `Gradients`.
-        kl_names: The name under which each site's KL is reported.
+        corpus: What lets a batch stand for it. With None, the batch's loss is taken as it is.
+        kl_names: The name under which the KL of each site or family is reported.
         warmup: The schedule among the ELBO's betas, if it has one.
         within: Makes a context in which the model is called.
         on_begin: Is given the step at which the stage begins, or resumes.
@@ -67,6 +70,7 @@ class SVIStage(Stage):
     loader: Loader
     config: Any
     precision: torch.dtype
+    corpus: CorpusLevel | None = None
     kl_names: Mapping[str, str] = field(default_factory=dict)
     warmup: Warmup | None = None
     metrics: Mapping[str, Metric] = field(default_factory=dict)
@@ -157,14 +161,20 @@ class SVIStage(Stage):
                 if is_whole
                 else seeded(derive_seed(seed, part.number or 0), self.device),
                 self._parallel.synchronising(is_last=part is parts[-1]),
+                CorpusShare(self.corpus, len(part.documents)) if self.corpus else nullcontext(),
             ):
-                compute = partial(self.elbo.differentiable_loss, model, guide, part.batch)
+                compute = partial(self._loss_of_batch, model, guide, part.batch)
                 loss = torch.as_tensor(self._parallel(compute))
                 if torch.is_grad_enabled():
                     (loss * (self._loss_weight if part.counts else 0.0)).backward()
                 sums = self._terms(model, guide, part, loss.detach())
             found.append(sums if part.counts else Sums.fromkeys(sums, 0.0))
         return found
+
+    def _loss_of_batch(self, model: Any, guide: Any, batch: Any) -> Any:
+        if isinstance(self.elbo, TraceEnum_ELBO) and not torch.is_grad_enabled():
+            return self.elbo.loss(model, guide, batch)  # the other insists on a gradient
+        return self.elbo.differentiable_loss(model, guide, batch)
 
     def _terms(self, model: Any, guide: Any, part: MicroBatch, loss: Tensor) -> Sums:
         """The true ELBO's terms beside the objective, summed over the part's documents."""
@@ -175,8 +185,9 @@ class SVIStage(Stage):
         terms = bound.terms
         if isinstance(self.elbo, TraceTailAdaptive_ELBO):  # it has a gradient, but no value
             loss = -terms.elbo
+        kls = summed_by({site: family_among(self.kl_names, site) for site in terms.kl}, terms.kl)
         return {
-            **{self.kl_names.get(site, f"kl_{site}"): kl.sum() for site, kl in terms.kl.items()},
+            **{self.kl_names.get(site, f"kl_{site}"): kl.sum() for site, kl in kls.items()},
             "reconstruction": terms.reconstruction.sum(),
             "objective": loss.sum(),
             "final KL": self.elbo.final_kl if isinstance(self.elbo, ELBO) else 0.0,
@@ -224,14 +235,18 @@ class SVIStage(Stage):
 
     @torch.no_grad()
     def latent_gain(self) -> tuple[float, float] | None:
-        if self.guide is None:
+        shared = self.corpus.latents if self.corpus else ()
+        if self.guide is None or {*self.kl_names} <= {
+            family_among(self.kl_names, k) for k in shared
+        }:
             return None
         gain, documents, tokens = 0.0, 0, 0
         with evaluating(self.model, self.guide, self.config.seed), pyro.get_param_store().scope():
             for group in islice(chain(self.loader.valid, self.loader.epoch(0)), _GAIN_GROUPS):
                 batch = self.loader.collate(group := group[:_GAIN_DOCUMENTS])
-                own = values_of(run_sites(self.guide, batch))
-                ours, priors = (log_joint(self.model, batch, each)[1].sum() for each in (own, {}))
+                own = values_of(latents_of(run_sites(self.guide, batch)))
+                givens = own, {name: own[name] for name in shared}
+                ours, priors = (log_joint(self.model, batch, each)[1].sum() for each in givens)
                 gain, documents = gain + float(ours - priors), documents + len(group)
                 if (tokens := tokens + self.loader.token_count(group, batch)) >= _GAIN_TOKENS:
                     break

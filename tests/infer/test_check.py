@@ -70,7 +70,6 @@ class TooNarrow(Sound):
         return super().loc(batch)[:, :1]
 
 
-@has("shape", "with particles")
 class NoRoomForParticles(Sound):
     def q_z(self, batch, z_t):
         loc = self.to_z(batch.x) + z_t[:, None]
@@ -192,7 +191,6 @@ class ReadsAcrossDocuments(Sound):
         return self.to_z_t(self.gru(batch.x)[0][:, 0])
 
 
-@has("scale", "poutine.scale")
 class Annealed(Sound):
     def forward(self, batch):
         with pyro.poutine.scale(scale=0.5):
@@ -246,6 +244,17 @@ def test_each_fault_is_named_and_no_other(guide_class):
     assert {fault.kind for fault in raised.value.faults} == {kind}
     assert words in str(raised.value)
     assert str(pickle.loads(pickle.dumps(raised.value))) == str(raised.value)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("guide_class", "vectorized"), [(NoRoomForParticles, False), (Annealed, True)]
+)
+def test_a_guide_need_not_broadcast_and_may_be_scaled(guide_class, vectorized):
+    guide = guide_class()
+    assert ppl.check_guide(MODEL, guide, BATCH).vectorized == vectorized
+    scores = ppl.Run(MODEL, guide).evaluate(DOCUMENTS, estimator="ais", progress=False)
+    assert scores.elbo < scores.log_likelihood == pytest.approx(scores.exact, abs=0.05)
 
 
 def test_padding_is_a_warning_only():
@@ -367,7 +376,7 @@ def test_a_guide_without_rsample_trains_by_pyros_elbo():
     assert not same_weights(before, snapshot(guide.to_z_t))
 
 
-@pytest.mark.parametrize("guide_class", [Missing, Extra, Point, Sphere, Annealed])
+@pytest.mark.parametrize("guide_class", [Missing, Extra, Point, Sphere])
 def test_scoring_refuses_a_guide_that_would_give_a_wrong_number(guide_class):
     with pytest.raises(ppl.GuideError):
         ppl.estimate(MODEL, guide_class(), BATCH)

@@ -103,7 +103,7 @@ def test_moments_of_a_dependent_site_and_of_one_that_is_not_normal():
             a = pyro.sample("a", pyro.distributions.Laplace(x, 1.0))
             pyro.sample("b", Normal(2 * a, 3.0))
 
-    moments = guide_moments(guide, X, 50_000)
+    moments = guide_moments(guide, X, 50_000, vectorized=True)
     for site, mean, scale in (("a", X, 2**0.5), ("b", 2 * X, 17**0.5)):
         assert moments[site].mean.numpy() == pytest.approx(mean.numpy(), abs=0.05)
         assert moments[site].scale.numpy() == pytest.approx(np.full(3, scale), rel=0.02)

@@ -121,23 +121,18 @@ def test_an_enumerated_site_is_summed_out():
         assert model.loc.item() != before
 
 
-def test_a_latent_outside_the_plate_is_refused_by_name():
-    class Global(Shifted):
+def test_data_outside_the_plate_is_refused_by_name():
+    class Outside(Shifted):
         def forward(self, y):
-            pyro.sample("shared", dist.Normal(0.0, 1.0))
+            pyro.sample("all", dist.Normal(0.0, 1.0).expand(y.shape).to_event(), obs=y)
             super().forward(y)
 
-    class Both(Linear):
-        def forward(self, y):
-            pyro.sample("shared", dist.Normal(self.w[0], 1.0))
-            super().forward(y)
-
-    model = Global()
+    model = Outside()
     for skip_check in (False, True):
-        with pytest.raises(ppl.InputError, match='"shared"'):
-            ppl.fit(model, Both(model), numbers(), steps=1, skip_check=skip_check)
-    with pytest.raises(ppl.InputError, match='"shared"'):
-        ppl.Run(model, Both(model)).evaluate([1.0])
+        with pytest.raises(ppl.InputError, match='"all" is outside'):
+            ppl.fit(model, Linear(model), numbers(), steps=1, skip_check=skip_check)
+    with pytest.raises(ppl.InputError, match='"all" is outside'):
+        ppl.Run(model, Linear(model)).evaluate([1.0])
 
 
 def test_a_users_closed_form_is_used_as_pyro_uses_it():

@@ -4,6 +4,9 @@ A chain stays with the Gaussian q_k that it starts from. Its path is q_k (p / q)
 the mixture. So each Gaussian's chains weigh the part of the posterior that it covers best, and the
 parts add up to p(x). The target p is the model's stand-in if it has one. One pass of the model then
 corrects each weight, so the mean weight is unbiased whatever the errors of the fit and stand-in.
+
+A latent of the corpus is not annealed. Each chain is given a draw of it from the guide, so that the
+mean weight is the predictive.
 """
 
 import math
@@ -22,7 +25,7 @@ from ppl_models.infer.ais.effort import Effort, effort_for
 from ppl_models.infer.ais.gaussian import Gaussian, Mixture, fit_gaussian
 from ppl_models.infer.ais.hamiltonian import Path, State
 from ppl_models.infer.ais.pilots import Survey, survey
-from ppl_models.infer.ais.runs import standard_log_prob
+from ppl_models.infer.ais.runs import Values, standard_log_prob
 from ppl_models.infer.ais.search import prior_gaussian, search
 from ppl_models.infer.importance import log_mean
 from ppl_models.infer.mode import frozen, without_registering
@@ -30,6 +33,7 @@ from ppl_models.infer.traces import Guide, Program, as_float64
 
 START_DRAWS = 64
 _FEWEST_FOR_A_SEARCH, _FEWEST_FOR_THE_PRIOR = 4, 32  # chains
+_FEWEST_FOR_THE_CORPUS = 32  # temperatures: the starts are fitted at one draw of its latents
 
 
 class Start(NamedTuple):
@@ -67,26 +71,30 @@ class Annealer:
         chains: int,
         temperatures: int | None,
         vectorized: bool,
+        effort: Effort | None = None,
     ) -> None:
-        self.coordinates = coordinates = Coordinates(model, batch, vectorized)
-        effort, drawn = (
-            effort_for(coordinates),
-            coordinates.draws_of(guide, START_DRAWS, vectorized),
-        )
+        self.coordinates = coordinates = Coordinates(model, batch, vectorized, guide)
+        effort = effort or effort_for(coordinates)
+        drawn = coordinates.draws_of(guide, START_DRAWS, vectorized)
         fit, self.program = fit_gaussian(coordinates, drawn, effort)
         starts, self.searched = _starts(coordinates, fit, self.program, chains, effort)
         self.mixture = Mixture({each.gaussian: each.chains / chains for each in starts})
         paths = [partial(self._state, each) for each in starts]
         surveys = [survey(path, path(fit.noise(effort.pilots)), effort) for path in paths]
-        self.routes = [*map(Route, starts, paths, ladders(surveys, temperatures, effort))]
+        fewest = _FEWEST_FOR_THE_CORPUS if coordinates.corpus else 1
+        self.routes = [*map(Route, starts, paths, ladders(surveys, temperatures, fewest, effort))]
 
     @property
     def temperatures(self) -> int:
         return max(len(each.rungs) for each in self.routes)
 
-    def forward(self) -> Chains:
-        ends, log_weights, observed = [], [], []
+    def forward(self, corpus: Values | None = None) -> Chains:
+        """`corpus` has a draw of the corpus's latents for each chain, if they are to differ."""
+        ends, log_weights, observed, first = [], [], [], 0
         for start, path, rungs in self.routes:
+            if corpus:
+                own_draws, first = slice(first, first + start.chains), first + start.chains
+                self.coordinates.corpus = {name: each[own_draws] for name, each in corpus.items()}
             state, own = forwards(path, rungs, start.gaussian.noise(start.chains))
             ends.append(x := start.gaussian.colour(state.u))
             correction, beside = self._correction(x, state)
@@ -98,6 +106,9 @@ class Annealer:
             observed={name: torch.cat([each[name] for each in observed]) for name in observed[0]},
             counts=[each.start.chains for each in self.routes],
         )
+        if corpus:  # the search knew one of those draws alone, so its estimate is no check
+            self.coordinates.corpus = corpus
+            return chains
         if self.searched is not None:
             return chains.checked_against(self.searched.log_mass, self.searched.se)
         # On a stand-in the model's own weights are the check. Otherwise nothing vouches for them.

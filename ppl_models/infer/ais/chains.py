@@ -24,14 +24,16 @@ class Rung(NamedTuple):
     kernel: Kernel
 
 
-def ladders(surveys: list[Survey], temperatures: int | None, effort: Effort) -> list[list[Rung]]:
+def ladders(
+    surveys: list[Survey], temperatures: int | None, fewest: int, effort: Effort
+) -> list[list[Rung]]:
     """For each start. With `temperatures=None`, a long path to much of the mass gets the most."""
     shares = torch.stack([each.log_mass for each in surveys]).softmax(0).nan_to_num(1)
     found = []
     for survey, share in zip(surveys, shares, strict=True):
         # With T perfect moves, the log-weights have a variance of length^2 / T.
         needed = math.ceil(float((share * survey.length.square()).max()) / effort.variance)
-        found.append(_ladder(survey, temperatures or min(max(needed, 1), effort.temperatures)))
+        found.append(_ladder(survey, temperatures or min(max(needed, fewest), effort.temperatures)))
     return found
 
 

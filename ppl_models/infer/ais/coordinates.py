@@ -1,33 +1,46 @@
 """A model's latents as one unconstrained vector x for each document, and its density in x."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ppl_models.infer.ais.runs import Read, Runner, joined
+from ppl_models.infer.ais.runs import Read, Runner, Values, joined
 from ppl_models.infer.ais.supports import IN_A_DENSITY, IN_A_DRAW, Stretch
 from ppl_models.infer.float64 import computing_as
-from ppl_models.infer.traces import Program, is_flat, run_sites, values_of
+from ppl_models.infer.masks import extended, has_mask, mask_of
+from ppl_models.infer.structure import structure_of
+from ppl_models.infer.traces import Guide, Program, Site, corpus_draws, draws_of, is_flat, run_sites
 
 
 class Coordinates:
     """Of a model on one batch. Each x is [particles, documents, size].
 
     A latent's slot says how it is written as numbers u. If it is bounded or has heavy tails, u is
-    `Stretch` of x, and otherwise it is x. `broadcasts` says that the model takes particles.
+    `Stretch` of x, and otherwise it is x.
+
+    Args:
+        broadcasts: Whether the model is known to take particles.
+        guide: What it enumerates is summed out, and it draws the latents of the corpus.
+
+    Attributes:
+        corpus: Draws of the latents of the corpus, which the particles are given in turn.
     """
 
-    def __init__(self, model: Program, batch: Any, broadcasts: bool = False) -> None:
+    def __init__(
+        self, model: Program, batch: Any, broadcasts: bool = False, guide: Guide | None = None
+    ) -> None:
         self.model, self.batch = model, batch
-        self.runner = runner = Runner(model, batch, broadcasts)
+        summed_out = [] if guide is None else structure_of(guide, batch).names("enumerated")
+        self.runner = runner = Runner(model, batch, broadcasts, summed_out)
         self.sites, self.slots = runner.sites, runner.slots
         self.documents, self.size = runner.documents, runner.size
         self.has_standard_prior = all(slot.is_noise for slot in self.slots.values())
         self._stretches = any(slot.is_stretched for slot in self.slots.values())
+        self.corpus = corpus_draws(guide or model, batch, runner.corpus_latents, 1, False)
 
     def log_joint(self, program: Program, x: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """log p(x, text), and that of each other observed site given those two."""
@@ -42,20 +55,20 @@ class Coordinates:
     ) -> tuple[Tensor, Tensor]:
         """log p(x, text) without the sites in `hide`, and its gradient in x."""
         read, chunk = partial(self.runner.log_probs, hide=hide), self.runner.chunk_of(program)
-        parts = [self._with_gradient(read, program, part) for part in x.split(chunk)]
+        parts = [self._with_gradient(read, program, *part) for part in self._split(x, chunk)]
         log_p, gradient = (torch.cat(each) for each in zip(*parts, strict=True))
         return _or_impossible(log_p), gradient.nan_to_num(0, 0, 0)
 
     def map(self, read: Read, program: Program, x: Tensor) -> dict[str, Tensor]:
         """Run the program at each x, and join what is read from the runs along the particles."""
-        parts = self._inside(x).split(self.runner.chunk_of(program))
-        return joined(torch.cat, [self.runner.read(read, program, part) for part in parts])
+        parts = self._split(self._inside(x), self.runner.chunk_of(program))
+        return joined(torch.cat, [self.runner.read(read, program, *part) for part in parts])
 
     def latents(self, x: Tensor) -> dict[str, Tensor]:
         """The latents' values at each x, in the model's own precision and inside their supports."""
         runner, u = self.runner, self._stretched(x)[0].clamp(*self._reach(IN_A_DRAW))
-        parts = [runner.read(runner.values, self.model, part) for part in u.split(runner.chunk)]
-        values = joined(torch.cat, parts)
+        parts = self._split(u, runner.chunk)
+        values = joined(torch.cat, [runner.read(runner.values, self.model, *e) for e in parts])
         return {name: each.to(self.sites[name]["value"].dtype) for name, each in values.items()}
 
     def draws_from_prior(self, count: int, in_a_plate: bool = True) -> Tensor:
@@ -69,26 +82,44 @@ class Coordinates:
 
     def draws_of(self, program: Program, count: int, vectorized: bool) -> Tensor:
         """A guide's, as x."""
-        sizes = [count] if vectorized else [None] * count
-        drawn = [self.of(values_of(run_sites(program, self.batch, size)), size) for size in sizes]
-        return drawn[0] if vectorized else torch.stack(drawn)
+        drawn = draws_of(program, self.batch, count, vectorized, self._first_of_corpus)
+        if vectorized:
+            return self.of(drawn, count)
+        return torch.stack([self.of({k: v[at] for k, v in drawn.items()}) for at in range(count)])
 
     def of(self, latents: Mapping[str, Tensor], particles: int | None = None) -> Tensor:
         """The x of these values. It has a first dimension only if they have `particles`."""
         given = {name: latents[name] for name in self.slots}
         with computing_as(self.runner.dtype):
-            sites = run_sites(self.model, self.batch, particles, given)
-            own = [
-                slot.flatten(slot.form(sites[name], given[name]).transform.inv(given[name]))
-                for name, slot in self.slots.items()
-            ]
-            u = torch.cat(own, -1).nan_to_num(0).clamp(*self._edges)
+            sites = run_sites(self.model, self.batch, particles, given | self._first_of_corpus)
+            u = torch.cat([self._numbers_of(sites[name]) for name in self.slots], -1)
+            u = u.nan_to_num(0).clamp(*self._edges)
         return torch.where(self._is_stretched, Stretch().inv(u), u)
 
-    def _with_gradient(self, read: Read, program: Program, x: Tensor) -> tuple[Tensor, Tensor]:
+    def _numbers_of(self, site: Site) -> Tensor:
+        slot = self.slots[site["name"]]
+        own = slot.form(site, site["value"]).transform.inv(site["value"])
+        if has_mask(site):
+            own = own.where(extended(mask_of(site), own.dim()), torch.randn_like(own))
+        return slot.flatten(own)
+
+    @property
+    def _first_of_corpus(self) -> Values:
+        return {name: draws[0] for name, draws in self.corpus.items()}
+
+    def _split(self, x: Tensor, chunk: int) -> Iterator[tuple[Tensor, Values]]:
+        """Some particles at a time, with their draws of the latents of the corpus."""
+        for start in range(0, len(x), chunk):
+            part = x[start : start + chunk]
+            places = torch.arange(start, start + len(part), device="cpu")
+            yield part, {name: draws[places % len(draws)] for name, draws in self.corpus.items()}
+
+    def _with_gradient(
+        self, read: Read, program: Program, x: Tensor, corpus: Values
+    ) -> tuple[Tensor, Tensor]:
         with torch.enable_grad():
             inside = self._inside(x).detach().requires_grad_()
-            log_p = self.runner.read(read, program, inside)[""]
+            log_p = self.runner.read(read, program, inside, corpus)[""]
             (slope,) = torch.autograd.grad(log_p.sum(), inside)
             if not self._stretches:
                 return log_p.detach(), slope

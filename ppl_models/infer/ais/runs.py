@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Mapping
 from functools import cached_property, partial
+from itertools import starmap
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -12,20 +13,23 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
-from ppl_models.infer.ais.slots import Slot
-from ppl_models.infer.check.sites import is_particle
-from ppl_models.infer.enumeration import depends_on_enumeration
+from ppl_models.infer.ais.slots import NothingToAnneal, Slot
+from ppl_models.infer.check.sites import DOES_NOT_BROADCAST, is_particle
+from ppl_models.infer.enumeration import depends_on_enumeration, with_enumerated
 from ppl_models.infer.float64 import computing_as, has_decoder, scoring_dtype
 from ppl_models.infer.importance import chunk_for
-from ppl_models.infer.terms import log_probs, score, scored_as_the_likelihood
+from ppl_models.infer.masks import extended, has_mask, mask_of
+from ppl_models.infer.terms import as_scored, log_probs, score, scored_as_the_likelihood
 from ppl_models.infer.traces import (
     PARTICLES,
     Program,
     Site,
     Sites,
+    as_particles,
     asks_for_enumeration,
     documents_plate,
     enumerating,
+    is_in,
     latents_of,
     plates_of,
     run_sites,
@@ -44,28 +48,46 @@ class Run(NamedTuple):
     log_prior: Tensor
 
 
-Read = Callable[[Run], dict[str, Tensor]]
+Values = dict[str, Tensor]  # by site
+Read = Callable[[Run], Values]
 
 
 class Runner:
     """Of a model on one batch. Each u is [particles, documents, size], in the precision `dtype`.
 
-    `broadcasts` says that the model is known to take particles in an outer plate.
+    Args:
+        broadcasts: Whether the model is known to take particles in an outer plate.
+        summed_out: Discrete sites to enumerate, beside those that the model asks for.
+
+    Attributes:
+        corpus_latents: The names of those outside the documents' plate. They have no place in u,
+            and each particle is given a value for them.
     """
 
-    def __init__(self, model: Program, batch: Any, broadcasts: bool) -> None:
+    def __init__(
+        self, model: Program, batch: Any, broadcasts: bool, summed_out: Collection[str] = ()
+    ) -> None:
         self.model, self.batch, self._broadcasts = model, batch, broadcasts
         self.sites = sites = run_sites(model, batch)
-        self._enumerates = any(map(asks_for_enumeration, sites.values()))
-        drawn = {k: site for k, site in latents_of(sites).items() if not asks_for_enumeration(site)}
-        enumerated = run_sites(enumerating(poutine.condition(model, values_of(drawn))), batch)
-        plate, self.size = documents_plate(sites), 0
+        self.plate = plate = documents_plate(sites)
         self.documents: int = plate.size
+        latents = latents_of(sites)
+        self.corpus_latents = [name for name, site in latents.items() if not is_in(plate, site)]
+        self._summed_out = {
+            name
+            for name, site in latents.items()
+            if is_in(plate, site) and (name in summed_out or asks_for_enumeration(site))
+        }
+        drawn = {name: site for name, site in latents.items() if name not in self._summed_out}
+        enumerated = run_sites(self._enumerating(poutine.condition(model, values_of(drawn))), batch)
         self.slots: dict[str, Slot] = {}
-        for name, site in drawn.items():
+        self.size = 0
+        for name in (name for name in drawn if name not in self.corpus_latents):
             is_enumerated = depends_on_enumeration(enumerated[name])
-            self.slots[name] = Slot.of(site, plate.name, self.size, is_enumerated)
+            self.slots[name] = Slot.of(drawn[name], plate, self.size, is_enumerated)
             self.size = self.slots[name].place.stop
+        if not self.slots:
+            raise NothingToAnneal("No document of this model has a continuous latent of its own.")
         self._depth = max(-frame.dim for site in sites.values() for frame in plates_of(site))
         self.dtype, self.device = scoring_dtype(sites), sites[next(iter(drawn))]["value"].device
         self.chunk = max(1, _CHUNK_NUMBERS // max(1, self.size * self.documents))
@@ -73,10 +95,10 @@ class Runner:
     @cached_property
     def batching(self) -> Literal["broadcast", "vmap", "loop"]:
         """The quickest way to run many particles that gives each what it would get alone."""
-        if self._broadcasts or self._agrees(partial(self._read_once, self.log_probs, self.model)):
+        once = partial(self._read_once, self.log_probs, self.model)
+        if self._broadcasts or self._agrees(once):
             return "broadcast"
-        mapped = torch.vmap(partial(self._read_once, self.log_probs, self.model))
-        return "vmap" if not has_decoder(self.sites) and self._agrees(mapped) else "loop"
+        return "vmap" if not has_decoder(self.sites) and self._agrees(torch.vmap(once)) else "loop"
 
     @property
     def is_small(self) -> bool:
@@ -93,12 +115,12 @@ class Runner:
             return self.chunk
         return min(self.chunk, self._model_chunk)
 
-    def read(self, read: Read, program: Program, u: Tensor) -> dict[str, Tensor]:
+    def read(self, read: Read, program: Program, u: Tensor, corpus: Values) -> Values:
         """What is read from the program's runs at u, with the particles in front."""
         once = partial(self._read_once, read, program)
         if self.batching == "loop":
-            return joined(torch.stack, [*map(once, u)])
-        return once(u) if self.batching == "broadcast" else torch.vmap(once)(u)
+            return joined(torch.stack, [*starmap(once, _one_by_one(u, corpus))])
+        return (once if self.batching == "broadcast" else torch.vmap(once))(u, corpus)
 
     def values(self, run: Run) -> dict[str, Tensor]:
         """Those of the latents, without the dimensions that only let them broadcast."""
@@ -108,41 +130,47 @@ class Runner:
 
     def log_probs(self, run: Run, hide: Collection[str] = ()) -> dict[str, Tensor]:
         """Under "", that of the latents and the text. Any other observed site has its own name."""
-        counted = {*self.slots, *scored_as_the_likelihood(run.sites)}
+        sites = as_scored(run.sites, self.plate)
+        counted = {*self.slots, *scored_as_the_likelihood(sites)}
         left_out = {*hide, *(name for name, slot in self.slots.items() if not slot.is_enumerated)}
-        sites = score({name: site for name, site in run.sites.items() if name not in left_out})
+        sites = score({name: site for name, site in sites.items() if name not in left_out})
         found = {"": run.log_prior}
-        for name, log_p in log_probs(sites, scaled=False).items():
+        for name, log_p in log_probs(sites).items():
             key = "" if name in counted else name
             found[key] = found.get(key, torch.zeros_like(run.log_prior)) + log_p
         return found
 
-    def _read_once(self, read: Read, program: Program, u: Tensor) -> dict[str, Tensor]:
+    def _read_once(self, read: Read, program: Program, u: Tensor, corpus: Values) -> Values:
         with computing_as(self.dtype):
-            return read(self._run(program, u))
+            return read(self._run(program, u, corpus))
 
-    def _run(self, program: Program, u: Tensor) -> Run:
-        placed = _Placed(self.slots, u, self._depth)
-        program = enumerating(placed(program)) if self._enumerates else placed(program)
-        return Run(run_sites(program, self.batch), placed.log_prior)
+    def _run(self, program: Program, u: Tensor, corpus: Values) -> Run:
+        placed = _Placed(self.slots, u, corpus, self._depth)
+        return Run(run_sites(self._enumerating(placed(program)), self.batch), placed.log_prior)
+
+    def _enumerating(self, program: Program) -> Program:
+        names = self._summed_out
+        return enumerating(with_enumerated(program, names)) if names else program
 
     @cached_property
-    def _probes(self) -> Tensor:
+    def _probes(self) -> tuple[Tensor, Values]:
         """Two particles, all of whose numbers differ."""
         steps = torch.arange(2 * self.documents * self.size, dtype=self.dtype, device=self.device)
-        return steps.cos().view(2, self.documents, self.size) / 2
+        runs = [self.sites, run_sites(self.model, self.batch)] if self.corpus_latents else []
+        corpus = {k: torch.stack([run[k]["value"] for run in runs]) for k in self.corpus_latents}
+        return steps.cos().view(2, self.documents, self.size) / 2, corpus
 
-    def _agrees(self, together: Callable[[Tensor], dict[str, Tensor]]) -> bool:
+    def _agrees(self, together: Callable[[Tensor, Values], Values]) -> bool:
         """Whether this gives each of the probes the log-density that it has alone."""
-        u = self._probes
+        probes, model = _one_by_one(*self._probes), self.model
         try:
             if has_decoder(self.sites):  # comparing its plans saves running it
-                both, *alone = (self._run(self.model, each).sites for each in (u, *u))
+                both, *alone = (self._run(model, *each).sites for each in (self._probes, *probes))
                 return all(is_particle(both, at, each) for at, each in enumerate(alone))
-            found = together(u)[""]
-        except (RuntimeError, ValueError, IndexError):
+            found = together(*self._probes)[""]
+        except DOES_NOT_BROADCAST:
             return False
-        wanted = torch.stack([self._read_once(self.log_probs, self.model, each)[""] for each in u])
+        wanted = torch.stack([self._read_once(self.log_probs, model, *each)[""] for each in probes])
         near = torch.finfo(self.dtype).eps ** 0.5
         return found.shape == wanted.shape and torch.allclose(found, wanted, near, near, True)
 
@@ -156,7 +184,8 @@ class Runner:
             return kept.detach()
 
         with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(count, Tensor.detach):
-            self._read_once(self.log_probs, self.model, self._probes[0].clone().requires_grad_())
+            u, corpus = _one_by_one(*self._probes)[0]
+            self._read_once(self.log_probs, self.model, u.clone().requires_grad_(), corpus)
         return sum(sizes)
 
     @cached_property
@@ -170,10 +199,12 @@ def standard_log_prob(x: Tensor) -> Tensor:
     return -(x.square().sum(-1) + x.shape[-1] * math.log(2 * math.pi)) / 2
 
 
-def joined(
-    join: Callable[[list[Tensor]], Tensor], parts: list[dict[str, Tensor]]
-) -> dict[str, Tensor]:
+def joined(join: Callable[[list[Tensor]], Tensor], parts: list[Values]) -> Values:
     return {name: join([part[name] for part in parts]) for name in parts[0]}
+
+
+def _one_by_one(u: Tensor, corpus: Values) -> list[tuple[Tensor, Values]]:
+    return [(own, {name: each[at] for name, each in corpus.items()}) for at, own in enumerate(u)]
 
 
 class _Placed(Messenger):
@@ -183,9 +214,9 @@ class _Placed(Messenger):
     That plate lies to the left of the `depth` dimensions that the program's own plates take.
     """
 
-    def __init__(self, slots: Mapping[str, Slot], u: Tensor, depth: int) -> None:
+    def __init__(self, slots: Mapping[str, Slot], u: Tensor, corpus: Values, depth: int) -> None:
         super().__init__()
-        self.slots, self.u, self.depth = slots, u, depth
+        self.slots, self.u, self.corpus, self.depth = slots, u, corpus, depth
         self.log_prior = u.new_zeros(u.shape[:-1])
 
     def _pyro_sample(self, site: Site) -> None:
@@ -193,6 +224,8 @@ class _Placed(Messenger):
             return
         if has_particles := self.u.dim() == 3:
             self._add_plate(site)
+        if (given := self.corpus.get(site["name"])) is not None:
+            site["value"] = as_particles(given, site, self.depth) if has_particles else given
         if (slot := self.slots.get(site["name"])) is None:
             return
         own, at = slot.unflatten(self.u), slot.at  # `at` is the documents' dimension in `own`
@@ -200,15 +233,21 @@ class _Placed(Messenger):
             at = 1 + self.depth + slot.dim
             own = own.reshape(len(own), *[1] * (at - 1 - slot.at), *slot.shape)
         base, inner, outer = slot.form(site, own)
-        site["value"], site["done"] = (value := inner(own)), True
+        site["value"] = value = inner(own)  # if it were `done`, pyro.markov would lose track of it
         for transform in outer:
             site["value"] = transform(site["value"])
         if slot.is_noise:
             self.log_prior = self.log_prior + standard_log_prob(self.u[..., slot.place])
             return
-        self._add(inner.log_abs_det_jacobian(own, value), at)
+        terms = [inner.log_abs_det_jacobian(own, value)]
         if not slot.is_enumerated:
-            self._add(base.log_prob(value), at)
+            terms.append(base.log_prob(value))
+        if has_mask(site):
+            mask, padding = mask_of(site), standard_log_prob(own[..., None])
+            terms = [each.where(extended(mask, each.dim()), 0) for each in terms]
+            terms.append(padding.where(~extended(mask, padding.dim()), 0))
+        for each in terms:
+            self._add(each, at)
 
     def _add_plate(self, site: Site) -> None:
         count = len(self.u)

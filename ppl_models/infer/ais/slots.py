@@ -2,25 +2,31 @@
 
 A Normal, or a chain of Normals, is written by its noise, so that its prior in x is standard normal
 however its parents move it. A transform of another distribution is written as that one is. A latent
-with a bounded support is mapped onto the real numbers.
+with a bounded support is mapped onto the real numbers. A masked element's place in x is only
+padding: it is standard normal, and so adds nothing to p(x).
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributions import ComposeTransform, Distribution, Transform, identity_transform
 
+from ppl_models.distributions.masked import without_masks
 from ppl_models.distributions.noise import from_noise, has_noise_form
 from ppl_models.distributions.support import REAL, declares_its_support, support_of, unwrapped
 from ppl_models.errors import InputError
 from ppl_models.infer.ais.supports import Held, Stretch, onto_support, reach
-from ppl_models.infer.traces import Site, plates_of
+from ppl_models.infer.traces import Site
 
 
 class CannotAnneal(InputError):
     """A latent has no coordinates in which a chain could move."""
+
+
+class NothingToAnneal(CannotAnneal):
+    """Each latent is summed out or belongs to the corpus, so importance sampling does as well."""
 
 
 class Form(NamedTuple):
@@ -48,15 +54,14 @@ class Slot(NamedTuple):
     is_stretched: bool = False  # whether `Stretch` lies between x and its numbers
 
     @classmethod
-    def of(cls, site: Site, plate: str, start: int, is_enumerated: bool) -> "Slot":
+    def of(cls, site: Site, plate: Any, start: int, is_enumerated: bool) -> "Slot":
         """For a site that was run with no particles, whose numbers begin at `start`."""
-        distribution, value = site["fn"], site["value"]
-        (frame,) = (each for each in plates_of(site) if each.name == plate)
-        at = len(distribution.batch_shape) + frame.dim
+        distribution, value = without_masks(site["fn"]), site["value"]
+        at = len(distribution.batch_shape) + plate.dim
         base, _ = unwrapped(distribution)
         is_noise = has_noise_form(base, value) and not is_enumerated
         support = support_of(distribution, value)
-        slot = cls(slice(0), value.shape, at, frame.dim, is_enumerated, is_noise, support != REAL)
+        slot = cls(slice(0), value.shape, at, plate.dim, is_enumerated, is_noise, support != REAL)
         try:
             if slot.is_bounded and not declares_its_support(distribution):
                 raise NotImplementedError
@@ -69,14 +74,15 @@ class Slot(NamedTuple):
             ) from None
         shape = torch.Size(form.transform.inverse_shape(value.shape))
         return slot._replace(
-            place=slice(start, start + shape.numel() // frame.size),
+            place=slice(start, start + shape.numel() // plate.size),
             shape=shape,
             is_stretched=not is_noise and (form.inner is not identity_transform or _is_heavy(base)),
         )
 
     def form(self, site: Site, like: Tensor) -> Form:
         """In the run that the site is from. `like` is any tensor of a draw's shape."""
-        base, outer = (site["fn"], []) if self.is_enumerated else unwrapped(site["fn"])
+        whole = without_masks(site["fn"])
+        base, outer = (whole, []) if self.is_enumerated else unwrapped(whole)
         noise = from_noise(base, like) if self.is_noise else None
         return Form(base, noise or onto_support(base), outer)
 

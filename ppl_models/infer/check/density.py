@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ppl_models.distributions.chain import MarkovChain
 from ppl_models.distributions.support import REAL, support_of
 from ppl_models.infer.check.faults import Fault
+from ppl_models.infer.masks import element_mask
 from ppl_models.infer.traces import (
     Guide,
     Site,
@@ -59,17 +60,6 @@ def nan_faults(q: Sites) -> Iterator[Fault]:
             return  # later sites may only have caught it from this one
 
 
-def scale_faults(sites: Sites, whose: str) -> Iterator[Fault]:
-    for name, site in sites.items():
-        scaled = (torch.as_tensor(site["scale"]) != 1).any()
-        if scaled or not (site["mask"] is None or torch.as_tensor(site["mask"]).all()):
-            yield Fault(
-                "scale",
-                f'The {whose} "{name}" is under poutine.scale or poutine.mask, which would make '
-                "the likelihood wrong. Weigh the KL with beta, and handle padding with Padded.",
-            )
-
-
 @torch.no_grad()
 def inverse_faults(guide: Guide, batch: Any) -> Iterator[Fault]:
     for name, site in run_sites(guide, batch).items():
@@ -85,7 +75,7 @@ def inverse_faults(guide: Guide, batch: Any) -> Iterator[Fault]:
 
 def rsample_faults(q: Sites) -> Iterator[Fault]:
     for name, site in latents_of(q).items():
-        if not site["fn"].has_rsample:
+        if not (site["fn"].has_rsample or site["infer"].get("enumerate")):
             yield Fault(
                 "rsample",
                 f'The guide\'s "{name}" has no reparameterised sample, so no gradient passes '
@@ -144,7 +134,8 @@ def _fails_stein(site: Site) -> bool:
     z, gradient = site["value"], _gradient(site)
     if not gradient.any():  # its log_prob is not differentiable, so this cannot tell
         return False
-    excess = ((z - z.roll(1, 0)) * gradient + 1).flatten(1).sum(1)
+    each = torch.where(element_mask(site), (z - z.roll(1, 0)) * gradient + 1, 0)
+    excess = each.flatten(1).sum(1)
     return bool(excess.mean().abs() > _STANDARD_ERRORS * excess.std() / len(excess) ** 0.5)
 
 
@@ -155,7 +146,7 @@ def gradient_faults(guide: Guide, batch: Any) -> Iterator[Fault]:
     else:
         named = {name: trace.nodes[name]["value"].unconstrained() for name in trace.param_nodes}
     named = {name: weight for name, weight in named.items() if weight.requires_grad}
-    sites = latents_of(sample_sites(trace))
+    sites = sample_sites(trace)
     # An objective depends on the guide through its density and its draws, and so does this.
     total: Any = sum(site["fn"].log_prob(site["value"]).sum() for site in sites.values()) + sum(
         site["value"].sum() for site in sites.values()

@@ -12,7 +12,7 @@ Kind = Literal[
     "plate",
     "support",
     "rsample",
-    "scale",
+    "mask",
     "density",
     "gradient",
     "nan",
@@ -24,6 +24,11 @@ Kind = Literal[
 ]
 # With these the guide still gives right numbers.
 WARNINGS: set[Kind] = {"padding", "dependency", "batch norm", "inverse"}
+
+TIED = (
+    "If it has parameters for each document of one batch, it is tied to that batch: compute them "
+    "from the document with a network, or index them by a number that each document carries."
+)
 
 
 class Fault(NamedTuple):

@@ -19,22 +19,46 @@ from ppl_models.infer.check.density import (
     nan_faults,
     rescoring_faults,
     rsample_faults,
-    scale_faults,
     stein_faults,
 )
-from ppl_models.infer.check.dependence import batch_norm_faults, company_faults, order_faults
+from ppl_models.infer.check.dependence import (
+    batch_norm_faults,
+    batches_from,
+    company_faults,
+    corpus_faults,
+    order_faults,
+)
 from ppl_models.infer.check.faults import WARNINGS, Fault, GuideError, Kind
 from ppl_models.infer.check.sites import (
+    mask_faults,
     model_faults,
-    particle_faults,
     sharing_faults,
     site_faults,
     takes_particles,
 )
-from ppl_models.infer.mode import device_of, follow, in_mode, modules_among, own_parameters
+from ppl_models.infer.mode import (
+    device_of,
+    follow,
+    in_mode,
+    modules_among,
+    own_parameters,
+    without_cudnn,
+    without_registering,
+)
 from ppl_models.infer.smc import require_sequential
+from ppl_models.infer.structure import refuse_messenger, structure_of
 from ppl_models.infer.terms import Draw, closed_form_kls
-from ppl_models.infer.traces import Guide, Program, Sites, is_flat, no_guide, run_sites, values_of
+from ppl_models.infer.traces import (
+    Guide,
+    Program,
+    Sites,
+    enumerating,
+    latents_of,
+    no_guide,
+    run_sites,
+    sample_sites,
+    values_of,
+)
 from ppl_models.isolation import make_ordinary, ordinary_batch
 from ppl_models.protocol import optional_method
 from ppl_models.seeding import seeded
@@ -47,11 +71,13 @@ class GuideReport:
     Attributes:
         closed_form: For each site, whether its KL is in closed form, and not by Monte Carlo.
         smc: Whether the estimator "smc" takes the pair.
+        vectorized: Whether the pair broadcasts over particles. If not, it is scored more slowly.
         warnings: The faults that do not make its numbers wrong.
     """
 
     closed_form: dict[str, bool]
     smc: bool
+    vectorized: bool
     warnings: list[Fault]
 
     def __repr__(self) -> str:
@@ -60,6 +86,8 @@ class GuideReport:
             for name, closed in self.closed_form.items()
         )
         lines = [f"The guide passes. KL: {kl}. SMC {'takes' if self.smc else 'does not take'} it."]
+        if not self.vectorized:
+            lines.append("The pair does not broadcast, so particles are taken one at a time.")
         return "\n".join(lines + [f"- {fault.message}" for fault in self.warnings])
 
 
@@ -80,8 +108,8 @@ def check_guide(
             another. A batch of ours, or one of plain tensors, does not need them.
 
     Returns:
-        A report with `closed_form` for each site, whether `smc` takes the pair, and the
-        `warnings`: faults that leave the numbers right.
+        A report with `closed_form` for each site, whether `smc` takes the pair, whether it is
+        `vectorized`, and the `warnings`: faults that leave the numbers right.
 
     Raises:
         GuideError: It names each other fault, with its fix.
@@ -102,6 +130,7 @@ def checked(
 ) -> GuideReport:
     if isinstance(guide, type) or not callable(guide):
         raise InputError("A guide is a callable of one batch, such as MeanField(model).")
+    refuse_messenger(guide)
     _refuse(sharing_faults(model, guide))
     batch = ordinary_batch(batch)
     with _undisturbed(model, guide, batch):
@@ -113,20 +142,36 @@ def checked(
             vectorized = takes_particles(model, guide, batch)
             no_inverse = list(inverse_faults(guide, batch))
             faults += [*batch_norm_faults(guide), *no_inverse]
-            if q and is_flat(q) and not no_inverse:  # these draw particles, and score them again
+            structure = structure_of(model, batch)
+            batch_of = batches_from(model, guide, batch, documents, structure.plate.size)
+            if vectorized and not no_inverse:
                 faults += stein_faults(guide, batch)
+            if is_amortised and not no_inverse:  # these score the guide's draws again
                 with _shaken(guide):
-                    faults += company_faults(model, guide, batch, documents) if is_amortised else ()
-                    faults += order_faults(prior, guide, batch) if is_amortised else ()
+                    if batch_of is not None:
+                        shared = structure.names("latent", "corpus")
+                        _refuse(corpus_faults(guide, shared, batch_of([0]), batch_of([-1, -1])))
+                        faults += company_faults(guide, batch_of, structure.plate)
+                    faults += order_faults(prior, guide, batch)
             takes_smc = _takes_smc(model, guide, batch, vectorized)
-            with torch.no_grad():
-                draw = Draw.of_latents(model, guide, batch, None)
-                closed = closed_form_kls(draw.latents, draw.guide)
+            closed = _closed_forms(model, guide, batch)
     _refuse(each for each in faults if each.kind not in {*WARNINGS, *allowed})
     harmless = [each for each in faults if each.kind in WARNINGS]
     for fault in harmless:
         warn(fault.message)
-    return GuideReport({name: name in closed for name in prior}, takes_smc, harmless)
+    forms: dict[str, bool] = {}
+    for name in prior:
+        family = structure.sites[name].family
+        forms[family] = forms.get(family, True) and name in closed
+    return GuideReport(forms, takes_smc, vectorized, harmless)
+
+
+@torch.no_grad()
+def _closed_forms(model: Program, guide: Guide, batch: Any) -> Collection[str]:
+    trace = pyro.poutine.trace(guide).get_trace(batch)
+    replayed = run_sites(pyro.poutine.replay(enumerating(model), trace), batch)
+    draw = Draw(replayed, latents_of(sample_sites(trace)))
+    return closed_form_kls(draw.latents, draw.guide)
 
 
 def require_valid(model: Program, guide: Guide | None, batch: Any) -> bool:
@@ -144,14 +189,12 @@ def _sound(model: Program, guide: Guide, batch: Any) -> tuple[Sites, Sites]:
     """The model's latent sites that the guide samples, at a draw of the guide, and the guide's."""
     _refuse(model_faults(model, batch))
     _refuse(site_faults(model, guide, batch))
-    q = run_sites(guide, batch)
-    _refuse([*scale_faults(q, "guide's"), *nan_faults(q)])
+    q = latents_of(run_sites(guide, batch))
+    _refuse(nan_faults(q))
     replayed = run_sites(model, batch, given=values_of(q))
     prior = {name: site for name, site in replayed.items() if name in q}
-    # Before the guide runs again: some flows can score their latest draw alone.
-    changing = [*rescoring_faults(q, "guide's"), *rescoring_faults(prior, "model's")]
-    _refuse(particle_faults(guide, batch) if is_flat(q) else ())
-    _refuse([*changing, *scale_faults(prior, "model's")])
+    _refuse(mask_faults(prior, q))
+    _refuse([*rescoring_faults(q, "guide's"), *rescoring_faults(prior, "model's")])
     return prior, q
 
 
@@ -184,7 +227,8 @@ def _undisturbed(model: Program, guide: Guide, batch: Any) -> Iterator[None]:
         pyro.validation_enabled(False),  # so that a fault is there to be seen, and named
         torch.enable_grad(),
         own_parameters(*modules),
-        _without_cudnn(),
+        without_registering(model, guide),
+        without_cudnn(),  # whose RNNs round to TF32, by the batch's shape
     ):
         try:
             yield
@@ -192,16 +236,6 @@ def _undisturbed(model: Program, guide: Guide, batch: Any) -> Iterator[None]:
             for buffer, before in buffers:
                 if not torch.equal(buffer, before):
                     buffer.copy_(before)
-
-
-@contextmanager
-def _without_cudnn() -> Iterator[None]:
-    """Its RNNs round to TF32, by the batch's shape. `cudnn.flags` fails under `fp32_precision`."""
-    before, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.enabled = before
 
 
 @contextmanager

@@ -38,7 +38,7 @@ def reconstruct(
     if in_a_plate:
         _, z = (q.mean if output == "mean" else q.sample() for q in _posteriors(guide, batch))
     elif output == "mean":
-        z = guide_moments(guide, batch, _DRAWS)["z"].mean
+        z = guide_moments(guide, batch, _DRAWS, vectorized=True)["z"].mean
     else:
         z = run_sites(guide, batch)["z"]["value"]
     return model.p_x(z).sample() if output == "noisy" else model.p_x(z).mean

@@ -1,0 +1,93 @@
+"""Which documents can go through a model together, without changing one another's results."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from ppl_models.data.document import blocks
+from ppl_models.infer.check.dependence import corpus_faults
+from ppl_models.infer.check.faults import GuideError
+from ppl_models.infer.float64 import computing_as, scoring_dtype
+from ppl_models.infer.mode import collated, device_of
+from ppl_models.infer.structure import Structure
+from ppl_models.infer.terms import log_joint
+from ppl_models.infer.traces import (
+    Guide,
+    documents_dim,
+    documents_plate,
+    is_in,
+    latents_of,
+    run_sites,
+    values_of,
+)
+from ppl_models.isolation import tensors_in
+from ppl_models.protocol import Model, optional_method
+from ppl_models.seeding import seeded
+
+_AT_ONCE = 64  # documents
+
+
+def places_by_count(counts: Iterable[Hashable]) -> dict[Any, list[int]]:
+    places = defaultdict(list)
+    for at, count in enumerate(counts):
+        places[count].append(at)
+    return places
+
+
+def without_padding(model: Model, kept: Any) -> Iterator[list[int]]:
+    """Batches of documents with one number of sentences, so that a guide need not know padding."""
+    if (count := optional_method(model, "sentence_count")) is None:
+        yield from ([at] for at in range(len(kept)))  # nothing shows which documents are alike
+        return
+    for sentences, places in places_by_count(map(count, kept)).items():
+        yield from blocks(places, max(1, min(_AT_ONCE, 16 * _AT_ONCE // sentences)))
+
+
+def independent_groups(model: Model, guide: Guide, kept: Any, most: int) -> Iterator[list[int]]:
+    """Documents of one shape, whose batch the model is seen to score as it scores each alone.
+
+    A `collate` may sort them, for one, or a model may centre its batch. Those stay alone.
+    """
+    device = device_of(model, guide)
+    singles = (collated(model, [each], device) for each in kept)
+    shapes = (tuple(each.shape for each in tensors_in(batch)) for batch in singles)
+    for places in places_by_count(shapes).values():
+        for group in blocks(places, most):
+            if len(group) > 1 and _are_independent(model, guide, [kept[at] for at in group]):
+                yield group
+            else:
+                yield from ([at] for at in group)
+
+
+@torch.no_grad()
+def _are_independent(model: Model, guide: Guide, documents: Sequence[Any]) -> bool:
+    device = device_of(model, guide)
+    try:
+        with seeded(0, device):
+            batch = collated(model, documents, device)
+            sites, q = run_sites(model, batch), latents_of(run_sites(guide, batch))
+            plate, q = documents_plate(sites), {k: site for k, site in q.items() if k in sites}
+            dims = {k: documents_dim(site, plate) for k, site in q.items() if is_in(plate, site)}
+            singles = [collated(model, [each], device) for each in documents]
+            with computing_as(scoring_dtype(sites)):
+                together, alone = torch.add(*log_joint(model, batch, values := values_of(q))), []
+                for at, single in enumerate(singles):
+                    own = {name: values[name].narrow(dim, at, 1) for name, dim in dims.items()}
+                    alone.append(torch.add(*log_joint(model, single, values | own)))
+                return torch.allclose(together, torch.cat(alone), 1e-6, 1e-4)
+    except (RuntimeError, ValueError, IndexError, AssertionError):  # it takes one at a time
+        return False
+
+
+def require_one_corpus_posterior(
+    model: Model, guide: Guide, kept: Any, structure: Structure
+) -> None:
+    """A guide that fitted the corpus's latents to the document would give too high a score."""
+    if names := structure.names("latent", "corpus"):
+        device = device_of(model, guide)
+        batches = (collated(model, kept.take(at), device) for at in ([0], [len(kept) - 1] * 2))
+        with seeded(0, device):
+            if faults := [*corpus_faults(guide, names, *batches)]:
+                raise GuideError(faults)
