@@ -11,7 +11,7 @@ from ppl_models.hardware import pick_precision
 from ppl_models.infer.ais.annealing import Annealer, searching
 from ppl_models.infer.ais.chains import standard_error
 from ppl_models.infer.ais.coordinates import Coordinates
-from ppl_models.infer.ais.effort import effort_for
+from ppl_models.infer.ais.effort import FIRST_PASS, effort_for, is_small
 from ppl_models.infer.ais.slots import CannotAnneal, NothingToAnneal
 from ppl_models.infer.ais.stand_in import has_stand_in
 from ppl_models.infer.check.guide import require_valid
@@ -41,6 +41,8 @@ _PARTICLES = 32  # by default, except for annealing
 _PARTICLES_A_DRAW, _CHAINS_A_DRAW = 8, 4
 _DRAWS_OF_THE_CORPUS = 256  # as many as annealing's chains would have had
 _MOST_AT_ONCE, _MOST_NUMBERS = 256, 2**13  # documents that are annealed together, and their latents
+_MANY = 16  # documents, from which a first pass saves time
+_SETTLED = 0.12  # nats: the largest standard error that it may leave
 _CHEAP_DRAWS = 128  # at least, for the ELBO of a stand-in
 
 
@@ -125,6 +127,31 @@ def resolved(config: C, model: Program, guide: Guide | None, batch: Any) -> C:
     )
 
 
+@torch.no_grad()
+def first_pass(
+    model: Program, guide: Guide | None, batch: Any, config: Any, vectorized: bool
+) -> Estimate | None:
+    """Many documents of a small model, annealed with little effort. Those that are `loose` need more.
+
+    It is None if that is not the default's work, or if any posterior has several modes: so short a
+    search might then have missed one of another document's.
+    """
+    if guide is None or config.estimator != "ais" or config.temperatures or config.refine:
+        return None
+    with searching(model):
+        coordinates = Coordinates(model, batch, vectorized, guide)
+        effort = effort_for(coordinates)
+        is_default = is_small(effort) and config.particles == effort.chains
+        # The mean over the corpus's latents needs all of its draws.
+        if not is_default or coordinates.documents < _MANY or coordinates.corpus:
+            return None
+        annealer = Annealer(model, guide, batch, FIRST_PASS.chains, None, vectorized, FIRST_PASS)
+        if not annealer.has_one_mode.all():
+            return None
+        found = _annealed(annealer, guide, config.particles, vectorized)
+    return found._replace(loose=found.loose | ~(found.se < _SETTLED))
+
+
 def annealed_at_once(model: Program, guide: Guide, batch: Any) -> int:
     """How many documents like this batch's one to anneal together."""
     with searching(model):
@@ -151,7 +178,9 @@ def run_estimator(
         with computing_in(precision, modules_among(model, guide)):
             guide = refined(model, guide, batch, config.refine)
     if config.estimator == "ais":
-        return _annealed(model, guide, batch, config, vectorized)
+        with searching(model):
+            annealer = Annealer(model, guide, batch, particles, config.temperatures, vectorized)
+            return _annealed(annealer, guide, particles, vectorized)
     draws = math.ceil(particles / _PARTICLES_A_DRAW) if sequential else particles
     chunk = chunk_for(model, batch) if vectorized else None
     log_weights, kl, observed = importance_weights(model, guide, batch, draws, chunk)
@@ -173,28 +202,27 @@ def run_estimator(
     )
 
 
-def _annealed(model: Program, guide: Guide, batch: Any, config: Any, vectorized: bool) -> Estimate:
-    with searching(model):
-        annealer = Annealer(model, guide, batch, config.particles, config.temperatures, vectorized)
-        names = annealer.coordinates.runner.corpus_latents
-        corpus = corpus_draws(guide, batch, names, config.particles, vectorized)
-        chains, chunk = annealer.forward(corpus), chunk_for(model, batch)
+def _annealed(annealer: Annealer, guide: Guide, particles: int, vectorized: bool) -> Estimate:
+    """Its chains' estimate, with an ELBO from that many draws of the guide."""
+    coordinates = annealer.coordinates
+    model, batch, runner = coordinates.model, coordinates.batch, coordinates.runner
+    corpus = corpus_draws(guide, batch, runner.corpus_latents, particles, vectorized)
+    chains, chunk = annealer.forward(corpus), chunk_for(model, batch)
 
-        def draws(program: Program, count: int, chunk: int) -> Draws:
-            return importance_weights(program, guide, batch, count, chunk if vectorized else None)
+    def draws(program: Program, count: int, chunk: int) -> Draws:
+        return importance_weights(program, guide, batch, count, chunk if vectorized else None)
 
-        if (stand_in := annealer.program) is model:
-            log_weights, kl, _ = draws(model, config.particles, chunk)
-            # The guide may know of a mode that the search has missed. Its best draw may be luck.
-            others = log_weights.sort(0).values[:-1] if config.particles > 1 else log_weights
-            chains = chains.checked_against(log_mean(others), standard_error(others, [len(others)]))
-        else:  # the stand-in's ELBO, and its error at a few draws that it shares with the model
-            cheap = max(_CHEAP_DRAWS, config.particles)
-            log_weights, kl, _ = draws(stand_in, cheap, annealer.coordinates.runner.chunk)
-            seed, count = int(torch.randint(2**62, [])), -(-config.particles // _CHAINS_A_DRAW)
-            for sign, program in ((1, model), (-1, stand_in)):
-                with seeded(seed, device_of(model, guide)):
-                    log_weights += sign * draws(program, count, chunk).log_weights.mean(0)
+    if (stand_in := annealer.program) is model:
+        log_weights, kl, _ = draws(model, particles, chunk)
+        # The guide may know of a mode that the search has missed. Its best draw may be luck.
+        others = log_weights.sort(0).values[:-1] if particles > 1 else log_weights
+        chains = chains.checked_against(log_mean(others), standard_error(others, [len(others)]))
+    else:  # the stand-in's ELBO, and its error at a few draws that it shares with the model
+        log_weights, kl, _ = draws(stand_in, max(_CHEAP_DRAWS, particles), runner.chunk)
+        seed, count = int(torch.randint(2**62, [])), -(-particles // _CHAINS_A_DRAW)
+        for sign, program in ((1, model), (-1, stand_in)):
+            with seeded(seed, device_of(model, guide)):
+                log_weights += sign * draws(program, count, chunk).log_weights.mean(0)
     return Estimate(
         log_likelihood=chains.log_likelihood,
         elbo=log_weights.mean(0),

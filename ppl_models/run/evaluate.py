@@ -17,7 +17,13 @@ from ppl_models.errors import InputError, counted, warn
 from ppl_models.infer.check.guide import require_valid
 from ppl_models.infer.conditioning import conditioning_sites
 from ppl_models.infer.config import EstimatorConfig
-from ppl_models.infer.estimators import annealed_at_once, resolved, run_estimator
+from ppl_models.infer.estimators import (
+    Estimate,
+    annealed_at_once,
+    first_pass,
+    resolved,
+    run_estimator,
+)
 from ppl_models.infer.families import family_among
 from ppl_models.infer.mode import collated, device_of, evaluating
 from ppl_models.infer.structure import sampled_latents, structure_of
@@ -172,30 +178,17 @@ def _estimates(model: Any, guide: Any, kept: Any, config: EvalConfig) -> pd.Data
         groups = _groups(model, guide, kept, config)
 
     def score(places: Any) -> pd.DataFrame:
-        documents = kept.take(places)
         by_place = optional_method(model, "scoring_groups") is not None
-        key = int(places[0]) if by_place else digest_of(documents[0])
+        key = int(places[0]) if by_place else digest_of(kept[places[0]])
         with seeded(derive_seed(config.seed, key), device):
-            batch = collated(model, documents, device)
-            found = run_estimator(model, guide, batch, config, vectorized)
+            pair, batch = (model, guide), collated(model, kept.take(places), device)
+            quick = first_pass(*pair, batch, config, vectorized) if len(places) > 1 else None
+            table = _table(quick or run_estimator(*pair, batch, config, vectorized), places)
+            if quick and (again := table.index[table.loose].tolist()):
+                batch = collated(model, kept.take(again), device)
+                table.loc[again] = _table(run_estimator(*pair, batch, config, vectorized), again)
         bar.update(len(places))
-        columns = {
-            "log_likelihood": found.log_likelihood,
-            **({"log_likelihood_se": found.se} if found.estimator == "ais" else {}),
-            "elbo": found.elbo,
-            "reconstruction": found.elbo + sum(found.kl.values()),
-            **{f"kl_{site}": each for site, each in found.kl.items()},
-            **{f"log_prob_{site}": each for site, each in found.observed.items()},
-            "ess": found.ess,
-            "pareto_k": found.pareto_k,
-            "loose": found.loose,
-        }
-        if len(found.elbo) != len(places):
-            raise InputError(
-                f"The model's plate has the size {len(found.elbo)} for a batch of {len(places)}. "
-                'Its sites belong in pyro.plate("documents", n), where n counts the documents.'
-            )
-        return pd.DataFrame(columns, index=list(places))
+        return table
 
     total = sum(map(len, groups[processes.own_share()]))
     with evaluating(model, guide, None):
@@ -205,6 +198,26 @@ def _estimates(model: Any, guide: Any, kept: Any, config: EvalConfig) -> pd.Data
             total=total, desc="scoring", unit="doc", disable=not config.progress
         ) as bar:
             return _by_family(pd.concat(processes.shared_map(score, groups)).sort_index())
+
+
+def _table(found: Estimate, places: Sequence[int]) -> pd.DataFrame:
+    if len(found.elbo) != len(places):
+        raise InputError(
+            f"The model's plate has the size {len(found.elbo)} for a batch of {len(places)}. "
+            'Its sites belong in pyro.plate("documents", n), where n counts the documents.'
+        )
+    columns = {
+        "log_likelihood": found.log_likelihood,
+        **({"log_likelihood_se": found.se} if found.estimator == "ais" else {}),
+        "elbo": found.elbo,
+        "reconstruction": found.elbo + sum(found.kl.values()),
+        **{f"kl_{site}": each for site, each in found.kl.items()},
+        **{f"log_prob_{site}": each for site, each in found.observed.items()},
+        "ess": found.ess,
+        "pareto_k": found.pareto_k,
+        "loose": found.loose,
+    }
+    return pd.DataFrame(columns, index=list(places))
 
 
 def _groups(model: Model, guide: Any, kept: Any, config: EvalConfig) -> Sequence[Sequence[int]]:

@@ -33,6 +33,7 @@ from ppl_models.infer.traces import Guide, Program, as_float64
 
 START_DRAWS = 64
 _FEWEST_FOR_A_SEARCH, _FEWEST_FOR_THE_PRIOR = 4, 32  # chains
+_NEAR = 5.0  # nats, and one more for each dimension
 _FEWEST_FOR_THE_CORPUS = 32  # temperatures: the starts are fitted at one draw of its latents
 
 
@@ -87,6 +88,12 @@ class Annealer:
     @property
     def temperatures(self) -> int:
         return max(len(each.rungs) for each in self.routes)
+
+    @property
+    def has_one_mode(self) -> Tensor:
+        """[documents]: whether all that the search has found lies near the fit."""
+        fit, cover = (self.routes[at].start.gaussian for at in (0, -1))
+        return fit.kl_of(cover) < _NEAR + self.coordinates.size
 
     def forward(self, corpus: Values | None = None) -> Chains:
         """`corpus` has a draw of the corpus's latents for each chain, if they are to differ."""

@@ -20,8 +20,14 @@ class Effort(NamedTuple):
 _SMALL = Effort(
     chains=256, rounds=12, pilots=512, moves=3, legs=100, temperatures=1000, variance=0.1
 )
+# Many documents together share that overhead, and each chain then counts. Most need no more.
+FIRST_PASS = _SMALL._replace(chains=32, rounds=4, pilots=48, moves=1, legs=30, temperatures=20)
 _LARGE = Effort(chains=32, rounds=3, pilots=32, moves=2, legs=30, temperatures=200, variance=0.3)
 _ON_A_STAND_IN = _LARGE._replace(chains=8, moves=1)
+
+
+def is_small(effort: Effort) -> bool:
+    return effort == _SMALL
 
 
 def effort_for(coordinates: Coordinates) -> Effort:
