@@ -39,6 +39,7 @@ TRAIN = Side("HT-HVAE by the command", "public.decoder_stage", {}, True)
 FIRST = Side("HT-HVAE's first stage", "public.first_stage", {}, True)
 SCORE = Side("the command, 32 particles", "scoring.ours", {}, True)
 GENERATE = Side("HT-HVAE by the command", "generating.ours", {}, True)
+ANNEAL = Side("200 documents of a small model", "small.annealing")
 PREPARE = Side("`prepare`", "public.prepare", {"times": 1})
 LIMIT = Side("`evaluate --limit 1`", "public.limit", {"times": 1})
 BENCHMARKS = {
@@ -58,6 +59,7 @@ BENCHMARKS = {
         "prodlda": Side("ProdLDA by `ppl.fit`", "small.by_fit"),
         "prodlda svi": Side("by stock `SVI` with `pyro.optim.Adam`", "small.by_svi"),
     },
+    "annealing": {"anneal": ANNEAL, "anneal before": before(ANNEAL)},
     "scoring": {
         "importance": Side("`pyro.infer.Importance`, 32 particles", "scoring.pyros"),
         "evaluate": SCORE,
@@ -108,6 +110,7 @@ RATIOS = [
     Ratio("The first stage", "first", "first before", BEFORE),
     Ratio("A step without the decoder", "bare", "bare plain", "plain torch", MS),
     Ratio("A step of ProdLDA", "prodlda", "prodlda svi", "stock `SVI`", MS),
+    Ratio("Annealing a small model", "anneal", "anneal before", BEFORE, SECONDS),
     Ratio("Importance sampling", "evaluate", "importance", "Pyro's `Importance`"),
     Ratio("Importance sampling", "evaluate", "evaluate before", BEFORE),
     Ratio("Generating in float32", "float32", "theirs", "transformers' `generate`"),
@@ -119,6 +122,7 @@ RATIOS = [
     Ratio("`prepare`, ten times the data", "prepare 10", "prepare", "a tenth of it", SECONDS),
     Ratio("`evaluate --limit 1`", "limit", "limit before", BEFORE, SECONDS),
     Ratio("The same, ten times the data", "limit 10", "limit", "a tenth of it", SECONDS),
+    Ratio("`posterior`, 5,000 documents", "posterior", "posterior before", BEFORE, SECONDS),
     Ratio("`posterior`, 5,000 documents", "posterior", "posterior before", BEFORE, MEMORY),
     Ratio("`analyze`, long documents", "analyze", "analyze before", BEFORE, MEMORY),
 ]

@@ -1,4 +1,4 @@
-"""A whole step on examples/prodlda.py, with its batching: `fit` beside Pyro's stock `SVI`."""
+"""Small models: a whole step on examples/prodlda.py, by `fit` and by stock `SVI`, and annealing."""
 
 import itertools
 import runpy
@@ -9,8 +9,10 @@ from typing import Any
 
 import numpy as np
 import pyro
-from probes import first_texts
-from sides import MS
+import torch
+from probes import first_texts, timed
+from pyro.distributions import Normal, Poisson
+from sides import MS, SECONDS
 
 import ppl_models as ppl
 
@@ -41,6 +43,35 @@ def by_svi(args: Namespace) -> dict[str, float]:
         svi.step(model.collate([corpus[at] for at in itertools.islice(order, BATCH_SIZE)]))
         ends.append(time.perf_counter())
     return _figures(ends)
+
+
+class Counts(torch.nn.Module):
+    """Twelve Poisson counts from four Gaussian latents. With `is_guide`, it samples the prior."""
+
+    def __init__(self, is_guide: bool = False) -> None:
+        super().__init__()
+        self.is_guide, self.log_rates = is_guide, torch.nn.Linear(4, 12)
+
+    def collate(self, documents: list[torch.Tensor]) -> torch.Tensor:
+        return torch.stack(documents)
+
+    def forward(self, x: torch.Tensor) -> None:
+        with pyro.plate("documents", len(x)):
+            z = pyro.sample("z", Normal(torch.zeros(4), 1.0).to_event(1))
+            if not self.is_guide:
+                pyro.sample("x", Poisson(self.log_rates(z).exp()).to_event(1), obs=x)
+
+
+def annealing(args: Namespace) -> dict[str, float]:
+    torch.manual_seed(args.seed)
+    run = ppl.Run(model := Counts(), Counts(is_guide=True))
+    with torch.no_grad():
+        latents = torch.randn(max(args.corpus // 100, 1), 4)
+        documents = list(torch.poisson(model.log_rates(latents).exp()))
+    run.evaluate(documents[:1], estimator="ais", progress=False)
+    return {
+        SECONDS: timed(args, lambda: run.evaluate(documents, estimator="ais", progress=False))[1]
+    }
 
 
 def _set_up(args: Namespace) -> tuple[Any, Any, ppl.Corpus]:

@@ -229,7 +229,9 @@ def site_moments(site: Site) -> Moments:
     if mean.isnan().any():  # as for a Categorical
         return value_moments(site["value"])
     # The law of total variance, over the draws of whatever the site depends on.
-    return Moments(mean.mean(0), (variance.mean(0) + mean.var(0)).sqrt())
+    centre = mean.mean(0)
+    between = (mean - centre).square().sum(0) / (len(mean) - 1)  # torch's `var` is slower
+    return Moments(centre, (variance.mean(0) + between).sqrt())
 
 
 def value_moments(draws: Tensor) -> Moments:

@@ -76,7 +76,7 @@ def _are_independent(model: Model, guide: Guide, documents: Sequence[Any]) -> bo
                 for at, single in enumerate(singles):
                     own = {name: values[name].narrow(dim, at, 1) for name, dim in dims.items()}
                     alone.append(torch.add(*log_joint(model, single, values | own)))
-                return torch.allclose(together, torch.cat(alone), 1e-6, 1e-4)
+                return torch.allclose(together, torch.cat(alone), 1e-6, 1e-4, equal_nan=True)
     except (RuntimeError, ValueError, IndexError, AssertionError):  # it takes one at a time
         return False
 

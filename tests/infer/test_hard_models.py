@@ -51,6 +51,50 @@ def test_on_a_model_that_is_too_hard_it_is_right_or_else_low_and_loose(seed):
     assert (is_right | (table.loose & (table.error < 0))).all(), table
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("Dirichlet(0.3), with its exact posterior", "Gamma(0.1)", "Beta(0.01, 0.01)"),
+        *("a million trials", "a uniform's end", "thin in 5 of 10 directions"),
+        *("two thin modes", "two unequal modes", "a wave", "a Cauchy prior"),
+    ],
+)
+def test_many_documents_together_are_as_right(name):
+    case = CASES[name]
+    many = case.documents * math.ceil(20 / len(case.documents))
+    exact = np.tile(case.answers(), len(many) // len(case.documents))
+    table = ppl.Run(*case.pair()).evaluate(many, estimator="ais", **QUIET).per_document
+    assert_right(table.assign(error=table.log_likelihood - exact))
+    assert not table.loose.any()
+
+
+def test_easy_documents_stop_after_the_first_pass_unless_one_has_two_modes():
+    easy = hard_models.gamma(2.0, 1.0, [float(count) for count in range(16)])
+    table = errors_of(easy, estimator="ais")
+    assert_right(table)
+    assert table.ess.median() <= 32
+    squares = CASES["two modes"]._replace(documents=[-0.3] * 15 + [4.0])
+    table = errors_of(squares, estimator="ais")
+    assert_right(table)
+    assert table.ess.min() > 32
+
+
+@pytest.mark.parametrize("fault", ["sorts", "centres"])
+def test_documents_that_would_change_each_other_are_annealed_alone(fault):
+    class Meddling(Program):
+        def collate(self, documents):
+            batch = super().collate(documents)
+            return batch.sort().values if fault == "sorts" else batch - batch.mean()
+
+    case = hard_models.noisy(hard_models.NORMAL, stats.norm(), hard_models.same, 1.0, [3.0, -1.0])
+    table = errors_of(case._replace(model=Meddling(case.model.body)), estimator="ais")
+    seen = case.documents if fault == "sorts" else [0, 0]
+    assert table.log_likelihood.tolist() == pytest.approx(
+        stats.norm(0, 2**0.5).logpdf(seen), abs=0.02
+    )
+
+
 def test_a_guide_that_is_near_a_funnels_posterior_does_not_beat_annealing():
     def near(x):
         pyro.sample("v", dist.Normal(x.square().mean(-1).log(), 0.45))

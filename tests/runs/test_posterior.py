@@ -4,6 +4,7 @@ import arviz
 import h5py
 import numpy as np
 import pandas as pd
+import pyro
 import pytest
 import torch
 
@@ -72,3 +73,25 @@ def test_encode_writes_the_same_in_blocks(make_pair, corpus, tmp_path, monkeypat
         assert (file["skipped/row"][0], file["skipped/reason"][0]) == (4, b"empty")
     assert "--overwrite" in command(*words, fails=True)
     assert ppl.Vectors.read("z.h5", dataset="z_t/mean").dim == run.model.global_dim
+
+
+class Heavy(torch.nn.Module):
+    """Its noise is not normal, so a batch cannot give each document a stream of its own."""
+
+    def forward(self, batch):
+        with pyro.plate("documents", len(batch)):
+            pyro.sample("z_t", pyro.distributions.Laplace(batch.x[:, 0], 1.0).to_event(1))
+            pyro.sample("z", pyro.distributions.Normal(batch.x, 1.0).to_event(2))
+
+
+@pytest.mark.parametrize("name", ["MeanField", "Structured", "LowRank", "Flow", "Heavy"])
+def test_a_documents_draws_are_the_same_in_any_company(name):
+    model = ppl.LinearGaussian()
+    run = ppl.Run(model, Heavy() if name == "Heavy" else getattr(ppl.guides, name)(model))
+    documents = model.sample(4, sentences=(3, 3)) + model.sample(2, sentences=(2, 2))
+    together = run.posterior(documents)
+    for at, document in enumerate(documents):
+        alone = run.posterior([document])
+        assert torch.allclose(together.z_t.draws[:, at], alone.z_t.draws[:, 0], atol=1e-5)
+        for ours, theirs in zip(together.z, alone.z, strict=True):
+            assert torch.allclose(ours[at], theirs[0], atol=1e-5)
