@@ -47,6 +47,7 @@ nav:
       - tutorials/own-guide.md
       - tutorials/own-model.md
       - tutorials/svi-script.md
+      - tutorials/pyro-program.md
   - Models:
       - models/ht-hvae.md
       - models/optimus.md
@@ -65,12 +66,14 @@ nav:
       - how-to/diagnostics.md
       - how-to/guides.md
       - how-to/own-model.md
+      - how-to/pyro-programs.md
       - how-to/layer.md
       - how-to/scale.md
       - how-to/sharing.md
   - Results:
       - results/ht-hvae.md
       - results/norbert.md
+      - results/pyro.md
       - results/speed.md
   - Reference:
       - glossary.md

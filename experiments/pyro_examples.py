@@ -6,7 +6,7 @@
 
 FOLDER holds vae.py, dmm.py, ss_vae_M2.py and utils/custom_mlp.py from Pyro's repository. CHORALES
 is a gzipped JSON object of Bach's chorales, with the keys train, valid and test. A chorale is a
-list of steps, and a step a list of MIDI pitches. The images are Fashion-MNIST's, in black and white.
+list of steps, and a step a list of MIDI pitches. The images are Fashion-MNIST's, made binary.
 """
 
 import argparse
@@ -65,7 +65,10 @@ def music_model(args: argparse.Namespace) -> tuple[Any, Any]:
         rolls, lengths = pad_sequence(pieces, batch_first=True), torch.tensor([*map(len, pieces)])
         return dmm.poly.get_mini_batch(torch.arange(len(pieces)), rolls, lengths)
 
-    return dmm.DMM(**SIZES), collate
+    # From even odds, the guide's ReLU RNN overflows in its haste to say that most keys are silent.
+    networks, shares = dmm.DMM(**SIZES), torch.cat(chorales(args, "train")).mean(0)
+    networks.emitter.lin_hidden_to_input.bias.data = shares.logit(1e-4)
+    return networks, collate
 
 
 def agree(args: argparse.Namespace) -> None:
@@ -119,7 +122,8 @@ def train(args: argparse.Namespace) -> None:
         minutes=args.minutes,
         batch_size=20,
         learning_rate=1e-3,
-        kl_warmup=0.3,
+        # Its own script also raises the KL's weight from 0.2.
+        objective=ppl.ELBO(beta=lambda step: min(0.2 + step / 1500, 1.0)),
     )
     steps = [record for record in run.history if record["split"] == "train"]
     best = next(record for record in reversed(run.history) if record.get("best"))

@@ -131,7 +131,7 @@ def resolved(config: C, model: Program, guide: Guide | None, batch: Any) -> C:
 def first_pass(
     model: Program, guide: Guide | None, batch: Any, config: Any, vectorized: bool
 ) -> Estimate | None:
-    """Many documents of a small model, annealed with little effort. Those that are `loose` need more.
+    """Many documents of a small model, annealed briefly. Those that are `loose` need more.
 
     It is None if that is not the default's work, or if any posterior has several modes: so short a
     search might then have missed one of another document's.
