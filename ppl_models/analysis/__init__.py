@@ -1,6 +1,7 @@
 """Diagnostics of a run's latents, their plots, and the report. See docs/how-to/diagnostics.md."""
 
 from ppl_models.analysis.bracket import bracket
+from ppl_models.analysis.calibration import calibration
 from ppl_models.analysis.collapse import collapse
 from ppl_models.analysis.components import components
 from ppl_models.analysis.contents import nearest, probe
@@ -9,6 +10,7 @@ from ppl_models.analysis.dependence import dependence
 from ppl_models.analysis.guide_quality import guide_quality
 from ppl_models.analysis.outliers import outliers
 from ppl_models.analysis.plots import (
+    plot_calibration,
     plot_components,
     plot_contrast,
     plot_kl_by_dimension,
@@ -27,6 +29,7 @@ from ppl_models.analysis.topics import topics
 
 __all__ = [
     "bracket",
+    "calibration",
     "collapse",
     "components",
     "contrast",
@@ -34,6 +37,7 @@ __all__ = [
     "guide_quality",
     "nearest",
     "outliers",
+    "plot_calibration",
     "plot_components",
     "plot_contrast",
     "plot_kl_by_dimension",

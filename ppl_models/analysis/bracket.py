@@ -1,13 +1,9 @@
 """How far can annealing be from log p(x)? Both bounds, on documents drawn from the model."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, fields, is_dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
-import torch
-from pyro import poutine
-from torch import Tensor
 
 from ppl_models.analysis.sampling import Mean, kept_documents, studying
 from ppl_models.errors import InputError, counted
@@ -15,10 +11,10 @@ from ppl_models.infer.ais.annealing import Annealer, searching
 from ppl_models.infer.check.guide import require_valid
 from ppl_models.infer.config import EstimatorConfig
 from ppl_models.infer.estimators import resolved
-from ppl_models.infer.mode import collated, device_of, map_tensors
-from ppl_models.infer.traces import latents_of, run_sites, values_of
+from ppl_models.infer.mode import collated, device_of
+from ppl_models.infer.simulation import simulated
+from ppl_models.infer.structure import structure_of
 from ppl_models.progress import progress_bar
-from ppl_models.protocol import optional_method
 from ppl_models.run.run import Run
 from ppl_models.run.views import Shown
 
@@ -98,12 +94,15 @@ def bracket(
             resolved(config, model, guide, first),
         )
         chains: Any = config.particles
-        simulate = optional_method(model, "simulate")
-        drawn = simulate(documents) if simulate else _drawn(run, documents)
+        if shared := structure_of(model, first).names("latent", "corpus"):
+            raise InputError(
+                f'"{shared[0]}" is a latent of the whole corpus, so one simulated document gives '
+                "no upper bound. To check annealing, compare evaluate at two numbers of particles."
+            )
         with progress_bar(
             total=len(documents), desc="bracketing", unit="doc", disable=not progress
         ) as bar:
-            for batch, latents in drawn:
+            for batch, latents, *_ in simulated(model, guide, documents, for_the_guide=False):
                 annealer = Annealer(model, guide, batch, chains, temperatures, vectorized)
                 found = annealer.forward()
                 lower, upper = found.log_likelihood, annealer.upper_bound(found, latents)
@@ -112,39 +111,3 @@ def bracket(
     table = pd.DataFrame(rows, columns=["lower", "upper", "temperatures"])
     width = Mean.of(table.upper - table.lower)
     return Bracket(Mean.of(table.lower), Mean.of(table.upper), width, chains, table)
-
-
-def _drawn(run: Run, documents: Any) -> Iterator[tuple[Any, dict[str, Tensor]]]:
-    """Each document's batch, with the model's draw in place of each tensor that it observes."""
-    model = run.model
-    for document in documents:
-        batch = collated(model, [document], device_of(model, run.guide))
-        given = run_sites(model, batch)
-        drawn = run_sites(poutine.uncondition(model), batch)
-        observed = [name for name, site in given.items() if site["is_observed"]]
-        batch = _replaced(batch, {id(given[k]["value"]): drawn[k]["value"] for k in observed})
-        latents = {name: drawn[name]["value"] for name in latents_of(given)}
-        again = run_sites(model, batch, given=latents)
-        for name in (name for name in again if not _is_same(again[name], drawn[name])):
-            raise InputError(
-                f'A document cannot be drawn from this model: its site "{name}" does not simply '
-                "observe one of the batch's tensors. Give the model a method simulate."
-            )
-        yield batch, values_of({name: again[name] for name in latents})
-
-
-def _replaced(batch: Any, new: dict[int, Tensor]) -> Any:
-    if is_dataclass(batch) and not isinstance(batch, type):
-        parts = (each.name for each in fields(batch) if each.init)
-        return replace(batch, **{name: _replaced(getattr(batch, name), new) for name in parts})
-    return map_tensors(lambda part: new.get(id(part), part), batch)
-
-
-def _is_same(site: dict[str, Any], drawn: dict[str, Any]) -> bool:
-    """Whether the new batch gives the site the value that was drawn, and its distribution then."""
-    value = drawn["value"]
-    return (
-        value.numel() > 0  # a `pyro.factor` has none
-        and torch.equal(site["value"], value)
-        and torch.allclose(site["fn"].log_prob(value), drawn["fn"].log_prob(value))
-    )

@@ -12,6 +12,7 @@ from matplotlib.dates import ConciseDateFormatter
 from matplotlib.ticker import MaxNLocator
 from sklearn.decomposition import PCA
 
+from ppl_models.analysis.calibration import Calibration
 from ppl_models.analysis.collapse import Collapse
 from ppl_models.analysis.components import Components
 from ppl_models.analysis.contents import (
@@ -166,6 +167,56 @@ def plot_weights(result: GuideQuality, *, ax: Axes | None = None) -> Axes:
     ax.axhline(0.7, color="grey", linestyle=":", label="unreliable above")
     ax.set(xlabel=f"effective sample size, of {result.particles} particles", ylabel="Pareto k")
     ax.legend()
+    return ax
+
+
+def plot_calibration(
+    result: Calibration,
+    site: str | None = None,
+    *,
+    dimension: int | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """The ranks of a site's true values, with a band that holds all bins 95% of the time.
+
+    A valley shows a guide that is too narrow, a hill one that is too wide, and a slope a bias.
+    Dimensions with opposite biases also make a valley, so a biased site has its worst as a line.
+
+    Args:
+        result: Of `calibration`.
+        site: Its name, if it is not the one with the lowest p-value.
+        dimension: Show this one alone.
+        ax: The axes to draw on, if not those of a new figure.
+
+    Returns:
+        The axes.
+
+    Examples:
+        >>> toy = ppl.LinearGaussian()
+        >>> found = ppl.analysis.calibration(ppl.Run(toy, ppl.guides.MeanField(toy)), 20)
+        >>> ax = ppl.analysis.plot_calibration(found, "z")
+    """
+    site = result.table.p_value.idxmin() if site is None else site
+    if site not in result.ranks:
+        raise InputError(f"The site is one of {', '.join(result.ranks)}, not {site!r}.")
+    ranks, verdict = result.ranks[site], result.verdicts[site]
+    title = f"{excerpt(site, 40)}: {verdict}"
+    if dimension is not None:
+        if dimension not in ranks.dimensions:
+            raise InputError(f'"{site}" has the dimensions 0 to {ranks.dimensions.max()}.')
+        ranks, title = ranks.take(dimension), f"{excerpt(site, 40)}, dimension {dimension}"
+    ax, bins = _axes(ax), 100 * ranks.histogram()
+    edges = np.linspace(0, 1, len(bins) + 1)
+    ax.stairs(bins.high, edges, baseline=bins.low, fill=True, color=_GREY, label="95% band")
+    ax.stairs(bins.share, edges, baseline=None, color=_COLOURS[0], linewidth=2, label="ranks")
+    if verdict == "biased" and np.ptp(ranks.dimensions):
+        worst = 100 * ranks.take(ranks.most_biased).histogram().share
+        style: Any = {"color": _COLOURS[1], "linestyle": "--", "linewidth": 1.5, "baseline": None}
+        ax.stairs(worst, edges, label=f"dimension {ranks.most_biased}", **style)
+    ax.set_title(title, parse_math=False)
+    ax.set(xlabel="rank of the true value among the guide's draws", xlim=(0, 1))
+    ax.set(ylabel="share of the ranks, %", ylim=(0, 1.25 * ax.get_ylim()[1]))
+    ax.legend(loc="upper center", ncols=3, frameon=False, fontsize="small")
     return ax
 
 
