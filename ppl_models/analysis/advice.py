@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ppl_models.analysis.collapse import Collapse
+from ppl_models.analysis.history import history_of
 from ppl_models.run.run import Run
 from ppl_models.run.views import Shown
 
@@ -12,32 +13,45 @@ _MOVING = 0.002  # the share of the validation loss by which it must change to c
 @dataclass(frozen=True, repr=False)
 class Advice(Shown):
     steps: list[str]
+    checked: list[str]  # what there was to look at
 
     title = "What next?"
 
     @property
     def verdict(self) -> str:
-        return " ".join(self.steps) or "Neither the training nor the latents show a fault."
+        if self.steps:
+            return " ".join(self.steps)
+        if not self.checked:
+            return "There are no validations to judge, and no guide's latents."
+        return f"Nothing in {' or '.join(self.checked)} shows a fault."
 
 
-def advice(run: Run, health: Collapse, trained_on: int) -> Advice:
-    """`trained_on` counts the documents of the report that the run has trained on."""
-    steps = _from_the_losses(run)
-    if health.collapsed:
+def advice(run: Run, health: Collapse | None, is_mostly_seen: bool) -> Advice:
+    """`is_mostly_seen` says that the run has trained on most of the report's documents."""
+    valid = _validations(run)
+    steps, checked = _from_the_losses(valid), ["the training"] if len(valid) > 1 else []
+    if health is not None:
+        checked.append("the latents")
+    if health is not None and health.collapsed:
         steps.append(
-            "The latents are unused, so the topics mean nothing: train with a rate, such as "
-            "--rate 40."
+            "The latents are unused, so what is read from them means nothing: train with a rate, "
+            "such as --rate 40."
         )
-    if trained_on > health.documents / 2:
+    if is_mostly_seen:
         steps.append("To judge the model's health, analyze documents that it has not trained on.")
-    return Advice(steps)
+    return Advice(steps, checked)
 
 
-def _from_the_losses(run: Run) -> list[str]:
-    if not run.history:
+def _validations(run: Run) -> list[tuple[int, float]]:
+    """The last stage's steps and losses."""
+    history = history_of(run)
+    if "loss" not in history:
         return []
-    own = [each for each in run.history if each["stage"] == run.history[-1]["stage"]]
-    valid = [(each["step"], each["loss"]) for each in own if each["split"] == "valid"]
+    own = history[(history.stage == history.stage.iloc[-1]) & (history.split == "valid")]
+    return [(int(step), loss) for step, loss in own[["step", "loss"]].dropna().to_numpy()]
+
+
+def _from_the_losses(valid: list[tuple[int, float]]) -> list[str]:
     if len(valid) < 2:
         return []
     (best_step, best), (last_step, last) = min(valid, key=lambda each: each[1]), valid[-1]

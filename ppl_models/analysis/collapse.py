@@ -22,11 +22,25 @@ from ppl_models.data.corpus import sources_of
 from ppl_models.distributions.forms import conditioned
 from ppl_models.errors import InputError, counted
 from ppl_models.infer.enumeration import depends_on_enumeration
+from ppl_models.infer.families import families_of, stem_and_number
+from ppl_models.infer.masks import element_mask
 from ppl_models.infer.mode import collated, device_of
 from ppl_models.infer.terms import Draw, log_joint, log_probs
-from ppl_models.infer.traces import PARTICLES, Site, as_float64, site_moments, value_moments
+from ppl_models.infer.traces import (
+    PARTICLES,
+    Site,
+    Sites,
+    as_float64,
+    latents_of,
+    run_sites,
+    site_moments,
+    value_moments,
+    values_of,
+)
 from ppl_models.progress import progress_bar
+from ppl_models.protocol import require_guide
 from ppl_models.run.comparable import about_the_other_run
+from ppl_models.run.latents import seeded_by
 from ppl_models.run.run import Run
 from ppl_models.run.views import Shown
 from ppl_models.text.model import TextModel
@@ -39,13 +53,14 @@ _MOST_COMPARED, _AT_ONCE = 4000, 256  # vectors, for the mutual information
 
 @dataclass(frozen=True)
 class Level:
-    """One latent site.
+    """One latent site, or one family of numbered sites.
 
     Attributes:
         label: Its name in words.
         kl, shuffle_cost: In nats a document.
         kl_by_dimension: Between Normals with the moments of the posterior and the prior. It is
-            empty for a discrete site, and for one whose prior depends on an enumerated site.
+            empty for a discrete site, for one with no finite moments, and for one whose prior
+            depends on an enumerated site.
         active: How many of its `dimensions` vary with the document.
         information, ceiling: In nats a vector. A discrete site has no `information`.
     """
@@ -69,7 +84,7 @@ class Collapse(Shown):
 
     Attributes:
         pieces: As many as there are `documents`, unless some were split.
-        levels: By site. Each is also an attribute, such as `z_t`.
+        levels: By site, without any of the corpus. Each is also an attribute, such as `z_t`.
         by_position: For each place in a document, from 0, the `kl` of its sentence's latent, its
             `se` and `count`. It is empty if no site has a term for each sentence.
         gain: The reconstruction gained over `lm`, in nats a document, or None without one.
@@ -106,7 +121,7 @@ class Collapse(Shown):
         if self.collapsed:
             return (
                 f"Yes. The latents hold {self.rate.value:z.2f} nats a {self.noun}, so the "
-                "posterior is the prior and says nothing of the text. Train with a rate."
+                "posterior is the prior and says nothing of the data. Train with a rate."
             )
         used = set(map(_is_used, self.levels.values()))
         if True in used:
@@ -208,23 +223,25 @@ def collapse(
     numbers, decoded_numbers = sources.numbers, sources.numbers[places]
     plain = None if lm is None else _plain_scores(run, lm, some, progress)
     with studying(run, seed):
-        found = [_summaries(draws) for draws in latent_draws(run, documents, _DRAWS, seed)]
-        if uneven := {name for each in found for name in each.keys() ^ found[0].keys()}:
-            name = min(uneven)
-            raise InputError(
-                f'collapse takes the same sites in all documents, and some lack "{name}".'
-            )
-        by_site = {name: [each[name] for each in found] for name in found[0]}
-        values = [{name: own.value for name, own in found[at].items()} for at in places]
-        own, shuffled = _reconstructions(run, some, decoded_numbers, values, progress)
+        by_site = [_summaries(draws) for draws in latent_draws(run, documents, _DRAWS, seed)]
+        families = families_of({k: site.mean.shape for each in by_site for k, site in each.items()})
+        found = [_by_family(each, families) for each in by_site]
+        names = [*dict.fromkeys(name for each in found for name in each)]
+        if not names:
+            raise InputError("In these documents every latent is masked, so it holds nothing.")
+        members = {name: [site for site in families if families[site] == name] for name in names}
+        own, shuffled = _reconstructions(run, some, decoded_numbers, members, seed, progress)
+        costs = {name: Mean.of(own - shuffled[name], decoded_numbers) for name in names}
         levels = {
-            name: _level(name, each, numbers, Mean.of(own - shuffled[name], decoded_numbers))
-            for name, each in by_site.items()
+            name: _level(name, [each.get(name) for each in found], numbers, costs[name])
+            for name in names
         }
     rates = np.array([sum(site.kl for site in each.values()) for each in found])
     gain = None if plain is None else Mean.of(own - plain, decoded_numbers)
     spent = float(rates[places].mean())
-    positions = [[site.by_position for site in each] for each in by_site.values()]
+    positions = [
+        [each[name].by_position if name in each else [] for each in found] for name in names
+    ]
     return Collapse(
         documents=sources.count,
         pieces=len(documents),
@@ -232,7 +249,7 @@ def collapse(
         rate=Mean.of(rates, numbers),
         distortion=Mean.of(-own, decoded_numbers),
         levels=levels,
-        by_position=_by_position(next((each for each in positions if all(each)), []), numbers),
+        by_position=_by_position(next((each for each in positions if any(each)), []), numbers),
         gain=gain,
         gain_per_nat=gain.value / spent if gain is not None and spent > 0 else None,
     )
@@ -240,7 +257,7 @@ def collapse(
 
 def _by_position(kls: list[list[float]], sources: np.ndarray) -> pd.DataFrame:
     rows = []
-    for _, column in pd.DataFrame(map(pd.Series, kls)).items():
+    for _, column in pd.DataFrame(kls).items():
         own = column.dropna()
         mean, count = Mean.of(own, sources[own.index]), len(np.unique(sources[own.index]))
         rows.append((mean.value, mean.se if count > 1 else math.nan, count))
@@ -248,44 +265,66 @@ def _by_position(kls: list[list[float]], sources: np.ndarray) -> pd.DataFrame:
 
 
 class _Summary(NamedTuple):
-    """One site of one document."""
+    """One site or family of one document. The tensors are NaN where it is masked."""
 
     kl: float
     by_dimension: Tensor  # [vectors, dim]
     by_position: list[float]
     mean: Tensor  # [vectors, dim]
     scale: Tensor
-    value: Tensor  # one draw, as the model takes it
     is_discrete: bool
     has_rows: bool  # a vector for each sentence, or the like
 
 
 def _summaries(draws: list[Draw]) -> dict[str, _Summary]:
-    kls, found = [draw.kl(log_probs(draw.model)) for draw in draws], {}
+    """Of each site that is not wholly masked."""
+    kls, found = [draw.kl(log_probs(draw.model), known=draw.latents) for draw in draws], {}
     for name in draws[0].latents:
         q, p = draws[0].guide[name], draws[0].model[name]
         is_one, event = len(draws) == 1, q["fn"].event_shape
         values = (
             q["value"] if is_one else torch.stack([each.guide[name]["value"] for each in draws])
         )
-        dim = event[-1] if event else 1
         moments = site_moments(q) if is_one else value_moments(values)
-        is_discrete, by_dimension = q["fn"].support.is_discrete, torch.zeros(1, 0)
+        mean, scale = (as_float64(each).reshape(-1, event[-1] if event else 1) for each in moments)
+        exists = element_mask(q).cpu().reshape(-1, *mean.shape)[0]
+        is_discrete, by_dimension = q["fn"].support.is_discrete, torch.full_like(mean, math.nan)
         if not (is_discrete or depends_on_enumeration(p)):
             each = [kl_divergence(_normal(d.guide[name]), _normal(d.model[name])) for d in draws]
-            by_dimension = as_float64(torch.stack(each)).reshape(len(values), -1, dim).mean(0)
+            by_dimension = as_float64(torch.stack(each)).reshape(-1, *mean.shape).mean(0)
         terms = sentence_log_probs(draws, name)
-        found[name] = _Summary(
-            float(np.mean([float(as_float64(kl[name]).mean()) for kl in kls])),
-            by_dimension,
-            [] if terms is None else (terms[0] - terms[1]).tolist(),
-            as_float64(moments.mean).reshape(-1, dim),
-            as_float64(moments.scale).reshape(-1, dim),
-            values[0].clone(),
-            is_discrete,
-            has_rows=len(event) > 1,
-        )
+        if exists.any():
+            found[name] = _Summary(
+                float(np.mean([float(as_float64(kl[name]).mean()) for kl in kls])),
+                by_dimension.where(exists, 0),
+                [] if terms is None else (terms[0] - terms[1])[exists.any(1)].tolist(),
+                mean.where(exists, math.nan),
+                scale.where(exists, math.nan),
+                is_discrete,
+                has_rows=len(event) > 1,
+            )
     return found
+
+
+def _by_family(sites: dict[str, _Summary], families: dict[str, str]) -> dict[str, _Summary]:
+    found = {}
+    for family in dict.fromkeys(families[name] for name in sites):
+        names = sorted((name for name in sites if families[name] == family), key=stem_and_number)
+        steps = [sites[name] for name in names]
+        found[family] = sites[family] if family in sites else _of_steps(steps)
+    return found
+
+
+def _of_steps(steps: list[_Summary]) -> _Summary:
+    return _Summary(
+        kl=sum(each.kl for each in steps),
+        by_dimension=torch.stack([each.by_dimension.flatten() for each in steps]),
+        by_position=[each.kl for each in steps],
+        mean=torch.stack([each.mean.flatten() for each in steps]),
+        scale=torch.stack([each.scale.flatten() for each in steps]),
+        is_discrete=steps[0].is_discrete,
+        has_rows=True,
+    )
 
 
 def _normal(site: Site) -> Normal:
@@ -299,24 +338,37 @@ def _normal(site: Site) -> Normal:
     return Normal(loc.expand_as(value), scale.expand_as(value), validate_args=False)
 
 
-def _level(name: str, each: list[_Summary], sources: np.ndarray, shuffle_cost: Mean) -> Level:
-    # An inner plate of one size for all documents holds the dimensions of one vector.
-    is_one_vector = not each[0].has_rows and len({one.mean.shape for one in each}) == 1
-    width = each[0].mean.numel() if is_one_vector else each[0].mean.shape[1]
+def _level(
+    name: str, documents: list[_Summary | None], sources: np.ndarray, shuffle_cost: Mean
+) -> Level:
+    """A document that lacks the site has a KL of 0 there."""
+    each = [one for one in documents if one is not None]
+    width = _width(each)
     mean = torch.cat([one.mean.reshape(-1, width) for one in each])
     scale = torch.cat([one.scale.reshape(-1, width) for one in each])
-    kl = [one.by_dimension.flatten() if is_one_vector else one.by_dimension.sum(0) for one in each]
-    chosen = torch.randperm(len(mean), device="cpu")[:_MOST_COMPARED]
+    kl = torch.cat([one.by_dimension.reshape(-1, width) for one in each]).sum(0) / len(documents)
+    is_whole = (mean.isfinite() & scale.isfinite()).all(1)
+    chosen = torch.randperm(len(mean), device="cpu")
+    chosen = chosen[is_whole[chosen]][:_MOST_COMPARED]
+    is_measured = len(chosen) > 0 and not each[0].is_discrete
     return Level(
         label=f"the {name}_i" if each[0].has_rows else name,
-        kl=Mean.of([one.kl for one in each], sources),
-        kl_by_dimension=torch.stack(kl).mean(0),
-        active=int((mean.var(0) > _ACTIVE).sum()),
-        dimensions=mean.shape[1],
-        information=None if each[0].is_discrete else _information(mean[chosen], scale[chosen]),
-        ceiling=math.log(len(chosen)),
+        kl=Mean.of([0.0 if one is None else one.kl for one in documents], sources),
+        kl_by_dimension=kl if kl.isfinite().all() else kl[:0],
+        active=int((pd.DataFrame(mean.numpy()).var() > _ACTIVE).sum()),
+        dimensions=width,
+        information=_information(mean[chosen], scale[chosen]) if is_measured else None,
+        ceiling=math.log(max(len(chosen), 1)),
         shuffle_cost=shuffle_cost,
     )
+
+
+def _width(each: list[_Summary]) -> int:
+    """Of one vector. An inner plate of one size for all documents holds its dimensions."""
+    if not each[0].has_rows and len({one.mean.shape for one in each}) == 1:
+        return each[0].mean.numel()
+    widths = {one.mean.shape[1] for one in each}
+    return widths.pop() if len(widths) == 1 else 1  # a number for each step
 
 
 def _information(mean: Tensor, scale: Tensor) -> float:
@@ -332,18 +384,27 @@ def _information(mean: Tensor, scale: Tensor) -> float:
 
 
 def _reconstructions(
-    run: Run, documents: Any, sources: np.ndarray, values: list[dict[str, Tensor]], progress: bool
+    run: Run,
+    documents: Any,
+    sources: np.ndarray,
+    families: dict[str, list[str]],
+    seed: int,
+    progress: bool,
 ) -> tuple[pd.Series, pd.DataFrame]:
-    """log p(x | latents) with each document's own, and with one site from another document."""
+    """log p(x | latents) with each document's own, and with one family from another document."""
     donors, device, rows = _donors(sources), device_of(run.model, run.guide), []
+    batches, drawn = [collated(run.model, [each], device) for each in documents], []
+    for document, batch in zip(documents, batches, strict=True):
+        with seeded_by(document, seed, device):
+            drawn.append(latents_of(run_sites(require_guide(run.guide), batch)))
     with progress_bar(total=len(donors), desc="decoding", unit="doc", disable=not progress) as bar:
-        for at, (document, own) in enumerate(zip(documents, values, strict=True)):
-            batch, other = collated(run.model, [document], device), values[donors[at]]
-            choices = [own, *(own | {name: _fitted(other[name], own[name])} for name in own)]
+        for at, (batch, own) in enumerate(zip(batches, drawn, strict=True)):
+            changes = [{}, *(_borrowed(own, drawn[donors[at]], e) for e in families.values())]
+            choices = (values_of(own) | each for each in changes)
             rows.append([float(log_joint(run.model, batch, given)[1]) for given in choices])
             bar.update()
     table = pd.DataFrame(rows)
-    return table.pop(0), table.set_axis(list(values[0]), axis=1)
+    return table.pop(0), table.set_axis(list(families), axis=1)
 
 
 def _donors(sources: np.ndarray) -> dict[int, int]:
@@ -355,13 +416,22 @@ def _donors(sources: np.ndarray) -> dict[int, int]:
     return donors
 
 
-def _fitted(borrowed: Tensor, own: Tensor) -> Tensor:
-    """In the shape of `own`: cut if it has too many sentences, and repeated if too few."""
-    for dim, size in enumerate(own.shape):
-        borrowed = borrowed.index_select(
-            dim, torch.arange(size, device=own.device) % borrowed.shape[dim]
-        )
-    return borrowed
+def _borrowed(own: Sites, other: Sites, names: list[str]) -> dict[str, Tensor]:
+    """The other's values at these sites: cut if it has too many steps, and repeated if too few.
+
+    Masked elements are neither taken nor replaced.
+    """
+    names = sorted(names, key=stem_and_number)
+    lent = [other[name]["value"][element_mask(other[name])] for name in names if name in other]
+    if not sum(map(len, lent)):
+        return {}
+    values, taken, found = torch.cat(lent), 0, {}
+    for name in (name for name in names if name in own):
+        exists = element_mask(own[name])
+        places = taken + torch.arange(int(exists.sum()), device=values.device)
+        found[name] = own[name]["value"].masked_scatter(exists, values[places % len(values)])
+        taken += len(places)
+    return found
 
 
 def _plain_scores(run: Run, lm: Run, documents: Any, progress: bool) -> pd.Series:

@@ -32,7 +32,8 @@ class Neighbours(Shown):
         return f"Nearest to row {self.table.row.iloc[0]}, by {self.site}"
 
     def tables(self) -> dict[str, pd.DataFrame]:
-        return {self.title: self.table}
+        has_texts = self.table.text.astype(bool).any()
+        return {self.title: self.table if has_texts else self.table.drop(columns="text")}
 
     def __repr__(self) -> str:
         return f"{self.title}\n{self.table.to_string(index=False, max_colwidth=70)}"
@@ -127,6 +128,8 @@ def nearest(posterior: Posterior, row: int | None = None, n: int = 5) -> Neighbo
     """
     posterior = posterior.whole()
     at, (site, means) = place_of(posterior, row), global_means(posterior)
+    if means.shape[1] == 1:
+        raise InputError(f'nearest compares directions, and "{site}" has only one dimension.')
     directions = normalize(means - means.mean(0))
     table = posterior.labels().assign(cosine=directions @ directions[at])
     others = table.drop(at).nlargest(n, "cosine")

@@ -34,6 +34,7 @@ class Dependence(Shown):
     z_t_alone: Mean
     previous_alone: Mean
     documents: int
+    site: str = "z_t"  # the name of the document's latent
 
     title = "What depends on what?"
 
@@ -43,16 +44,17 @@ class Dependence(Shown):
             return f"{mean.value:.2f} nats" if mean.exceeds(_NEGLIGIBLE) else "nothing clear"
 
         return (
-            f"To predict a sentence's latent, z_t adds {adds(self.z_t)} to the previous "
-            f"sentence's, which adds {adds(self.previous)} to z_t."
+            f"To predict a sentence's latent, {self.site} adds {adds(self.z_t)} to the previous "
+            f"sentence's, which adds {adds(self.previous)} to {self.site}."
         )
 
     def figures(self) -> dict[str, str]:
+        over = f"over {self.documents:,} documents"
         return {
-            "z_t alone": f"{self.z_t_alone} nats a sentence, over {self.documents:,} documents",
+            f"{self.site} alone": f"{self.z_t_alone} nats a sentence, {over}",
             "the previous z alone": str(self.previous_alone),
-            "z_t, given the previous z": str(self.z_t),
-            "the previous z, given z_t": str(self.previous),
+            f"{self.site}, given the previous z": str(self.z_t),
+            f"the previous z, given {self.site}": str(self.previous),
         }
 
 
@@ -76,12 +78,16 @@ def dependence(posterior: Posterior) -> Dependence:
     """
     if not (posterior.by_document and posterior.by_sentence):
         raise InputError("dependence takes a latent for each document and one for each sentence.")
-    of_document, of_sentence = posterior[global_site(posterior)], posterior[local_site(posterior)]
+    site, steps = global_site(posterior), local_site(posterior)
+    of_document, of_sentence = posterior[site], posterior[steps]
+    if not posterior.joined(steps).draws.is_floating_point():
+        raise InputError(f'dependence predicts real numbers, and "{steps}" is discrete.')
     texts, rows, sources = posterior.labels().text, [], []
     copies = texts.duplicated() & (texts != "")
     for at in posterior.sources.order:
         z_t, z = of_document.draws[:, at].reshape(len(of_document.draws), -1), of_sentence.draws[at]
         if z.shape[1] > 1 and not copies[at]:
+            z = z.reshape(*z.shape[:2], -1)
             parts = (z_t[:, None].expand(-1, z.shape[1] - 1, -1), z[:, :-1], z[:, 1:])
             rows.append([each.flatten(0, 1).double() for each in parts])
             sources.append(posterior.sources.numbers[at])
@@ -106,6 +112,7 @@ def dependence(posterior: Posterior) -> Dependence:
         z_t_alone=Mean.of(each.z_t - each.neither),
         previous_alone=Mean.of(each.previous - each.neither),
         documents=len(used),
+        site=site,
     )
 
 

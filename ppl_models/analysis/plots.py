@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.dates import ConciseDateFormatter
 from matplotlib.ticker import MaxNLocator
@@ -25,6 +26,7 @@ from ppl_models.analysis.contents import (
 )
 from ppl_models.analysis.contrast import Contrast
 from ppl_models.analysis.guide_quality import GuideQuality
+from ppl_models.analysis.history import figures_in, history_of
 from ppl_models.analysis.reading import excerpt
 from ppl_models.analysis.topics import Topics
 from ppl_models.errors import InputError
@@ -45,8 +47,8 @@ def plot_training(
     """A run's training and validation curves.
 
     Args:
-        run: With a history.
-        metric: "loss", or "kl" for each site's.
+        run: With a history. One from a script may have just a `loss` in each record.
+        metric: "loss", "kl" for each site's, or any other figure in the records.
         stage: Its name, if not the last.
         ax: The axes to draw on, if not those of a new figure.
 
@@ -56,37 +58,62 @@ def plot_training(
     Examples:
         >>> ax = ppl.analysis.plot_training(run, "kl")
     """
-    history = pd.DataFrame(run.history, columns=None if run.history else ["stage"])
+    history = history_of(run)
     stages = list(history.stage.unique())
-    if not stages or stage not in (None, *stages):
-        raise InputError(f"This run has trained in these stages: {', '.join(stages) or 'none'}.")
-    own = history[history.stage == (stage := stage or stages[-1])].dropna(axis=1, how="all")
-    names = [name for name in own if name.partition("_")[0] == metric]
-    if metric not in ("loss", "kl") or not names:
-        raise InputError(f'The stage {stage} has no metric "{metric}". Ask for "loss" or "kl".')
-    ax, train, valid = _axes(ax), own[own.split == "train"], own[own.split == "valid"]
-    window = max(1, len(train) // 20)
-    for name, colour, marker, line in zip(names, _COLOURS, _MARKERS, _LINES, strict=False):
-        level = f"{name[3:]}, " if metric == "kl" else ""
-        smooth = train[name].rolling(window, center=True).mean()
-        ax.plot(train.step, smooth, line, color=colour, label=f"{level}training")
+    if not stages:
+        raise InputError("This run has no history. A script can give one to Run, as history=.")
+    if stage not in (None, *stages):
+        raise InputError(f"This run has trained in these stages: {', '.join(stages)}.")
+    own = history[history.stage == (stage := stage or stages[-1])]
+    if not (names := curves_of(own, metric)):
+        has = ", ".join(figures_in(own)) or "none"
+        raise InputError(f'The stage {stage} has no metric "{metric}". It has: {has}.')
+    ax, is_training, handles, labels = _axes(ax), own.split == "train", [], []
+    window = max(1, int(own[names[0]][is_training].count()) // 20)
+    for name, colour, marker, line in zip(names, _COLOURS, _MARKERS, cycle(_LINES)):
+        level = "" if name == metric else f"{excerpt(name.removeprefix('kl_'), 24)}, "
+        train, valid = (own[rows].dropna(subset=name) for rows in (is_training, ~is_training))
+        if len(train):
+            smooth = train[name].rolling(min(window, len(train)), center=True).mean()
+            dots = "." if smooth.count() == 1 else ""
+            handles += ax.plot(train.step, smooth, line, color=colour, marker=dots)
+            labels.append(f"{level}training")
         if len(valid):
             style: Any = {"color": colour, "marker": marker, "fillstyle": "none", "linestyle": ""}
-            ax.plot(valid.step, valid[name], label=f"{level}validation", **style)
-    # In a stage that trains on vectors or counts no tokens, each document counts as one token.
-    counts_tokens = (train.tokens != train.documents).any()
-    noun = (
-        "vector"
-        if (isinstance(run.model, GMVAE) or offered(run.model, "components")) and not counts_tokens
-        else "document"
-    )
-    unit = "token" if metric == "loss" and counts_tokens else noun
+            handles += ax.plot(valid.step, valid[name], **style)
+            labels.append(f"{level}validation")
     averaged = f" (training: means of {window})" if window > 1 else ""
-    ax.set(xlabel=f'step in "{stage}"{averaged}')
-    ax.set(ylabel=f"{'KL' if metric == 'kl' else 'negative ELBO'}, nats a {unit}")
+    ax.set_xlabel(f'step in "{excerpt(stage, 30)}"{averaged}', parse_math=False)
+    some = f" (the {len(_COLOURS)} largest)" if len(names) > len(_COLOURS) else ""
+    ax.set_ylabel(_with_its_unit(metric, run, own) + some, parse_math=False)
     ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
-    ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, frameon=False)
+    _legend(
+        ax, handles, labels, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, frameon=False
+    )
     return ax
+
+
+def curves_of(records: pd.DataFrame, metric: str) -> list[str]:
+    """The figures that make up a metric. Of too many KLs to draw, the largest come first."""
+    figures = figures_in(records)
+    if metric in figures:
+        return [metric]
+    names = [name for name in figures if metric == "kl" and name.startswith("kl_")]
+    return names if len(names) <= len(_COLOURS) else sorted(names, key=lambda k: -records[k].mean())
+
+
+def _with_its_unit(metric: str, run: Run, records: pd.DataFrame) -> str:
+    """Only `fit` records the batches' sizes, so a script's figures have no known unit."""
+    name = {"kl": "KL"}.get(metric, excerpt(metric, 40))
+    if metric not in ("loss", "kl") or not {"tokens", "documents"} <= {*figures_in(records)}:
+        return name
+    # In a stage that trains on vectors or counts no tokens, each document counts as one token.
+    counts_tokens = (records.tokens - records.documents).abs().max() > 0
+    has_vectors = isinstance(run.model, GMVAE) or offered(run.model, "components")
+    noun = "vector" if has_vectors and not counts_tokens else "document"
+    if metric == "kl":
+        return f"KL, nats a {noun}"
+    return f"negative ELBO, nats a {'token' if counts_tokens else noun}"
 
 
 def plot_kl_by_dimension(result: Collapse, *, ax: Axes | None = None) -> Axes:
@@ -102,30 +129,23 @@ def plot_kl_by_dimension(result: Collapse, *, ax: Axes | None = None) -> Axes:
     Examples:
         >>> ax = ppl.analysis.plot_kl_by_dimension(ppl.analysis.collapse(run, corpus[:4]))
     """
-    ax, styles = _axes(ax), cycle(zip(_COLOURS, _MARKERS, cycle(_LINES)))
-    for level, (colour, marker, line) in zip(result.levels.values(), styles, strict=False):
-        kl, label = (
-            level.kl_by_dimension.sort(descending=True).values,
-            level.label.replace("the ", "all "),
-        )
-        if len(kl):
-            ax.plot(
-                range(1, len(kl) + 1),
-                kl,
-                line,
-                label=label,
-                color=colour,
-                marker=marker,
-                markersize=3,
-            )
-    ax.set(xlabel="dimension, in order of its KL", ylabel=f"KL, nats a {result.noun}", ylim=0)
-    ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
-    ax.legend()
+    levels = [level for level in result.levels.values() if len(level.kl_by_dimension)]
+    if not levels:
+        raise InputError("No site has a KL for each dimension. That takes a continuous latent.")
+    ax, handles = _axes(ax), []
+    styles = cycle(zip(_COLOURS, _MARKERS, cycle(_LINES)))
+    for level, (colour, marker, line) in zip(levels, styles, strict=False):
+        kl = level.kl_by_dimension.sort(descending=True).values
+        handles += ax.plot(range(1, len(kl) + 1), kl, line, color=colour, marker=marker, ms=3)
+    ax.set(xlabel="dimension, in order of its KL", ylabel=f"KL, nats a {result.noun}")
+    ax.set_ylim(0, 1.05 * ax.get_ylim()[1])
+    ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
+    _legend(ax, handles, [level.label.replace("the ", "all ") for level in levels])
     return ax
 
 
 def plot_kl_by_position(result: Collapse, *, ax: Axes | None = None) -> Axes:
-    """The KL at each sentence that two documents or more reach, with standard errors.
+    """The KL at each sentence or step that two documents or more reach, with standard errors.
 
     Args:
         result: Of `collapse`.
@@ -137,9 +157,11 @@ def plot_kl_by_position(result: Collapse, *, ax: Axes | None = None) -> Axes:
     Examples:
         >>> ax = ppl.analysis.plot_kl_by_position(ppl.analysis.collapse(run, corpus[:4]))
     """
-    ax, table = _axes(ax), result.by_position.dropna()
+    if (table := result.by_position.dropna()).empty:
+        raise InputError("This takes a site with a term for each sentence or step.")
+    ax = _axes(ax)
     ax.errorbar(table.index + 1, table.kl, table.se, color=_COLOURS[0], marker="o", capsize=3)
-    ax.set(xlabel=f"sentence of the {result.noun}", ylabel="KL of z_i, nats")
+    ax.set(xlabel=f"sentence or step of the {result.noun}", ylabel="KL of its latent, nats")
     ax.set_ylim(min(0, ax.get_ylim()[0]))
     ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
     return ax
@@ -250,7 +272,7 @@ def plot_map(posterior: Posterior, by: str | None = None, *, ax: Axes | None = N
         return ax
     common = labels.value_counts().index[: len(_COLOURS)]
     others = points[~labels.isin(common)]
-    handles = [
+    handles: list[Artist] = [
         ax.scatter(**_xy(points[labels == label]), s=16, color=colour, marker=marker, zorder=2)
         for label, colour, marker in zip(common, _COLOURS, _MARKERS, strict=False)
     ]
@@ -259,9 +281,7 @@ def plot_map(posterior: Posterior, by: str | None = None, *, ax: Axes | None = N
         handles.append(ax.scatter(**_xy(others), s=8, color=_GREY, zorder=1))
         names.append("all others")
     place: Any = {"loc": "upper left", "bbox_to_anchor": (1, 1), "frameon": False}
-    legend = ax.legend(handles, names, title=_short(str(by)), fontsize="small", **place)
-    for text in (*legend.get_texts(), legend.get_title()):
-        text.set_parse_math(False)
+    _legend(ax, handles, names, title=_short(str(by)), fontsize="small", **place)
     return ax
 
 
@@ -332,8 +352,7 @@ def plot_shares(
     ax.set(ylabel="share of the documents, %", ylim=0)
     names = [excerpt(result.names[at], 28) for at in topics]
     place: Any = {"loc": "lower center", "bbox_to_anchor": (0.5, 1), "frameon": False}
-    for text in ax.legend(handles, names, ncols=2, fontsize="small", **place).get_texts():
-        text.set_parse_math(False)
+    _legend(ax, handles, names, ncols=2, fontsize="small", **place)
     return ax
 
 
@@ -358,7 +377,8 @@ def plot_path(posterior: Posterior, row: int | None = None, *, ax: Axes | None =
     site = local_site(posterior)
     posterior = posterior.whole()
     at = place_of(posterior, row)
-    ax, points = _project(posterior.joined(site).mean.flatten(1).numpy(), f"{site}_i", ax)
+    means = posterior.joined(site).mean
+    ax, points = _project(means.reshape(len(means), -1).numpy(), f"{site}_i", ax)
     own = points[(labels := posterior.labels(site)).index == at]
     ax.scatter(**_xy(points), s=5, color=_GREY, label="all sentences")
     ax.plot(
@@ -403,12 +423,19 @@ def plot_posterior(
         >>> ax = ppl.analysis.plot_posterior(true, run.posterior(corpus[:1]))
     """
     if true.weights is None or guide.weights is not None:
-        raise InputError('Give the posterior of method="ais" first, and then a guide\'s.')
+        raise InputError(
+            'Give the posterior of method="ais" first, and then a guide\'s. Annealing takes a '
+            "continuous latent of each document."
+        )
     site, own = site or next(iter(true)), true.labels().iloc[at := place_of(true, row)]
+    if site in true.by_corpus:
+        raise InputError(f'"{site}" belongs to the whole corpus, so both have the guide\'s.')
     other = place_of(guide, own.row)
     if guide.labels().text.iloc[other] != own.text:
         raise InputError(f"The two posteriors have different documents in row {own.row}.")
     ours, theirs = true[site], guide[site]
+    if ours.mean[at] is None:
+        raise InputError(f'The document in row {own.row} has no "{site}".')
     shape, draws = (
         ours.mean[at].shape,
         ours.draws[:, at] if site in true.by_document else ours.draws[at],
@@ -428,7 +455,8 @@ def plot_posterior(
     names = (",".join(map(str, np.unravel_index(each, shape))) for each in shown.tolist())
     ax.set_xticks(places, [*names], fontsize="small")
     noun = "sentence and dimension" if site in true.by_sentence else "dimension"
-    ax.set(xlabel=f"{noun} of {site}, for row {own.row}", ylabel="mean ± standard deviation")
+    ax.set_xlabel(f"{noun} of {site}, for row {own.row}", parse_math=False)
+    ax.set_ylabel("mean ± standard deviation")
     ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, frameon=False)
     return ax
 
@@ -502,14 +530,25 @@ def _axes(ax: Axes | None) -> Axes:
 def _project(vectors: np.ndarray, name: str, ax: Axes | None) -> tuple[Axes, np.ndarray]:
     if len(vectors) < 2:
         raise InputError("A map takes two vectors or more.")
-    # A column of zeros, so that a latent of one dimension has a second axis.
+    ax, name = _axes(ax), excerpt(name, 30)
+    if vectors.shape[1] == 1:
+        ax.set_xlabel("place in the data")
+        ax.set_ylabel(name, parse_math=False)
+        return ax, np.column_stack([np.arange(len(vectors)), vectors])
     pca = PCA(2, svd_solver="full")
     with np.errstate(invalid="ignore"):  # a collapsed posterior has no variance to share out
-        points = pca.fit_transform(np.pad(vectors, [(0, 0), (0, 1)]))
+        points = pca.fit_transform(vectors)
     first, second = np.nan_to_num(pca.explained_variance_ratio_)
-    ax = _axes(ax)
-    ax.set(xlabel=f"{name}, axis 1 ({first:.0%} of the variance)", ylabel=f"axis 2 ({second:.0%})")
+    ax.set_xlabel(f"{name}, axis 1 ({first:.0%} of the variance)", parse_math=False)
+    ax.set_ylabel(f"axis 2 ({second:.0%})")
     return ax, points
+
+
+def _legend(ax: Axes, handles: Sequence[Artist], names: Sequence[str], **options: Any) -> None:
+    """Whose names stay text, even with a dollar sign."""
+    legend = ax.legend(handles, names, **options)
+    for text in (*legend.get_texts(), legend.get_title()):
+        text.set_parse_math(False)
 
 
 def _xy(points: np.ndarray) -> dict[str, Any]:

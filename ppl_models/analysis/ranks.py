@@ -45,7 +45,9 @@ class Ranks:
         values = np.concatenate([each.ravel() for each in documents])
         owners = np.repeat(range(len(documents)), [each.size for each in documents])
         (exists,) = np.nonzero(~np.isnan(values))
-        return cls(values[exists], np.unique(owners[exists], return_inverse=True)[1], exists % width)
+        return cls(
+            values[exists], np.unique(owners[exists], return_inverse=True)[1], exists % width
+        )
 
     def take(self, dimension: int) -> "Ranks":
         own = self.dimensions == dimension
@@ -95,12 +97,12 @@ class Ranks:
         bins at once, 95% of the time."""
         bins = np.minimum((self.values * BINS).astype(int), BINS - 1)
         shares = np.stack([self._by_document(bins == at) for at in range(BINS)], 1)
-        # The variance is measured over documents. It counts as at least that of independent ranks,
-        # since an empty bin shows none.
+        # A bin that is low by chance also shows too little variance over documents. So it gets at
+        # least that of the average bin, and that of independent ranks.
         single = (BINS - 1) / BINS**2
         measured = shares.var(0, ddof=1) if self.count > 1 else np.full(BINS, single)
-        least = single * np.mean(1 / np.bincount(self.documents))
-        variance = np.maximum((measured + measured[::-1]) / 2, least) / self.count
+        least = max(measured.mean(), single * np.mean(1 / np.bincount(self.documents)))
+        variance = np.maximum(np.maximum(measured, measured[::-1]), least) / self.count
         worth = np.maximum(np.round(single / variance), self.count)  # in independent ranks
         low, high = binom.interval(1 - LEVEL / BINS, worth, 1 / BINS) / worth
         return pd.DataFrame({"share": shares.mean(0), "low": low, "high": high})

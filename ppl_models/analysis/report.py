@@ -10,18 +10,26 @@ import pandas as pd
 
 from ppl_models.analysis import plots
 from ppl_models.analysis.advice import advice
-from ppl_models.analysis.collapse import collapse
+from ppl_models.analysis.collapse import Collapse, collapse
 from ppl_models.analysis.components import components
-from ppl_models.analysis.dependence import dependence
-from ppl_models.analysis.guide_quality import guide_quality
-from ppl_models.analysis.sampling import some_of
-from ppl_models.analysis.sections import Section, corpus_sections, if_possible, tables_of
-from ppl_models.analysis.surprise import surprise
+from ppl_models.analysis.dependence import Dependence, dependence
+from ppl_models.analysis.guide_quality import GuideQuality, guide_quality
+from ppl_models.analysis.history import history_of
+from ppl_models.analysis.sampling import some_of, why_no_posterior, why_nothing_to_study
+from ppl_models.analysis.sections import (
+    HOLDS,
+    Section,
+    corpus_sections,
+    if_possible,
+    not_measured,
+    tables_of,
+)
+from ppl_models.analysis.surprise import Surprise, surprise
 from ppl_models.data.corpus import counted_documents, sources_of
 from ppl_models.data.files import OutputFile
 from ppl_models.errors import InputError, counted
 from ppl_models.models.gmvae.model import GMVAE
-from ppl_models.protocol import kind_of, offered, optional_method
+from ppl_models.protocol import attribute_of, kind_of, offered, optional_method
 from ppl_models.run.config import ReportConfig
 from ppl_models.run.documents import kept_by
 from ppl_models.run.evaluate import documents_trained_on
@@ -59,7 +67,7 @@ def report(
     """Write one HTML file on what a corpus holds, the model's health, and what to do next.
 
     Args:
-        run: Of any model with latents.
+        run: Of any model. A section that does not apply to it says why.
         data: A corpus, or whatever else the model takes.
         out: The file.
         lm: A run of the plain decoder, for `collapse`.
@@ -100,9 +108,9 @@ def report(
         warnings.filterwarnings("ignore", module="(matplotlib|nltk|numpy|pandas|scipy|sklearn)")
         warnings.filterwarnings("ignore", "Glyph .* missing|.*does not support .* natively")
         if is_gmvae:
-            holds, health = list[Section](), [*_training(run), *_of_a_gmvae(run, kept[:], parsed)]
+            holds, health = list[Section](), [_training(run), *_of_a_gmvae(run, kept[:], parsed)]
         else:
-            holds, health = _of_a_text_model(run, data, kept[:], lm, parsed)
+            holds, health = _of_any_model(run, data, kept[:], lm, parsed)
     parts = {"What the corpus holds": holds, "The model's health": health}
     title, about = f"A run of {kind}", _about(run, kept)
     file.write_text(render("report.html", title=title, about=about, parts=parts))
@@ -124,25 +132,49 @@ def _about(run: Run, kept: Any) -> str:
     )
 
 
-def _training(run: Run) -> list[Section]:
+def _training(run: Run) -> Section:
     section = Section("Training")
-    for stage, last in {record["stage"]: record for record in run.history}.items():
-        for metric in ["loss", *["kl"] * any(name.startswith("kl_") for name in last)]:
+    for stage, records in history_of(run).groupby("stage", sort=False):
+        for metric in (each for each in ("loss", "kl") if plots.curves_of(records, each)):
             plot = partial(plots.plot_training, stage=stage)
             section.draw(f"The {metric} in the stage {stage}", plot, run, metric)
-    return [section] if section.plots else []
+    if not section.plots:
+        section.note = "Not shown. The run has no history with a loss."
+    return section
 
 
-def _of_a_text_model(
+def _of_any_model(
     run: Run, whole: Any, corpus: Any, lm: Run | None, options: ReportConfig
 ) -> tuple[list[Section], list[Section]]:
     """`whole` has the documents as they were given, and `corpus` as the model keeps them."""
-    how: dict[str, Any] = {"seed": options.seed, "progress": options.progress}
-    posterior = run.posterior(corpus, draws=8, seed=options.seed)
+    no_posterior, no_latents = why_no_posterior(run, corpus), why_nothing_to_study(run, corpus)
+    if no_posterior and (unused := options.changed("by", "topics")):
+        raise InputError(f"{no_posterior} Leave out {unused[0]}.")
+    if no_latents and lm is not None:
+        raise InputError(f"{no_latents} Leave out lm.")
+    posterior = None if no_posterior else run.posterior(corpus, draws=8, seed=options.seed)
     # First, since `by` may be mistyped.
-    holds = corpus_sections(run, whole, posterior, options) if posterior.by_document else []
-    found = collapse(run, corpus, lm=lm, decoded=options.decoded, **how)
-    first = Section(
+    holds = [not_measured(HOLDS, no_posterior)]
+    if posterior is not None:
+        holds = corpus_sections(run, whole, posterior, options)
+    if no_latents or posterior is None:
+        found = None
+        health = [not_measured(Collapse.title, no_latents), _training(run)]
+        health.append(not_measured(GuideQuality.title, no_latents))
+    else:
+        how: dict[str, Any] = {"seed": options.seed, "progress": options.progress}
+        found = collapse(run, corpus, lm=lm, decoded=options.decoded, **how)
+        health = [_collapse(found), _training(run), _guide(run, corpus, options)]
+        health += _sentences(run, posterior, options.seed) if posterior.by_sentence else []
+    if optional_method(run.model, "generator_for"):
+        health.append(_samples(run, corpus, options.seed, from_latents=not no_latents))
+    seen = documents_trained_on(run.model, corpus)
+    next_steps = advice(run, found, is_mostly_seen=seen > sources_of(corpus).count / 2)
+    return holds, [*health, Section(next_steps.title, next_steps)]
+
+
+def _collapse(found: Collapse) -> Section:
+    section = Section(
         found.title,
         found,
         "The rate is the KL from the prior, and the distortion the loss in reconstruction. The "
@@ -150,35 +182,26 @@ def _of_a_text_model(
         "Mutual information cannot be measured above its ceiling, the log of the sample's size.",
     )
     if any(len(level.kl_by_dimension) for level in found.levels.values()):
-        first.draw("The KL of each dimension", plots.plot_kl_by_dimension, found)
-    if found.by_position.kl.count():
-        first.draw("The KL at each sentence", plots.plot_kl_by_position, found)
-    next_steps = advice(run, found, documents_trained_on(run.model, corpus))
-    return holds, [
-        first,
-        *_training(run),
-        _guide(run, corpus, options),
-        *(_sentences(run, posterior, options.seed) if posterior.by_sentence else []),
-        *(
-            [_samples(run, corpus, options.seed)]
-            if optional_method(run.model, "generator_for")
-            else []
-        ),
-        Section(next_steps.title, next_steps),
-    ]
+        section.draw("The KL of each dimension", plots.plot_kl_by_dimension, found)
+    if found.by_position.se.count():
+        section.draw("The KL at each sentence or step", plots.plot_kl_by_position, found)
+    return section
 
 
 def _sentences(run: Run, posterior: Posterior, seed: int) -> list[Section]:
-    shaded = if_possible("Sentence by sentence", lambda: surprise(run, posterior.corpus, seed=seed))
+    depends = if_possible(Dependence.title, lambda: dependence(posterior))
+    if not any(map(any, posterior.sentences)):
+        return [depends]  # its steps have no texts to shade
+    shaded = if_possible(Surprise.title, lambda: surprise(run, posterior.corpus, seed=seed))
     shaded.note = shaded.note or (
         "The most and then the least coherent documents. A sentence is darker, and its number "
         "higher, the further its latent is from what the chain expected, in nats."
     )
-    return [if_possible("What depends on what?", lambda: dependence(posterior)), shaded]
+    return [depends, shaded]
 
 
 def _guide(run: Run, data: Any, options: ReportConfig) -> Section:
-    title = "Is the guide good?"
+    title = GuideQuality.title
     if not options.guide_documents:
         return Section(title, note="Not measured, since it is slow. Pass --guide-documents 8.")
     some = data.sample(options.guide_documents, options.seed)
@@ -194,14 +217,15 @@ def _guide(run: Run, data: Any, options: ReportConfig) -> Section:
     return section
 
 
-def _samples(run: Run, corpus: Any, seed: int) -> Section:
+def _samples(run: Run, corpus: Any, seed: int, from_latents: bool) -> Section:
     _, sources = some_of(corpus, _SAMPLES, seed)
-    titles = [each.title or "" for each in sources] if run.model.conditional else None
+    is_conditional = attribute_of(run.model, "conditional", False)
+    titles = [each.title or "" for each in sources] if is_conditional else None
     how: dict[str, Any] = {"seed": seed, "max_length": _SAMPLE_TOKENS}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*had not ended")  # the note says so
         try:
-            like = run.generate(like=sources, **how)
+            like = run.generate(like=sources, **how) if from_latents else []
             try:
                 free = run.generate(len(sources), title=titles, **how)
             except MissingField:
@@ -210,7 +234,7 @@ def _samples(run: Run, corpus: Any, seed: int) -> Section:
         except InputError as reason:
             return Section("Samples", note=f"None. {reason}")
     texts = []
-    for source, text in zip(sources, like, strict=True):
+    for source, text in zip(sources, like, strict=False):
         texts += [(f"Row {source.row}.", source.text), ("From its latents.", text)]
     texts += [("From the prior.", text) for text in free]
     return Section("Samples", note=f"Unselected, and cut at {_SAMPLE_TOKENS} tokens.", texts=texts)

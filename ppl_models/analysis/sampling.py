@@ -1,11 +1,12 @@
 """What the diagnostics share: a run's batches, with its guide's draws and the prior at those."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyro
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
@@ -16,10 +17,12 @@ from ppl_models.errors import InputError, counted
 from ppl_models.infer.check.guide import require_valid
 from ppl_models.infer.check.sites import takes_particles
 from ppl_models.infer.enumeration import depends_on_enumeration
+from ppl_models.infer.families import stem_and_number
+from ppl_models.infer.masks import mask_of
 from ppl_models.infer.mode import collated, device_of, evaluating
-from ppl_models.infer.structure import sampled_latents, step_texts, structure_of
+from ppl_models.infer.structure import Structure, sampled_latents, step_texts, structure_of
 from ppl_models.infer.terms import Draw
-from ppl_models.infer.traces import as_float64
+from ppl_models.infer.traces import Site, as_float64, per_document
 from ppl_models.protocol import kind_of, optional_method, require_guide
 from ppl_models.run.documents import kept_by
 from ppl_models.run.latents import draws_for, seeded_by
@@ -61,14 +64,48 @@ def kept_documents(run: Run, texts: Any, least: int) -> Any:
     """Those that the model takes. A guide that would give wrong numbers is refused."""
     model, guide = run.model, run.guide
     documents = kept_by(model, texts)[:]
+    if reason := why_nothing_to_study(run, documents):
+        raise InputError(reason)
     first = collated(model, documents[:1], device_of(model, guide))
-    if optional_method(model, "evaluate_otherwise") or not sampled_latents(model, guide, first):
-        raise InputError(f"A model of the kind {kind_of(model)} has no guide's latents to study.")
     if (count := sources_of(documents).count) < least:
         raise InputError(f"This takes {counted(least, 'document')} or more, not {count}.")
     with evaluating(model, guide, 0):
         require_valid(model, guide, first)
     return documents
+
+
+def why_no_posterior(run: Run, documents: Any) -> str | None:
+    """In a sentence, or None if the run has one."""
+    subject = f"A model of the kind {kind_of(run.model)}"
+    if optional_method(run.model, "evaluate_otherwise"):
+        return f"{subject} has no latents of its own."
+    structure = _structure(run, documents)
+    if not (structure.names("latent") or structure.names("enumerated")):
+        return f"{subject} has no latents."
+    if run.guide is None and (latents := structure.names("latent")):
+        return (
+            f'The run has no guide for the latent "{latents[0]}". To the command, pass --guide '
+            "FILE.py:Class. A stored run keeps no code, so give a custom guide to load too."
+        )
+    return None
+
+
+def why_nothing_to_study(run: Run, documents: Any) -> str | None:
+    """As `why_no_posterior`, for the tools that need a guide's latents for each document."""
+    if reason := why_no_posterior(run, documents):
+        return reason
+    first = collated(run.model, documents[:1], device_of(run.model, run.guide))
+    names = sampled_latents(run.model, run.guide, first)
+    if not names:
+        return "The model sums out all of its latents, so it has no guide's latents to study."
+    if {*names} <= {*_structure(run, documents).names("latent", "corpus")}:
+        return "The guide's latents all belong to the whole corpus, and this studies a document's."
+    return None
+
+
+def _structure(run: Run, documents: Any) -> Structure:
+    with studying(run, 0), pyro.get_param_store().scope():
+        return structure_of(run.model, collated(run.model, documents[:1], device_of(run.model)))
 
 
 @contextmanager
@@ -110,3 +147,20 @@ def sentence_log_probs(draws: list[Draw], site: str) -> Tensor | None:
         terms = torch.stack([one.log_prob(value) for one in each if one is not None])
         found.append(as_float64(terms).reshape(2, -1, value.shape[-2]))
     return torch.cat(found, 1).mean(1)
+
+
+def numbered_log_probs(draws: list[Draw], sites: Sequence[str]) -> Tensor | None:
+    """As `sentence_log_probs`, for a family's sites. A masked step is left out."""
+    found, plate = [], draws[0].plate
+    for name in sorted(sites, key=stem_and_number):
+        if depends_on_enumeration(draws[0].model[name]):
+            return None
+        if mask_of(draws[0].guide[name]).any():
+            sides = zip(*((draw.guide[name], draw.model[name]) for draw in draws), strict=True)
+            found.append([_mean_log_prob(side, plate) for side in sides])
+    return torch.tensor(found, dtype=torch.float64, device="cpu").reshape(-1, 2).T
+
+
+def _mean_log_prob(sites: Sequence[Site], plate: Any) -> float:
+    each = [per_document(site["log_prob"], site, plate) for site in sites]
+    return float(as_float64(torch.stack(each)).mean())

@@ -12,7 +12,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from ppl_models.analysis import plots
-from ppl_models.analysis.contents import field_values, global_means, nearest, probe
+from ppl_models.analysis.contents import Probe, field_values, global_means, nearest, probe
 from ppl_models.analysis.contrast import Contrast, contrast_of, groups_of
 from ppl_models.analysis.corpus_map import MOST_POINTS, CorpusMap, corpus_map
 from ppl_models.analysis.outliers import ODD, outliers_of
@@ -29,6 +29,9 @@ from ppl_models.run.views import Shown
 _MOST_VALUES = 200  # of a field that is contrasted unasked
 _CONTRASTS = 3  # the commonest values, each against all others
 _MANY = 12  # distinct numbers, above which they are a scale and not groups
+_SHARED = 12  # numbers that are shown of a latent of the corpus
+
+HOLDS = Probe.title
 
 
 @dataclass
@@ -48,12 +51,35 @@ class Section:
         self.plots[description] = base64.b64encode(file.getvalue()).decode()
 
 
+@dataclass(frozen=True, repr=False)
+class _Shared(Shown):
+    """The guide's posterior of the latents that all documents share."""
+
+    posterior: Posterior
+
+    title = "The latents of the corpus"
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        found = {}
+        for site in self.posterior.by_corpus:
+            table = self.posterior.to_pandas(site)
+            shown = table.head(_SHARED)
+            places = [", ".join(map(str, each)) for each in shown.index]
+            some = f" (the first {_SHARED} of {len(table):,})" if len(table) > _SHARED else ""
+            found[site + some] = shown.assign(place=places)[["place", "mean", "scale"]]
+        return found
+
+
+def not_measured(title: str, reason: object) -> Section:
+    return Section(title, note=f"Not measured. {reason}")
+
+
 def if_possible(title: str, compute: Callable[[], Shown]) -> Section:
     """If the data or the guide does not allow it, the section says so."""
     try:
         return Section(title, compute())
     except InputError as reason:
-        return Section(title, note=f"Not measured. {reason}")
+        return not_measured(title, reason)
 
 
 def corpus_sections(
@@ -61,12 +87,22 @@ def corpus_sections(
 ) -> list[Section]:
     if options.by is not None:
         field_values(posterior, options.by)
-    neighbours = Section("Nearest documents", nearest(posterior, n=3))
+    shared = [Section(_Shared.title, _Shared(posterior))] if posterior.by_corpus else []
+    return [*_of_documents(run, corpus, posterior, options), *shared]
+
+
+def _of_documents(
+    run: Run, corpus: Any, posterior: Posterior, options: ReportConfig
+) -> list[Section]:
+    if not posterior.by_document:
+        return [not_measured(HOLDS, "No latent has one value for each document.")]
+    neighbours = if_possible("Nearest documents", lambda: nearest(posterior, n=3))
     if not isinstance(posterior.corpus[0], Document | str):
-        section = Section("What do the latents hold?")
-        section.draw(f"A map of {global_means(posterior)[0]}", plots.plot_map, posterior)
-        return [section, neighbours]
-    texts = read_texts(run, corpus, options.seed)
+        return [_plain_map(posterior, None), neighbours]
+    try:
+        texts = read_texts(run, corpus, options.seed)
+    except InputError as reason:  # such as that no guide gives one vector for each text
+        return [not_measured(Topics.title, reason), _plain_map(posterior, options.by), neighbours]
     found, by = topics_of(texts, options.topics, options.seed), options.by or _a_category(texts)
     odd = outliers_of(texts, options.seed)
     some = f" It shows a random {MOST_POINTS:,}." if len(texts.texts) > MOST_POINTS else ""
@@ -87,6 +123,13 @@ def corpus_sections(
         ),
         neighbours,
     ]
+
+
+def _plain_map(posterior: Posterior, by: str | None) -> Section:
+    site, _ = global_means(posterior)
+    section = Section(HOLDS, note=f"Each point is a document, at its posterior mean of {site}.")
+    section.draw(f"A map of {site}", plots.plot_map, posterior, by)
+    return section
 
 
 def tables_of(sections: Sequence[Section]) -> dict[str, pd.DataFrame]:
@@ -112,7 +155,7 @@ def _by_a_field(topics: Topics, posterior: Posterior, by: str, seed: int) -> Ite
     pairs = [common] if len(counts) == 2 else [[each, None] for each in common if len(counts) > 2]
     for a, b in pairs:
         yield _contrast(contrast_of(topics, groups_of(topics.texts, by, a, b)))
-    yield if_possible("What do the latents hold?", lambda: probe(posterior, by, seed=seed))
+    yield if_possible(HOLDS, lambda: probe(posterior, by, seed=seed))
 
 
 def _contrast(found: Contrast) -> Section:

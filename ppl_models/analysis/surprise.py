@@ -11,20 +11,21 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from ppl_models.analysis.contents import local_site
 from ppl_models.analysis.sampling import (
     Mean,
     kept_documents,
     latent_draws,
+    numbered_log_probs,
     sentence_log_probs,
     studying,
 )
 from ppl_models.analysis.words import words_of
 from ppl_models.data.corpus import sources_of
 from ppl_models.errors import InputError
+from ppl_models.infer.families import family_among
 from ppl_models.infer.importance import log_mean
-from ppl_models.infer.mode import collated, device_of
-from ppl_models.infer.structure import structure_of
-from ppl_models.infer.terms import TEXT
+from ppl_models.infer.terms import TEXT, Draw
 from ppl_models.infer.traces import run_sites
 from ppl_models.run.latents import seeded_by
 from ppl_models.run.run import Run
@@ -104,27 +105,32 @@ def surprise(run: Run, texts: Any, *, seed: int = 0) -> Surprise:
     documents = kept_documents(run, texts, least=1)
     documents = documents.take(sources_of(documents).order)
     found, is_text = [], isinstance(run.model, TextModel)
+    posterior = run.posterior(documents, draws=1).whole()
+    if not posterior.by_sentence:
+        raise InputError("surprise takes a latent for each sentence or step, and there is none.")
+    site = local_site(posterior)
     with studying(run, seed):
-        first = collated(run.model, documents[:1], device_of(run.model, run.guide))
-        sites = structure_of(run.model, first).names("latent", "step")
-        site = "z" if "z" in sites else next(iter(sites), "z")
         for draws in latent_draws(run, documents, _DRAWS, seed):
-            terms = sentence_log_probs(draws, site) if site in sites else None
-            if terms is None:
+            if (terms := _step_log_probs(draws, site)) is None:
                 raise InputError(
-                    f'surprise takes a "{site}" with a term for each sentence, as a '
-                    "MarkovChain, "
-                    f"HiddenMarkovChain or Padded has unless it depends on an enumerated site. "
-                    f"{type(run.model).__name__} with "
-                    f"{type(run.guide).__name__} has none."
+                    f'surprise takes a "{site}" with a term for each sentence, as numbered sites, '
+                    "a MarkovChain, a HiddenMarkovChain or a Padded have unless they depend on an "
+                    f"enumerated site. {type(run.model).__name__} with {type(run.guide).__name__} "
+                    "has none."
                 )
             log_q, log_p = terms
             found.append(torch.stack([log_q - log_p, -log_p], -1))
         explained = [*_explained(run, documents, seed)] if is_text else [0.0] * len(documents)
     kl, cross_entropy = torch.cat(found).T.numpy()
-    labels = run.posterior(documents, draws=1).whole().labels(site)
-    sentences = labels.assign(surprise=kl, cross_entropy=cross_entropy)
+    sentences = posterior.labels(site).assign(surprise=kl, cross_entropy=cross_entropy)
     return Surprise(sentences, sources_of(documents).total(explained))
+
+
+def _step_log_probs(draws: list[Draw], site: str) -> Tensor | None:
+    if site in draws[0].latents:
+        return sentence_log_probs(draws, site)
+    steps = [name for name in draws[0].latents if family_among([site], name) == site]
+    return numbered_log_probs(draws, steps) if steps else None
 
 
 def _explained(run: Run, documents: Any, seed: int) -> Iterator[float]:

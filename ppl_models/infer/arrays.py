@@ -28,7 +28,9 @@ def arrays_in(holder: Any) -> list[Tensor | None]:
 def with_arrays(holder: Any, new: Mapping[int, Tensor]) -> Any:
     """A copy, with new numbers at these places of `arrays_in`. Each part keeps its kind."""
     places = count()
-    return _mapped(lambda part: _like(part, new[at]) if (at := next(places)) in new else part, holder)
+    return _mapped(
+        lambda part: _like(part, new[at]) if (at := next(places)) in new else part, holder
+    )
 
 
 def _mapped(function: Callable[[Any], Any], holder: Any) -> Any:

@@ -29,6 +29,7 @@ from ppl_models.infer.traces import (
     documents_plate,
     is_factor,
     is_in,
+    latents_of,
     run_sites,
     values_of,
 )
@@ -64,9 +65,11 @@ def simulated(
             If not, that is certain only for what the model reads.
     """
     device, simulate = device_of(model, guide), optional_method(model, "simulate")
-    shared = structure_of(guide, collated(model, templates[:1], device)).names("latent", "corpus")
+    first = collated(model, templates[:1], device)
+    plate, latents = structure_of(model, first).plate, latents_of(run_sites(guide, first))
+    shared = [name for name, site in latents.items() if not is_in(plate, site)]
     if simulate and not shared:
-        yield from (Simulated(batch, dict(latents), {}) for batch, latents in simulate(templates))
+        yield from (Simulated(batch, dict(own), {}) for batch, own in simulate(templates))
         return
     for at, template in enumerate(templates):
         batch = collated(model, [template], device)

@@ -1,4 +1,4 @@
-"""Models as users write them. Most have a guide that is exact until its `width` or `shift` moves."""
+"""Models as users write them. Most guides are exact until their `width` or `shift` moves."""
 
 import math
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from torch.utils.data import default_collate
 import ppl_models as ppl
 
 HALF = math.sqrt(0.5)  # the posterior's scale for z ~ N(0, 1) and x ~ N(z, 1). Its mean is x / 2
+ODD_NAME = "_<b>$\\frac{$"
 
 
 class Model(nn.Module):
@@ -319,8 +320,9 @@ def words(n, **fault):
 
     def guide(self, counts):
         with documents(counts):
-            pyro.sample("share", dist.Dirichlet((1 + counts) / self.width**2))
+            pyro.sample("share", dist.Dirichlet((1 + counts + self.shift * first) / self.width**2))
 
+    first = torch.tensor([1.0, 0.0])
     texts = [" ".join(["a"] * (at % 9) + ["b"] * (8 - at % 9) + ["cut"] * at) for at in range(n)]
     return Case(Model(model, collate), Guide(guide, **fault), texts)
 
@@ -337,6 +339,77 @@ def texts_with_steps(n, **fault):
     return Case(*pair, [" ".join(["word"] * (1 + at % 3) + ["x" * (1 + at)]) for at in range(n)])
 
 
+def heavy_tails(n):
+    """No moment is finite, and the site's name is markup."""
+
+    def model(self, x):
+        with documents(x):
+            z = pyro.sample(ODD_NAME, dist.Cauchy(torch.zeros(2), 1.0).to_event(1))
+            pyro.sample("x", dist.Normal(z + self.offset, 1.0).to_event(1), obs=x)
+
+    def guide(self, x):
+        with documents(x):
+            pyro.sample(ODD_NAME, dist.StudentT(2.0, x + self.shift, self.width).to_event(1))
+
+    return Case(Model(model), Guide(guide), list(torch.randn(n, 2)))
+
+
+def number_for_each_step(n):
+    """One site, whose size varies between documents, beside a latent of the whole document."""
+
+    def model(self, batch):
+        x, _, mask, _ = batch
+        with documents(x):
+            level = pyro.sample("level", dist.Normal(0.0, 1.0))
+            prior = dist.Normal(level[..., None] + 0 * x, 1.0)
+            z = pyro.sample("z", prior.mask(mask).to_event(1))
+            pyro.sample("x", dist.Normal(z + self.offset, 1.0).mask(mask).to_event(1), obs=x)
+
+    def guide(self, batch):
+        x, _, mask, lengths = batch
+        with documents(x):
+            level = pyro.sample("level", self.normal(x.sum(1) / (2 + lengths)))
+            pyro.sample("z", self.normal((x + level[..., None]) / 2).mask(mask).to_event(1))
+
+    return Case(Model(model, padded), Guide(guide), sequences(n))
+
+
+def two_levels(n, step=lambda loc: dist.Normal(loc, 1.0)):
+    """Numbered steps of one number each, under a latent of the whole document."""
+
+    def model(self, batch):
+        x, _, mask, _ = batch
+        with documents(x):
+            level = pyro.sample("level", dist.Normal(0.0, 1.0))
+            for t in range(x.shape[1]):
+                z = pyro.sample(f"z_{t}", step(level).mask(mask[:, t]))
+                pyro.sample(f"x_{t}", dist.Normal(z + self.offset, 1).mask(mask[:, t]), obs=x[:, t])
+
+    def guide(self, batch):
+        x, _, mask, lengths = batch
+        with documents(x):
+            pyro.sample("level", self.normal(x.sum(1) / (2 + lengths)))
+            for t in range(x.shape[1]):
+                pyro.sample(f"z_{t}", step(x[:, t] / 2).mask(mask[:, t]))
+
+    return Case(Model(model, padded), Guide(guide), sequences(n))
+
+
+def discrete_steps(n):
+    return two_levels(n, lambda loc: dist.Categorical(logits=torch.stack([loc, -loc], -1)))
+
+
+def binary_steps(n):
+    return two_levels(n, lambda loc: dist.Bernoulli(logits=loc))
+
+
+def texts_with_a_mixture(n):
+    """Texts, and no guide."""
+    model = _mixture("model")[0]
+    model.collate = lambda texts: torch.tensor([len(getattr(e, "text", e)) / 50 for e in texts])
+    return Case(model, None, words(n).documents)
+
+
 WITH_AN_EXACT_GUIDE = [
     *(scalar, one_dimension, vector, matrix, covariates, inner_plate, padded_steps, masked_steps),
     *(numbered_steps, numbered_scalars, missing_values, corpus_latent, discrete, words),
@@ -345,5 +418,6 @@ WITH_AN_EXACT_GUIDE = [
 ALL = [
     *WITH_AN_EXACT_GUIDE,
     *(enumerated_beside_a_latent, only_enumerated, only_a_corpus_latent, no_latents),
-    texts_with_steps,
+    *(texts_with_steps, heavy_tails, number_for_each_step, two_levels, discrete_steps),
+    *(binary_steps, texts_with_a_mixture),
 ]
