@@ -257,7 +257,7 @@ def collapse(
 
 def _by_position(kls: list[list[float]], sources: np.ndarray) -> pd.DataFrame:
     rows = []
-    for _, column in pd.DataFrame(kls).items():
+    for _, column in pd.DataFrame([pd.Series(each, dtype=float) for each in kls]).items():
         own = column.dropna()
         mean, count = Mean.of(own, sources[own.index]), len(np.unique(sources[own.index]))
         rows.append((mean.value, mean.se if count > 1 else math.nan, count))

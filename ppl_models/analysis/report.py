@@ -15,7 +15,12 @@ from ppl_models.analysis.components import components
 from ppl_models.analysis.dependence import Dependence, dependence
 from ppl_models.analysis.guide_quality import GuideQuality, guide_quality
 from ppl_models.analysis.history import history_of
-from ppl_models.analysis.sampling import some_of, why_no_posterior, why_nothing_to_study
+from ppl_models.analysis.sampling import (
+    kept_documents,
+    some_of,
+    why_no_posterior,
+    why_nothing_to_study,
+)
 from ppl_models.analysis.sections import (
     HOLDS,
     Section,
@@ -147,30 +152,38 @@ def _of_any_model(
     run: Run, whole: Any, corpus: Any, lm: Run | None, options: ReportConfig
 ) -> tuple[list[Section], list[Section]]:
     """`whole` has the documents as they were given, and `corpus` as the model keeps them."""
-    no_posterior, no_latents = why_no_posterior(run, corpus), why_nothing_to_study(run, corpus)
-    if no_posterior and (unused := options.changed("by", "topics")):
-        raise InputError(f"{no_posterior} Leave out {unused[0]}.")
-    if no_latents and lm is not None:
-        raise InputError(f"{no_latents} Leave out lm.")
-    posterior = None if no_posterior else run.posterior(corpus, draws=8, seed=options.seed)
-    # First, since `by` may be mistyped.
-    holds = [not_measured(HOLDS, no_posterior)]
-    if posterior is not None:
-        holds = corpus_sections(run, whole, posterior, options)
-    if no_latents or posterior is None:
+    reason = why_nothing_to_study(run, corpus)
+    if reason and lm is not None:
+        raise InputError(f"{reason} Leave out lm.")
+    if not reason:
+        kept_documents(run, corpus, least=2)  # it names the fault of a wrong guide
+    holds, posterior = _what_it_holds(run, whole, corpus, options)  # first: `by` may be mistyped
+    if reason:
         found = None
-        health = [not_measured(Collapse.title, no_latents), _training(run)]
-        health.append(not_measured(GuideQuality.title, no_latents))
+        health = [not_measured(Collapse.title, reason), _training(run)]
+        health += [not_measured(GuideQuality.title, reason)] if options.guide_documents else []
     else:
         how: dict[str, Any] = {"seed": options.seed, "progress": options.progress}
         found = collapse(run, corpus, lm=lm, decoded=options.decoded, **how)
         health = [_collapse(found), _training(run), _guide(run, corpus, options)]
-        health += _sentences(run, posterior, options.seed) if posterior.by_sentence else []
+    if posterior is not None and posterior.by_sentence:
+        health += _sentences(run, posterior, options.seed)
     if optional_method(run.model, "generator_for"):
-        health.append(_samples(run, corpus, options.seed, from_latents=not no_latents))
+        health.append(_samples(run, corpus, options.seed, from_latents=not reason))
     seen = documents_trained_on(run.model, corpus)
     next_steps = advice(run, found, is_mostly_seen=seen > sources_of(corpus).count / 2)
     return holds, [*health, Section(next_steps.title, next_steps)]
+
+
+def _what_it_holds(
+    run: Run, whole: Any, corpus: Any, options: ReportConfig
+) -> tuple[list[Section], Posterior | None]:
+    if reason := why_no_posterior(run, corpus):
+        if unused := options.changed("by", "topics"):
+            raise InputError(f"{reason} Leave out {unused[0]}.")
+        return [not_measured(HOLDS, reason)], None
+    posterior = run.posterior(corpus, draws=8, seed=options.seed)
+    return corpus_sections(run, whole, posterior, options), posterior
 
 
 def _collapse(found: Collapse) -> Section:

@@ -28,9 +28,12 @@ def arrays_in(holder: Any) -> list[Tensor | None]:
 def with_arrays(holder: Any, new: Mapping[int, Tensor]) -> Any:
     """A copy, with new numbers at these places of `arrays_in`. Each part keeps its kind."""
     places = count()
-    return _mapped(
-        lambda part: _like(part, new[at]) if (at := next(places)) in new else part, holder
-    )
+
+    def replaced(part: Any) -> Any:
+        at = next(places)
+        return _like(part, new[at]) if at in new else part
+
+    return _mapped(replaced, holder)
 
 
 def _mapped(function: Callable[[Any], Any], holder: Any) -> Any:

@@ -55,6 +55,7 @@ class Simulated(NamedTuple):
     document: Any = None
 
 
+@torch.no_grad()
 def simulated(
     model: Model, guide: Guide, templates: Any, *, for_the_guide: bool = True
 ) -> Iterator[Simulated]:

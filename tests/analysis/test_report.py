@@ -53,7 +53,11 @@ def test_the_report_of_a_text_model(folder, command):
     assert len(command(*words, "--overwrite", "--by", "id", "--topics", 2)["shares"]) == 2 * 8
     command(*words, "--overwrite", "--limit", 2)
     assert (folder / "a.html").read_text().count("Not measured") == 2
-    assert "has no latents" in command("analyze", "lm", "data.csv", "--out", "b.html", fails=True)
+    plain = ["analyze", "lm", "data.csv", "--out", "b.html"]
+    assert "has no latents. Leave out topics" in command(*plain, "--topics", 2, fails=True)
+    assert [*command(*plain)["verdicts"]] == ["What next?"]
+    page = (folder / "b.html").read_text()
+    assert "lm has no latents" in page and "From the prior." in page and "<img alt=" in page
 
 
 @pytest.mark.skipif(BROWSER is None, reason="needs Chromium")
