@@ -99,6 +99,9 @@ class OptionalMethods(Protocol):
     def expect_weights(self, weights: Mapping[str, Tensor], /) -> None:
         """Make room for these stored ones, before they are loaded. A guide may define it too."""
 
+    def pyro_names(self) -> Mapping[nn.Parameter, str]:
+        """The names that a Pyro optimiser's settings get. A guide may define it too."""
+
     def follow_stored(self, options: Mapping[str, Any], networks: Mapping[str, Path], /) -> None:
         """Take over what a stored run has beside its weights, when it is loaded into this model."""
 

@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 from ppl_models.data.document import Document, text_digest
 from ppl_models.errors import InputError, counted
@@ -22,6 +23,8 @@ class Items(Sequence[Any]):
     skipped = ()
 
     def __init__(self, items: Any, rows: np.ndarray | None = None) -> None:
+        if isinstance(items, DataLoader):
+            raise InputError("The tools make their own batches. Pass the loader's dataset instead.")
         is_whole = isinstance(items, str | bytes | os.PathLike | Mapping | pd.DataFrame)
         if is_whole or not (isinstance(items, Iterable) or hasattr(items, "__getitem__")):
             raise InputError(

@@ -1,18 +1,20 @@
 """`from_pyro`: the model and the guide of an `SVI` script, as two ordinary modules."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from pyro import poutine
+from pyro.distributions import Delta
 from pyro.infer.autoguide import AutoGuide
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch.utils.data import default_collate
 
+from ppl_models.distributions.masked import innermost
 from ppl_models.errors import InputError, first_line
 from ppl_models.infer.check.faults import TIED
-from ppl_models.infer.check.sites import MISMATCH
 from ppl_models.infer.parameters import OwnsItsParameters
 from ppl_models.infer.structure import refuse_messenger
 from ppl_models.infer.traces import (
@@ -26,6 +28,8 @@ from ppl_models.infer.traces import (
 )
 
 Collate = Callable[[list[Any]], Any]
+
+_MISFIT = re.compile(r"inside (pyro\.)?plate\(", re.IGNORECASE)  # in Pyro's errors about shapes
 
 
 def from_pyro(
@@ -44,7 +48,8 @@ def from_pyro(
 
     Args:
         model: A function, a method or a module. It takes a batch, and one that is a tuple or a list
-            is unpacked into its arguments.
+            is unpacked into its arguments. To get another guide for a model that this function has
+            made, pass that model.
         guide: Its guide, or None if the model has no latents for one.
         plate: The name of the plate that has the batch's documents. If not given, it is the
             outermost plate around the last observed site.
@@ -72,7 +77,10 @@ def from_pyro(
         ):
             raise InputError(f"The {role} is what SVI takes, such as vae.{role}, not {program!r}.")
     refuse_messenger(guide)
-    wrapped = PyroModel(model, plate, collate or default_collate)
+    if isinstance(model, PyroModel) and (plate or collate):
+        raise InputError("This model is from from_pyro, and has its plate and its collate already.")
+    is_wrapped = isinstance(model, PyroModel)
+    wrapped: Any = model if is_wrapped else PyroModel(model, plate, collate or default_collate)
     return wrapped, None if guide is None else PyroGuide(guide, wrapped)
 
 
@@ -100,8 +108,15 @@ class PyroModel(OwnsItsParameters):
 
     @contextmanager
     def first_call(self) -> Iterator[None]:
-        with poutine.trace() as tracer:
-            yield
+        try:
+            with poutine.trace() as tracer:
+                yield
+        except (TypeError, AttributeError) as error:
+            error.add_note(
+                "from_pyro calls a program with what collate makes of some documents. Only a tuple "
+                "or a list is unpacked. Bind other arguments with functools.partial."
+            )
+            raise
         self.plate = _plate_among(sample_sites(tracer.trace), self.plate)
 
 
@@ -110,26 +125,25 @@ class PyroGuide(OwnsItsParameters):
         super().__init__(program, partner=model)
 
     def call(self, batch: Any) -> Any:
-        with _AsDocuments(self.partner.plate):
-            return self.program(*_arguments(batch))
+        try:
+            with _AsDocuments(self.partner.plate):
+                return self.program(*_arguments(batch))
+        except ValueError as error:
+            if not _MISFIT.search(reason := first_line(error)):
+                raise
+            raise InputError(f"The guide does not fit this batch. {reason}. {TIED}") from error
 
     @contextmanager
     def first_call(self) -> Iterator[None]:
-        try:
-            with poutine.trace() as tracer:
-                yield
-        except ValueError as error:
-            if not MISMATCH.search(str(error)):
-                raise
-            raise InputError(
-                f"The guide does not fit this batch. {first_line(error)}. {TIED}"
-            ) from error
+        with poutine.trace() as tracer:
+            yield
         if not isinstance(poutine.unwrap(self.program), AutoGuide):
             return
         for name, site in sample_sites(tracer.trace).items():
-            if any(each.name == DOCUMENTS for each in plates_of(site)):
+            is_automatic = isinstance(innermost(site["fn"]), Delta)
+            if is_automatic and any(each.name == DOCUMENTS for each in plates_of(site)):
                 raise InputError(
-                    f'An AutoGuide has parameters for the "{name.removesuffix("_unconstrained")}" '
+                    f'An AutoGuide has parameters for the "{name}" '
                     "of each document of one batch, so it is tied to that batch. Write a guide "
                     "that computes that latent's distribution from the document, with a network. "
                     "An AutoGuide can serve the latents outside the plate, if poutine.block hides "

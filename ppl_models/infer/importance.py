@@ -27,6 +27,7 @@ from ppl_models.infer.traces import (
     as_float64,
     enumerating,
     in_particles,
+    refuse_subsampling,
     run_sites,
 )
 from ppl_models.seeding import seeded
@@ -59,6 +60,7 @@ def importance_weights(
         draw = _sampled(model, guide, batch, size, enumerates).as_scored()
         if not done and (faults := [*mask_faults(draw.model, draw.guide)]):
             raise GuideError(faults[:1])  # the documents that were checked may have had no mask
+        refuse_subsampling(draw.plate, draw.model)
         with computing_as(scoring_dtype(draw.model)):
             # Pyro has scored the sites in the model's precision. Only a decoder's score is kept.
             score(

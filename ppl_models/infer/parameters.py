@@ -7,6 +7,7 @@ say where they came from:
     param:NAME    a `pyro.param`, as Pyro keeps it, without its constraint
     part:PATH     a `pyro.module` at this path in the module that the program is a method of
     module:NAME   any other `pyro.module`
+    rest:PATH     any other tensor of that module, such as a frozen weight. It is only saved
 """
 
 import inspect
@@ -46,8 +47,14 @@ class OwnsItsParameters(SelfRegistering):
         self._names: set[str] = set()  # in the store, of all that the program has registered
         self._waiting: dict[str, Tensor] = {}  # stored weights that no call has shown the place of
         self._stored: set[str] | None = None  # the names of all that were loaded
+        self._pyro_names: dict[nn.Parameter, str] = {}
+        self._keys: dict[str, nn.Parameter] = {}  # of those weights, in the state
+        self._dependants: list[nn.Module] = []  # those whose partner it is
+        if partner is not None:
+            partner._dependants.append(self)
+        self._fixed = _fixed_parts(owner)
         self._has_run = self._is_training_them = False
-        self.register_state_dict_post_hook(_with_waiting)
+        self.register_state_dict_post_hook(_with_all_that_it_keeps)
 
     def call(self, batch: Any) -> Any:
         """Run the program."""
@@ -87,12 +94,15 @@ class OwnsItsParameters(SelfRegistering):
         self._stored = set(weights)
         self._fill()
 
+    def pyro_names(self) -> dict[nn.Parameter, str]:
+        return self._pyro_names
+
     def params(self) -> dict[str, Tensor]:
         """The present value of each `pyro.param` of the program, within its constraint."""
         if not self._has_run:
             raise InputError(_NOT_YET)
         params, bounds = self._store["params"], self._store["constraints"]
-        names = sorted(name for name in self._names if _IN_A_MODULE not in name)
+        names = sorted(name for name in self._names & params.keys() if _IN_A_MODULE not in name)
         return {name: transform_to(bounds[name])(params[name]).detach().clone() for name in names}
 
     @isolated()
@@ -101,7 +111,7 @@ class OwnsItsParameters(SelfRegistering):
         if self.partner is not None:
             self.partner._find_weights(batch)
             for part, entries in self.partner._store.items():
-                self._store[part] |= {name: entries[name] for name in self.partner._names}
+                self._store[part] |= {k: entries[k] for k in entries.keys() & self.partner._names}
         with torch.random.fork_rng([]), torch.no_grad(), poutine.block():
             with pyro.validation_enabled(False), self.first_call():
                 _, found = self._watched(batch, training=False)
@@ -113,7 +123,9 @@ class OwnsItsParameters(SelfRegistering):
         store = pyro.get_param_store()
         with _Registered(self._names, training) as found, store.scope(self._store):
             for module in (self.owner, *self.children()):
-                found.put_in_mode(module)
+                found.put_in_mode(module, training)
+            for module in self._fixed:
+                found.put_in_mode(module, training=False)
             result = self.call(batch)
         if torch.is_grad_enabled():
             dict(store.items())  # a scope cuts the links by which `SVI` finds the outer store's
@@ -128,29 +140,42 @@ class OwnsItsParameters(SelfRegistering):
             weights, theirs = {*module.parameters()}, self._weights_of(self.partner)
             if not weights <= theirs | self._weights_of(self):
                 (self.partner if weights & theirs else self).add_module(key, module)
+            for path, weight in module.named_parameters():
+                self._pyro_names[weight] = pyro.params.param_with_module_name(name, path)
         params, owned = self._store["params"], self._weights_of(self, self.partner)
-        for name in sorted(found.names - self._names):
+        new = found.names - self._names
+        for name in sorted(name for name in new & params.keys() if _IN_A_MODULE not in name):
             weight = found.given.get(name, params[name])
             if not isinstance(weight, nn.Parameter):
                 weight = nn.Parameter(weight.detach().clone())
-            if _IN_A_MODULE not in name:
-                params[name] = weight
-                if weight not in owned:
-                    self.register_parameter(_key("param", name), weight)
+            params[name], self._pyro_names[weight] = weight, name
+            if weight not in owned:
+                self.register_parameter(_key("param", name), weight)
         self._names |= found.names
+        self._keys = dict(self.named_parameters())
 
     @staticmethod
     def _weights_of(*modules: nn.Module | None) -> set[nn.Parameter]:
         return {weight for each in modules if each is not None for weight in each.parameters()}
 
+    def _rest(self) -> dict[str, Tensor]:
+        """The tensors of the user's module that neither program registers."""
+        is_partners = self.partner is not None and self.partner.owner is self.owner
+        if self.owner is None or self._is_a_module or is_partners:
+            return {}
+        holders = nn.ModuleList([self, *self._dependants])
+        held = {*holders.parameters(), *holders.buffers()}
+        tensors = self.owner.state_dict(keep_vars=True).items()
+        rest = {_key("rest", path): each for path, each in tensors if each not in held}
+        return rest if self._stored is None else {k: rest[k] for k in rest.keys() & self._stored}
+
     @torch.no_grad()
     def _fill(self) -> None:
         """Give the weights that have been found their stored values."""
-        live = dict(self.named_parameters()) | dict(self.named_buffers())
-        if self._stored is not None and (
-            new := dict(self.named_parameters()).keys() - self._stored
-        ):
+        weights = dict(self.named_parameters())
+        if self._stored is not None and (new := weights.keys() - self._stored):
             raise InputError(f"The saved weights do not fit: the run has no {min(new)}.")
+        live = weights | dict(self.named_buffers()) | self._rest()
         for name in live.keys() & self._waiting.keys():
             if (shape := self._waiting[name].shape) != live[name].shape:
                 raise InputError(
@@ -180,12 +205,22 @@ def _copy_of(state: Mapping[str, Any]) -> Any:
     return {"params": params, "constraints": state["constraints"]}
 
 
-def _with_waiting(
+def _fixed_parts(owner: nn.Module | None) -> list[nn.Module]:
+    """Those that the user has frozen and put in evaluation mode, such as a pretrained network."""
+    parts = [] if owner is None else [part for part in owner.modules() if not part.training]
+    return [part for part in parts if {each.requires_grad for each in part.parameters()} == {False}]
+
+
+def _with_all_that_it_keeps(
     module: OwnsItsParameters, state: dict[str, Tensor], prefix: str, _: object
 ) -> None:
     if not module._has_run and module._stored is None:
         raise InputError(_NOT_YET)
-    state.update({prefix + name: each for name, each in module._waiting.items()})
+    # A `PyroModule` that the user calls takes the weights of the user's store in place of its own.
+    held = dict(module.named_parameters())
+    swapped = {key: each for key, each in module._keys.items() if held.get(key, each) is not each}
+    for key, each in (swapped | module._rest() | module._waiting).items():
+        state[prefix + key] = each
 
 
 class _Registered(Messenger):
@@ -204,10 +239,10 @@ class _Registered(Messenger):
         self.modules: dict[str, Any] = {}
         self.given: dict[str, nn.Parameter] = {}
 
-    def put_in_mode(self, module: nn.Module | None) -> None:
+    def put_in_mode(self, module: nn.Module | None, training: bool) -> None:
         """Until the call ends."""
-        if module is not None and module.training != self.training:
-            self.modes.enter_context(switched_to(self.training, module))
+        if module is not None and module.training != training:
+            self.modes.enter_context(switched_to(training, module))
 
     def __exit__(self, *error: Any) -> None:
         self.modes.close()
@@ -221,7 +256,7 @@ class _Registered(Messenger):
         if _IN_A_MODULE in name:
             self.modules.update(called := _module_being_registered())
             for module in called.values():
-                self.put_in_mode(module)
+                self.put_in_mode(module, self.training)
         is_free = site["kwargs"].get("constraint", constraints.real) is constraints.real
         for each in site["args"][1:2]:
             if isinstance(each, nn.Parameter) and is_free:

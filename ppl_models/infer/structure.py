@@ -29,6 +29,7 @@ from ppl_models.infer.traces import (
     Site,
     asks_for_enumeration,
     documents_plate,
+    is_derived,
     is_in,
     run_trace,
     sample_sites,
@@ -93,7 +94,7 @@ def structure_of(program: Program, batch: Any) -> Structure:
 
 
 def _role(site: Site) -> Role:
-    if site["infer"].get("_deterministic"):
+    if is_derived(site):
         return "derived"
     if site["is_observed"]:
         return "observed"

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 import pyro
 import torch
 from pyro import poutine
-from pyro.distributions import Unit
+from pyro.distributions import Delta, MaskedDistribution, Unit
 from pyro.distributions.util import scale_and_mask
 from pyro.poutine import Trace
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from ppl_models.distributions.forms import conditioned
+from ppl_models.distributions.masked import innermost
 from ppl_models.errors import InputError
 
 Program = Callable[..., Any]  # a model or a guide: any callable of one batch
@@ -31,13 +32,20 @@ def no_guide(*_: object) -> None:
     """The guide of a model with no latents."""
 
 
+def is_derived(site: Site) -> bool:
+    """Whether it only records a value, as `pyro.deterministic` and a reparameterised site do."""
+    distribution = site["fn"]
+    if not (site["is_observed"] and isinstance(distribution, MaskedDistribution)):
+        return False
+    return isinstance(innermost(distribution), Delta)
+
+
 def sample_sites(trace: Trace) -> Sites:
     """Without plates and `pyro.deterministic`, which have no density."""
     return {
         name: site
         for name, site in trace.nodes.items()
-        if site["type"] == "sample"
-        and not (site_is_subsample(site) or site["infer"].get("_deterministic"))
+        if site["type"] == "sample" and not (site_is_subsample(site) or is_derived(site))
     }
 
 
@@ -98,6 +106,17 @@ def plates_of(site: Site) -> list[Any]:
 def is_in(plate: Any, site: Site) -> bool:
     """With no plate, every site counts as the one document's."""
     return plate.name is None or any(each.name == plate.name for each in site["cond_indep_stack"])
+
+
+def refuse_subsampling(plate: Any, sites: Sites) -> None:
+    """Within a document. The exponential of an unbiased log-density is too high."""
+    for site in sites.values():
+        for frame in plates_of(site) if is_in(plate, site) else ():
+            if frame.name != plate.name and frame.size != frame.full_size:
+                raise InputError(
+                    f'The plate "{frame.name}" takes a subsample of each document, and a '
+                    "likelihood needs all of it. Subsample only in training."
+                )
 
 
 def is_factor(site: Site) -> bool:

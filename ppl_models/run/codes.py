@@ -146,8 +146,10 @@ def _survey(model: Model, guide: Any, documents: Any) -> tuple[str, int, bool]:
     batch = collated(model, documents, device_of(model, guide))
     sites, structure = run_sites(guide, batch), structure_of(guide, batch)
     shapes = {name: structure.sites[name].shape for name in structure.names("latent", "document")}
-    # With one document in the batch, a latent of the corpus would show another first size.
-    names = [name for name, shape in shapes.items() if len(shape) <= 2 and shape[:1] == (1,)]
+    names = [name for name, shape in shapes.items() if len(shape) <= 2]
+    with suppress(InputError):  # the model may read a field that these texts lack
+        shared = structure_of(model, batch).names("latent", "corpus")
+        names = [n for n in names if n not in shared and not sites[n]["infer"].get("is_auxiliary")]
     if (chosen := attribute_of(model, "code_site", "")) in sites:
         names = [chosen]
     if not names:

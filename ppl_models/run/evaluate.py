@@ -32,7 +32,7 @@ from ppl_models.protocol import Model, kl_names_of, optional_method
 from ppl_models.run.comparable import hashed
 from ppl_models.run.config import EvalConfig, settings_of
 from ppl_models.run.documents import counts_tokens, kept_by
-from ppl_models.run.groups import independent_groups, require_one_corpus_posterior
+from ppl_models.run.groups import independent_groups, require_documents_apart, require_plate_of
 from ppl_models.run.intervals import perplexity_error
 from ppl_models.run.scores import TOLERATED, LooseWarning, Scores, joined_estimates
 from ppl_models.seeding import derive_seed, seeded
@@ -100,7 +100,7 @@ def evaluate(model: Model, guide: Any, data: Any, config: Any) -> Any:
     sampled_latents(model, guide, first)
     with evaluating(model, guide, 0):
         structure = structure_of(model, first)
-        require_one_corpus_posterior(model, guide, kept, structure)
+        require_documents_apart(model, guide, kept, structure)
     config = with_defaults(config, model, guide, kept)
     shared = conditions(model, guide, kept, config)
     processes.require_alike(
@@ -201,11 +201,7 @@ def _estimates(model: Any, guide: Any, kept: Any, config: EvalConfig) -> pd.Data
 
 
 def _table(found: Estimate, places: Sequence[int]) -> pd.DataFrame:
-    if len(found.elbo) != len(places):
-        raise InputError(
-            f"The model's plate has the size {len(found.elbo)} for a batch of {len(places)}. "
-            'Its sites belong in pyro.plate("documents", n), where n counts the documents.'
-        )
+    require_plate_of(len(places), len(found.elbo))
     columns = {
         "log_likelihood": found.log_likelihood,
         **({"log_likelihood_se": found.se} if found.estimator == "ais" else {}),

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from ppl_models.data.document import blocks
-from ppl_models.infer.check.dependence import corpus_faults
+from ppl_models.errors import InputError
 from ppl_models.infer.check.faults import GuideError
+from ppl_models.infer.corpus_sites import corpus_faults, varying_with_the_batch
 from ppl_models.infer.float64 import computing_as, scoring_dtype
 from ppl_models.infer.mode import collated, device_of
 from ppl_models.infer.structure import Structure
@@ -19,6 +20,7 @@ from ppl_models.infer.traces import (
     documents_plate,
     is_in,
     latents_of,
+    no_guide,
     run_sites,
     values_of,
 )
@@ -81,13 +83,37 @@ def _are_independent(model: Model, guide: Guide, documents: Sequence[Any]) -> bo
         return False
 
 
-def require_one_corpus_posterior(
-    model: Model, guide: Guide, kept: Any, structure: Structure
-) -> None:
-    """A guide that fitted the corpus's latents to the document would give too high a score."""
-    if names := structure.names("latent", "corpus"):
-        device = device_of(model, guide)
-        batches = (collated(model, kept.take(at), device) for at in ([0], [len(kept) - 1] * 2))
-        with seeded(0, device):
-            if faults := [*corpus_faults(guide, names, *batches)]:
-                raise GuideError(faults)
+def two_batches(model: Model, guide: Guide, kept: Any) -> list[Any]:
+    """They differ in their size, and in their documents if there are several."""
+    device = device_of(model, guide)
+    return [collated(model, kept.take(places), device) for places in ([0], [len(kept) - 1] * 2)]
+
+
+def require_documents_apart(model: Model, guide: Guide, kept: Any, structure: Structure) -> None:
+    """For scores and posteriors: all that belongs to a document lies in the plate, and only that.
+
+    `structure` is the model's on one document.
+    """
+    require_plate_of(1, structure.plate.size)
+    if not (structure.names("latent", "corpus") or structure.names("observed", "corpus")):
+        return
+    plate, batches = structure.plate, two_batches(model, guide, kept)
+    with seeded(0, device_of(model, guide)):
+        if faults := [*corpus_faults(guide or no_guide, plate, *batches)]:
+            raise GuideError(faults)
+        varying = varying_with_the_batch(model, plate, *batches)
+    if factors := [name for name, site in varying.items() if site["is_observed"]]:
+        raise InputError(
+            f'"{factors[0]}" is computed from the batch, but outside the documents\' plate, so no '
+            "document's score could count it. Move it inside, with a value for each document. If "
+            "it is only a penalty for training, move it to the guide, with the opposite sign."
+        )
+
+
+def require_plate_of(documents: int, size: int) -> None:
+    if size != documents:
+        raise InputError(
+            f"The model's plate has the size {size} for a batch of {documents}. Its sites "
+            'belong in pyro.plate("documents", n), where n counts the documents. To from_pyro, '
+            "pass that plate's name as plate."
+        )

@@ -49,6 +49,9 @@ def _latents(posterior: Any) -> dict[str, Any]:
         if len(own) == 1 and posterior.by_sentence and site in posterior.levels:
             own = [f"{posterior.levels[site]}_dim"]
         variables[site] = ((*_DRAWS, *rows, *own), draws[None])
+    for site in (name for name in posterior.sites if name not in variables):
+        dims, draws = _laid_out(site, posterior[site].draws)
+        variables[site] = ((*_DRAWS, *dims), draws[None])
     return variables
 
 

@@ -19,14 +19,16 @@ from ppl_models.hardware import pick_precision
 from ppl_models.infer.check.faults import GuideError
 from ppl_models.infer.check.guide import checked, require_valid
 from ppl_models.infer.check.sites import mask_faults, model_faults, takes_particles
+from ppl_models.infer.corpus_sites import outside, weighed_by_the_pair
 from ppl_models.infer.masks import has_mask
-from ppl_models.infer.mode import collated, device_of, evaluating
+from ppl_models.infer.mode import collated, device_of, evaluating, modules_among
 from ppl_models.infer.objectives import ELBO
 from ppl_models.infer.schedules import Warmup
 from ppl_models.infer.structure import Structure, sampled_latents, structure_of
 from ppl_models.infer.traces import Sites, latents_of, no_guide, run_sites, values_of
 from ppl_models.protocol import kl_names_of, optional_method
 from ppl_models.run import objective as objectives
+from ppl_models.run.groups import require_plate_of, two_batches
 from ppl_models.run.held_out import Split, split_for_training
 from ppl_models.train.config import NewWeights, TrainConfig
 from ppl_models.train.corpus_share import CorpusLevel
@@ -129,8 +131,8 @@ class TrainingJob:
         if training_plan := optional_method(self.model, "training_plan"):
             return training_plan(self)
         config = self.config
-        if self.valid is None and self._structure.names("latent", "corpus"):
-            # Its posterior is given all documents, and a few held-out ones would choose a worse.
+        require_plate_of(len(self.examples), self._structure.plate.size)
+        if self.valid is None and self._learns_from_every_document():
             asked = config.changed("valid_size", "valid_every", "patience") or self.choices.metrics
             if not self.decide("holds_out", bool(asked)):
                 self.split = split_for_training(self.model, self.split.given, None, 0)
@@ -194,21 +196,20 @@ class TrainingJob:
             warmup = self._warm_up(elbo, self.kl_names if warming is None else warming)
         networks = joined(self.model, self.guide)
         groups = self._usual_groups() if param_groups is None else param_groups
+        # A clip would bias the gradient, and so widen the posterior of a latent of the corpus.
+        clips = not self._corpus_level.latents
         return SVIStage(
             name=name,
             model=self.model,
             guide=self.guide,
             elbo=elbo,
-            optimizer=self.choices.optimizer or FusedAdamW(networks, groups, self.precision),
+            optimizer=self.choices.optimizer
+            or FusedAdamW(networks, groups, self.precision, clips=clips),
             weights=trained_weights(networks, groups),
             loader=loader or self.loader(),
             config=config or self.config,
             precision=self.precision,
-            corpus=CorpusLevel(
-                plate=self._structure.plate.name,
-                size=len(self.split.training),
-                latents=self._structure.names("latent", "corpus"),
-            ),
+            corpus=self._corpus_level,
             kl_names=self.kl_names,
             warmup=warmup,
             metrics=self.choices.metrics,
@@ -310,6 +311,34 @@ class TrainingJob:
             q = latents_of(run_sites(guide, batch))
             if faults := [*mask_faults(run_sites(model, batch, given=values_of(q)), q)]:
                 raise GuideError(faults)
+
+    def _learns_from_every_document(self) -> bool:
+        """Then a few held-out ones would choose worse weights than the last.
+
+        That holds for the posterior of a latent of the corpus, and for a guide with parameters for
+        each document that its plate's subsample picks out.
+        """
+        plate, weights = self._structure.plate, modules_among(self.guide).parameters()
+        size = len(self.split.given)
+        is_indexed = getattr(plate, "full_size", None) == size != plate.size
+        has_rows = is_indexed and any(size in weight.shape for weight in weights)
+        return has_rows or bool(self._structure.names("latent", "corpus"))
+
+    @cached_property
+    def _corpus_level(self) -> CorpusLevel:
+        model, guide, plate, training = (
+            self.model,
+            self.guide,
+            self._structure.plate,
+            self.split.training,
+        )
+        weighed: set[str] = set()
+        with evaluating(model, guide, 0), pyro.get_param_store().scope():
+            pair = model, guide or no_guide
+            if any(outside(plate, run_sites(each, self._batch)) for each in pair):
+                weighed = weighed_by_the_pair(*pair, plate, *two_batches(model, guide, training))
+        latents = self._structure.names("latent", "corpus")
+        return CorpusLevel(plate.name, len(training), latents, weighed)
 
     @cached_property
     def _structure(self) -> Structure:

@@ -25,6 +25,7 @@ from ppl_models.infer.traces import (
     Program,
     Sites,
     as_particles,
+    is_derived,
     latents_of,
     no_guide,
     run_sites,
@@ -35,7 +36,7 @@ from ppl_models.progress import progress_bar
 from ppl_models.protocol import Model, attribute_of, kind_of
 from ppl_models.run.config import PosteriorConfig
 from ppl_models.run.documents import kept_by, lengths_of
-from ppl_models.run.groups import require_one_corpus_posterior, without_padding
+from ppl_models.run.groups import require_documents_apart, without_padding
 from ppl_models.run.observations import observations_for
 from ppl_models.run.posterior import Posterior, Weights
 from ppl_models.run.scores import TOLERATED, LooseWarning
@@ -113,7 +114,7 @@ class _Sampler:
         with seeded(0, device):
             if faults := [*model_faults(model, batch)]:
                 raise GuideError(faults[:1])
-            require_one_corpus_posterior(model, guide, kept, structure)
+            require_documents_apart(model, guide, kept, structure)
             self.vectorized = takes_particles(model, self.guide, batch)
             self.anneals = config.method == "ais" and _has_a_use_for_annealing(model, guide, batch)
         # Annealing sums out what the guide enumerates, so those sites are drawn afterwards too.
@@ -243,7 +244,7 @@ class _Sampler:
         model = with_enumerated(self.model, self.summed_out)
         drawn = draw_enumerated(model, batch, particles, given)
         nodes = run_trace(self.model, batch, particles, given | drawn).nodes
-        derived = (k for k, site in nodes.items() if site.get("infer", {}).get("_deterministic"))
+        derived = (k for k, site in nodes.items() if site["type"] == "sample" and is_derived(site))
         return {name: nodes[name] for name in (*drawn, *derived)}
 
 

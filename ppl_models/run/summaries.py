@@ -11,6 +11,7 @@ from ppl_models.infer.families import families_of, stem_and_number
 from ppl_models.infer.masks import existing, has_mask, mask_of
 from ppl_models.infer.traces import (
     Site,
+    is_derived,
     plates_of,
     site_moments,
     value_moments,
@@ -53,7 +54,7 @@ def summarised(
     def stacked(parts: list[Tensor]) -> Tensor:
         return without_particles(site, parts[0]) if vectorized else torch.stack(parts)
 
-    if shape is not None and site["infer"].get("_deterministic"):
+    if shape is not None and is_derived(site):
         values = torch.stack([each["value"] for each in sites]).reshape(-1, *shape)
         values = values.expand(count, *shape)  # one that depends on no latent has no particles
         return Drawn(Latent(*value_moments(values), values), None, site)
@@ -79,7 +80,7 @@ def of_document(sites: Mapping[str, Drawn], plate: Any, at: int, draws: int) -> 
     """The document at this place of the batch, on the CPU. With no `plate`, sites stay whole."""
 
     def own(values: Tensor, site: Site, first: int = 0) -> Tensor:
-        if plate is not None and site["infer"].get("_deterministic"):
+        if plate is not None and is_derived(site):
             values = values.squeeze(first)  # such a site's batch is of one document
         elif plate is not None:
             values = values.select(first + plate.dim - min(e.dim for e in plates_of(site)), at)

@@ -1,6 +1,6 @@
 """A batch's part of the corpus's objective."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from pyro.poutine.messenger import Messenger
@@ -10,11 +10,19 @@ from ppl_models.infer.traces import Site
 
 
 class CorpusLevel(NamedTuple):
-    """The name of the documents' plate, how many documents train, and the latents outside it."""
+    """What lies outside the documents' plate.
+
+    Attributes:
+        plate: That plate's name.
+        size: How many documents train.
+        latents: The names of those outside it.
+        weighed: The sites outside it of which the program itself gives a batch its share.
+    """
 
     plate: str
     size: int
     latents: Sequence[str]
+    weighed: Collection[str]
 
 
 class CorpusShare(Messenger):
@@ -26,13 +34,13 @@ class CorpusShare(Messenger):
 
     def __init__(self, corpus: CorpusLevel, documents: int) -> None:
         super().__init__()
-        self.plate, self.share = corpus.plate, documents / corpus.size
+        self.plate, self.weighed, self.share = corpus.plate, corpus.weighed, documents / corpus.size
 
     def _pyro_sample(self, site: Site) -> None:
         if site_is_subsample(site):
             return
         frame = next((each for each in site["cond_indep_stack"] if each.name == self.plate), None)
-        if frame is None:
+        if frame is None and site["name"] not in self.weighed:
             site["scale"] = site["scale"] * self.share
-        elif frame.size != frame.full_size:
+        elif frame is not None and frame.size != frame.full_size:
             site["scale"] = site["scale"] * frame.size / frame.full_size

@@ -69,6 +69,7 @@ class FusedAdamW(PyroOptim):
         param_groups: Mapping[nn.Parameter, ParamGroup],
         precision: torch.dtype = torch.float32,
         betas: tuple[float, float] = (0.9, 0.98),
+        clips: bool = True,
     ) -> None:
         super().__init__(torch.optim.AdamW, {"betas": betas})
         groups: dict[tuple[ParamGroup, bool], dict[str, nn.Parameter]] = defaultdict(dict)
@@ -89,6 +90,7 @@ class FusedAdamW(PyroOptim):
             fused=True,
         )
         self.adamw.zero_grad()
+        self.most_norm = _MAX_GRADIENT_NORM if clips else math.inf
         self.is_scaled = precision == torch.float16
         self.loss_scale, self._good_steps = _FIRST_SCALE if self.is_scaled else 1.0, 0
 
@@ -141,7 +143,7 @@ class FusedAdamW(PyroOptim):
 
     def _clip(self) -> None:
         norm = finite_gradient_norm(self.named) / self.loss_scale
-        factor = min(1.0, _MAX_GRADIENT_NORM / (norm + 1e-6)) / self.loss_scale
+        factor = min(1.0, self.most_norm / (norm + 1e-6)) / self.loss_scale
         if factor != 1:
             for weight in self.named.values():
                 if weight.grad is not None:

@@ -19,12 +19,13 @@ _NESTED = "nested"  # the JSON of all that is not a tensor
 _MAPPINGS: dict[str, Any] = {"dict": dict, "Counter": Counter}
 
 
-def register(weights: Mapping[str, nn.Parameter]) -> None:
-    """Show these to `SVI.step`, as `pyro.module` does. Their names begin with a module's."""
+def register(weights: Mapping[str, nn.Parameter], own_names: Mapping[nn.Parameter, str]) -> None:
+    """Show these to `SVI.step`, as `pyro.module` does, or else under their `own_names`."""
     for name, weight in weights.items():
         if not weight.is_contiguous():  # Pyro would store and train a copy
             weight.data = weight.data.contiguous()
-        pyro.param(pyro.params.param_with_module_name(*name.split(".", 1)), weight)
+        usual = pyro.params.param_with_module_name(*name.split(".", 1))
+        pyro.param(own_names.get(weight, usual), weight)
 
 
 @contextmanager

@@ -31,6 +31,7 @@ from ppl_models.infer.precision import computing_in, sampling_gradients
 from ppl_models.infer.schedules import KLController, Warmup
 from ppl_models.infer.terms import log_joint
 from ppl_models.infer.traces import latents_of, no_guide, run_sites, values_of
+from ppl_models.protocol import optional_method
 from ppl_models.seeding import derive_seed, seeded
 from ppl_models.train import pyro_optimizers
 from ppl_models.train.corpus_share import CorpusLevel, CorpusShare
@@ -144,7 +145,7 @@ class SVIStage(Stage):
             refuse_strays(stored, self.networks.parameters())
         if not isinstance(self.optimizer, FusedAdamW):  # ours has the weights, and checks them
             finite_gradient_norm(self.weights)
-            pyro_optimizers.register(self.weights)
+            pyro_optimizers.register(self.weights, self._pyro_names)
         return totals["objective"]
 
     def _loss(self, model: Any, guide: Any, parts: list[MicroBatch]) -> float:
@@ -259,7 +260,7 @@ class SVIStage(Stage):
             if w in self.optimizer.optim_objs
         }
         with pyro_optimizers.own_store(every):  # in which the optimiser looks up their names
-            pyro_optimizers.register(every)
+            pyro_optimizers.register(every, self._pyro_names)
             state = self._resumed_state | self.optimizer.get_state()
         betas = {} if self._controller is None else self._controller.state_dict()
         return pyro_optimizers.packed(state) | prefixed("kl_weights", betas)
@@ -310,6 +311,11 @@ class SVIStage(Stage):
     def _controller(self) -> KLController | None:
         is_ours = isinstance(self.elbo, ELBO)
         return self.elbo.controller(self.model, self.kl_names) if is_ours else None
+
+    @cached_property
+    def _pyro_names(self) -> dict[nn.Parameter, str]:
+        methods = (optional_method(each, "pyro_names") for each in (self.guide, self.model))
+        return {weight: name for own in methods if own for weight, name in own().items()}
 
     @cached_property
     def _parallel(self) -> DataParallel:

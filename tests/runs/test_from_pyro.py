@@ -7,9 +7,10 @@ import pyro.distributions as dist
 import pytest
 import torch
 from pyro.distributions import constraints
-from pyro.infer import SVI, Trace_ELBO
+from pyro.infer import SVI, Predictive, Trace_ELBO
 from pyro.infer.autoguide import (
     AutoDelta,
+    AutoGuideList,
     AutoMultivariateNormal,
     AutoNormal,
     AutoNormalMessenger,
@@ -200,6 +201,98 @@ def test_an_autoguide_serves_the_latents_of_the_corpus(tmp_path, auto):
     assert scores[0] == scores[1]
 
 
+def test_a_run_keeps_the_weights_that_trained_after_the_user_calls_an_autoguide(tmp_path):
+    def model(x):
+        mu = pyro.sample("mu", dist.Normal(0.0, 10.0))
+        with pyro.plate("data", len(x)):
+            pyro.sample("x", dist.Normal(mu, 1.0), obs=x)
+
+    def mean(run):
+        return run.posterior(x[:1])["mu"].mean.item()
+
+    x, auto = X[:, 0] + 4, AutoNormal(model)
+    auto(x)
+    run = ppl.fit(*ppl.from_pyro(model, auto), x, steps=60, learning_rate=0.2, **QUIET)
+    assert (trained := mean(run)) > 3
+    drawn = Predictive(run.model, guide=run.guide, num_samples=8)(x)["mu"]
+    assert drawn.mean().item() == pytest.approx(trained, abs=0.5)
+    auto(x)  # it takes the store's old values again
+    run.save(tmp_path / "run")
+    again, guide = ppl.from_pyro(model, AutoNormal(model))
+    assert mean(ppl.load(tmp_path / "run", model=again, guide=guide)) == trained
+
+
+def test_frozen_parts_are_saved_and_stay_in_evaluation_mode(tmp_path):
+    def build():
+        vae = Autoencoder()
+        vae.decoder.requires_grad_(False).eval()
+        vae.encoder[0].requires_grad_(False).eval()
+        return vae, pair_of(vae)
+
+    vae, pair = build()
+    run = ppl.fit(*pair, X, steps=3, out=tmp_path / "run", **QUIET)
+    assert not vae.encoder[0].running_mean.any()
+    _, (model, guide) = build()
+    assert scores_of(ppl.load(tmp_path / "run", model=model, guide=guide)) == scores_of(run)
+
+
+def test_an_optimizers_settings_get_the_programs_own_names():
+    def settings(name):
+        return {"lr": 0.0 if name in ("noise", "decoder.bias") else 0.1}
+
+    model, guide = pair_of(vae := Autoencoder())
+    weight, bias = (each.clone() for each in vae.decoder.parameters())
+    ppl.fit(model, guide, X, steps=2, optimizer=pyro.optim.Adam(settings), valid_size=0, **QUIET)
+    assert model.params()["noise"] == 1
+    assert torch.equal(bias, vae.decoder.bias)
+    assert not torch.equal(weight, vae.decoder.weight)
+
+
+def test_a_second_guide_reads_the_models_trained_parameters():
+    def guide(x):
+        with pyro.plate("data", len(x)):
+            pyro.sample("latent", dist.Normal(torch.zeros(2), pyro.param("noise")).to_event(1))
+
+    run = ppl.fit(*pair_of(Autoencoder()), X, steps=5, valid_size=0, **QUIET)
+    model, other = ppl.from_pyro(run.model, guide)
+    assert model is run.model
+    scale = ppl.Run(model, other).posterior(X[:1])["latent"].scale[0, 0].item()
+    assert scale == pytest.approx(model.params()["noise"].item())
+    assert scale != pytest.approx(1)
+
+
+def test_a_guide_with_a_row_for_each_document_trains_every_row():
+    def model(x, index):
+        with pyro.plate("data", 40, subsample=index):
+            pyro.sample("x", dist.Normal(pyro.sample("z", dist.Normal(0.0, 1.0)), 1.0), obs=x)
+
+    def guide(x, index):
+        with pyro.plate("data", 40, subsample=index):
+            pyro.sample("z", dist.Normal(pyro.param("loc", torch.zeros(40), event_dim=0), 0.7))
+
+    data = list(zip(x := X[:40, 0], range(40), strict=True))
+    run = ppl.fit(*ppl.from_pyro(model, guide), data, steps=400, learning_rate=0.05, **QUIET)
+    assert run.guide.params()["loc"].numpy() == pytest.approx(x / 2, abs=0.35)
+
+
+def test_a_list_of_autoguides_may_have_an_amortised_part():
+    def model(x):
+        scale = pyro.sample("scale", dist.LogNormal(0.0, 1.0))
+        SharedMean().model(x / scale)
+
+    def amortised(x):
+        with pyro.plate("data", len(x)):
+            pyro.sample("z", dist.Normal(x / 2, 0.7))
+
+    guide = AutoGuideList(model)
+    guide.append(AutoDelta(pyro.poutine.block(model, expose=["scale"])))
+    guide.append(AutoNormal(pyro.poutine.block(model, expose=["mu"])))
+    guide.append(amortised)
+    run = ppl.fit(*ppl.from_pyro(model, guide), X[:, 0], steps=2, **QUIET)
+    assert run.posterior(X[:2, 0]).by_corpus == ["scale", "mu", "twice"]
+    assert run.embed(X[:2, 0])[:, 0] == pytest.approx(X[:2, 0] / 2, abs=1e-5)
+
+
 def test_what_cannot_be_served_names_the_cause_and_the_way_out():
     vae, x = Autoencoder(), X[:, 0]
 
@@ -210,6 +303,10 @@ def test_what_cannot_be_served_names_the_cause_and_the_way_out():
     def in_a_loop(x):
         for at in pyro.plate("data", len(x)):
             pyro.sample(f"x_{at}", dist.Normal(pyro.param("loc", torch.zeros(())), 1.0), obs=x[at])
+
+    def by_feature(x):
+        with pyro.plate("features", 4, dim=-2), pyro.plate("data", len(x), dim=-1):
+            pyro.sample("x", dist.Normal(pyro.param("loc", torch.zeros(())), 1.0), obs=x.T)
 
     def for_one_batch(x):
         loc = pyro.param("loc", torch.zeros(len(x), 2))
@@ -225,6 +322,7 @@ def test_what_cannot_be_served_names_the_cause_and_the_way_out():
         ((vae.model, AutoNormal(vae.model)), {}, X, "tied to that batch.* with a network"),
         ((vae.model, for_one_batch), {}, X, "tied to that batch"),
         ((vae.model, vae.guide), {"plate": "images"}, X, r"has the plates \['data'\]"),
+        ((by_feature, None), {}, X, "pass that plate's name"),
         ((draws_its_batch, None), {}, x, "Leave out subsample_size"),
         ((in_a_loop, None), {"plate": "data"}, x, "not by a loop"),
         ((SharedMean().model, reads_the_batch), {}, x, "depends on the batch"),

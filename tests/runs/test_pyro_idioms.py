@@ -1,6 +1,7 @@
 """Each way in which Pyro programs are written, in each tool, against an exact answer."""
 
 import pickle
+from contextlib import contextmanager
 from functools import partial
 
 import arviz
@@ -16,6 +17,7 @@ from hypothesis import strategies as st
 from pyro import poutine
 from pyro.distributions import constraints
 from pyro.infer import Trace_ELBO, TraceEnum_ELBO, config_enumerate
+from pyro.infer.reparam import LocScaleReparam
 from scipy import special, stats
 
 import ppl_models as ppl
@@ -240,6 +242,24 @@ def test_small_batches_find_the_conjugate_posterior_of_the_corpus(size, options)
     assert log_p(run, data[:3], particles=200) == pytest.approx(predictive, abs=0.08)
 
 
+@pytest.mark.slow
+def test_large_gradients_do_not_widen_the_posterior_of_the_corpus():
+    def model(x):
+        mu = pyro.sample("mu", dist.Normal(0.0, 1.0))
+        with pyro.plate("data", len(x)):
+            pyro.sample("x", dist.Normal(mu, 0.1), obs=x)
+
+    def guide(x):
+        scale = pyro.param("scale", torch.tensor(0.1), constraint=constraints.positive)
+        pyro.sample("mu", dist.Normal(pyro.param("loc", torch.tensor(0.0)), scale))
+
+    x = X / X.std() / 10
+    options = {"batch_size": 8, "steps": 3000, "learning_rate": 0.02}
+    found = ppl.fit(*ppl.from_pyro(model, guide), x, **options, **QUIET).guide.params()
+    assert found["loc"].item() == pytest.approx(x.mean().item(), abs=0.003)
+    assert found["scale"].item() == pytest.approx(0.1 / len(x) ** 0.5, rel=0.2)
+
+
 def test_a_factor_of_the_corpus_counts_once_in_an_epoch_and_never_in_a_score():
     def model(x):
         loc = pyro.param("loc", torch.zeros(()))
@@ -251,6 +271,55 @@ def test_a_factor_of_the_corpus_counts_once_in_an_epoch_and_never_in_a_score():
     loc = run.model.params()["loc"].item()
     assert loc == pytest.approx(X.mean().item() / 2, abs=0.05)
     assert log_p(run, X[:3]) == pytest.approx(stats.norm(loc).logpdf(X[:3]), abs=1e-5)
+
+
+def test_a_factor_that_is_computed_from_the_batch_keeps_its_whole_weight_and_has_no_score():
+    def model(x):
+        loc = pyro.param("loc", torch.zeros(()))
+        with pyro.plate("data", len(x)):
+            pyro.sample("x", dist.Normal(loc, 1.0), obs=x)
+        pyro.factor("ridge", -len(x) * loc**2 / 2)
+
+    run = ppl.fit(*ppl.from_pyro(model, None), X, steps=400, valid_size=0, **QUIET)
+    assert run.model.params()["loc"].item() == pytest.approx(X.mean().item() / 2, abs=0.05)
+    with pytest.raises(ppl.InputError, match='"ridge" is computed from the batch'):
+        run.evaluate(X[:2])
+
+
+@pytest.mark.slow
+def test_a_script_that_scales_its_batches_by_hand_is_not_scaled_twice():
+    class ByHand(SharedMean):
+        @contextmanager
+        def plate(self, x, index):
+            with poutine.scale(scale=len(X) / len(x)), pyro.plate("data", len(x)):
+                yield
+
+    pair = ppl.from_pyro(ByHand().model, ByHand().guide)
+    run = ppl.fit(*pair, X, batch_size=16, steps=1000, learning_rate=0.02, **QUIET)
+    assert run.guide.params()["scale"].item() == pytest.approx(SharedMean.exact(X)[1], rel=0.25)
+
+
+def test_a_subsample_within_a_document_gives_no_likelihood():
+    def model(x):
+        with pyro.plate("data", len(x), dim=-2), pyro.plate("words", 10, subsample_size=2) as at:
+            pyro.sample("x", dist.Normal(pyro.param("loc", torch.zeros(())), 1.0), obs=x[:, at])
+
+    run = ppl.fit(*ppl.from_pyro(model, None, plate="data"), X.view(40, 10), steps=2, **QUIET)
+    with pytest.raises(ppl.InputError, match='"words" takes a subsample'):
+        run.evaluate(X.view(40, 10)[:1])
+
+
+def test_a_reparameterised_site_is_in_the_posterior():
+    def guide(x):
+        with pyro.plate("data", len(x)):
+            pyro.sample("z_decentered", dist.Normal(x / 2, 0.5**0.5))
+
+    model = poutine.reparam(plain_model, {"z": LocScaleReparam(centered=0.0)})
+    run = ppl.Run(*ppl.from_pyro(model, guide))
+    found = run.posterior(X[:2])
+    assert torch.allclose(found["z"].draws, found["z_decentered"].draws)
+    assert list(found.to_arviz().observed_data) == ["x"]
+    assert log_p(run, X[:2]) == pytest.approx(stats.norm(0, 2**0.5).logpdf(X[:2]), abs=1e-4)
 
 
 def untrained_shared_mean():

@@ -29,9 +29,11 @@ from ppl_models.infer.traces import (
     asks_for_enumeration,
     documents_plate,
     enumerating,
+    is_derived,
     is_in,
     latents_of,
     plates_of,
+    refuse_subsampling,
     run_sites,
     values_of,
 )
@@ -71,6 +73,7 @@ class Runner:
         self.sites = sites = run_sites(model, batch)
         self.plate = plate = documents_plate(sites)
         self.documents: int = plate.size
+        refuse_subsampling(plate, sites)
         latents = latents_of(sites)
         self.corpus_latents = [name for name, site in latents.items() if not is_in(plate, site)]
         self._summed_out = {
@@ -220,7 +223,7 @@ class _Placed(Messenger):
         self.log_prior = u.new_zeros(u.shape[:-1])
 
     def _pyro_sample(self, site: Site) -> None:
-        if site_is_subsample(site) or site["infer"].get("_deterministic"):
+        if site_is_subsample(site) or is_derived(site):
             return
         if has_particles := self.u.dim() == 3:
             self._add_plate(site)

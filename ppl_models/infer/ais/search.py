@@ -13,6 +13,8 @@ from ppl_models.infer.ais.pilots import Survey, mixed, survey
 from ppl_models.infer.ais.runs import standard_log_prob
 from ppl_models.infer.traces import as_float64, latents_of
 
+_LITTLE = 2.0  # nats
+
 
 def search(coordinates: Coordinates, fit: Gaussian, effort: Effort) -> tuple[Gaussian, Survey]:
     """A Gaussian that covers all that pilots from the prior find, and the pilots' survey."""
@@ -53,11 +55,15 @@ def prior_gaussian(fit: Gaussian, drawn: Tensor) -> Gaussian:
 
 
 def _covering(fit: Gaussian, x: Tensor) -> Gaussian:
-    """With the moments of x. Where those are too few to tell a covariance, it is like the fit."""
+    """With the moments of x. Where those are too few to tell it from the fit, it is the fit."""
     u = fit.whiten(x)
     rows = as_float64((u - u.mean(0)).transpose(0, 1) @ fit.basis)  # [documents, draws, axes]
     _, draws, axes = rows.shape
     trust = trust_in(draws, axes)
     values, vectors = torch.linalg.eigh(rows.mT @ rows / draws)
     scales = (trust * values.clamp(min=0) + (1 - trust)).sqrt()
-    return replace(fit, mean=x.mean(0), root=fit.root @ (vectors * scales[:, None]).to(fit.root))
+    cover = replace(fit, mean=x.mean(0), root=fit.root @ (vectors * scales[:, None]).to(fit.root))
+    # Draws of the fit itself would differ from it by chance, by a part of this KL.
+    is_new = (fit.kl_of(cover) > min(axes * (axes + 3) / draws, _LITTLE)).to(x.device)
+    mean = cover.mean.where(is_new[:, None], fit.mean)
+    return replace(fit, mean=mean, root=cover.root.where(is_new[:, None, None], fit.root))

@@ -1,8 +1,6 @@
 """Does a document's posterior depend on what it should not?"""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from itertools import takewhile
 from typing import Any
 
 import torch
@@ -125,34 +123,6 @@ def _in_every_place(site: Site, at: int, wide: Site, plate: Any) -> tuple[Tensor
     if has_mask(wide) or not is_added.any():
         return value, 0.0
     return value, (Normal(0.0, 1.0).log_prob(rows) * is_added).flatten(1).sum(1)
-
-
-@torch.no_grad()
-def corpus_faults(guide: Guide, names: Sequence[str], one: Any, other: Any) -> Iterator[Fault]:
-    """Has the guide one posterior for these latents of the corpus, whatever the batch?"""
-    first = run_sites(guide, one) if names else {}
-    with suppress(KeyError, NotImplementedError):  # a flow may have no inverse to compare by
-        for name in names:
-            given = values_of({k: first[k] for k in _up_to(name, latents_of(first), names)})
-            second = run_sites(guide, other, given=given)[name]
-            site = first[name]
-            second = second | {"value": site["value"]}
-            if second["fn"].shape() != site["fn"].shape() or differ(
-                log_density({name: second}), log_density({name: site}), [site]
-            ):
-                yield Fault(
-                    "documents",
-                    f'"{name}" is outside the documents\' plate, so it belongs to the whole '
-                    "corpus, and yet the guide's posterior of it depends on the batch. Give it "
-                    "parameters of its own, or sample it inside the plate.",
-                )
-                return
-
-
-def _up_to(name: str, q: Sites, shared: Sequence[str]) -> list[str]:
-    """The sites before this one that it may depend on."""
-    earlier = takewhile(lambda each: each != name, q)
-    return [each for each in earlier if each in shared or q[each]["infer"].get("is_auxiliary")]
 
 
 def batch_norm_faults(guide: Guide) -> Iterator[Fault]:

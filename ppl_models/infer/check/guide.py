@@ -25,7 +25,6 @@ from ppl_models.infer.check.dependence import (
     batch_norm_faults,
     batches_from,
     company_faults,
-    corpus_faults,
     order_faults,
 )
 from ppl_models.infer.check.faults import WARNINGS, Fault, GuideError, Kind
@@ -36,6 +35,7 @@ from ppl_models.infer.check.sites import (
     site_faults,
     takes_particles,
 )
+from ppl_models.infer.corpus_sites import corpus_faults
 from ppl_models.infer.mode import (
     device_of,
     follow,
@@ -149,8 +149,9 @@ def checked(
             if is_amortised and not no_inverse:  # these score the guide's draws again
                 with _shaken(guide):
                     if batch_of is not None:
-                        shared = structure.names("latent", "corpus")
-                        _refuse(corpus_faults(guide, shared, batch_of([0]), batch_of([-1, -1])))
+                        if structure.names("latent", "corpus"):
+                            batches = batch_of([0]), batch_of([-1, -1])
+                            _refuse(corpus_faults(guide, structure.plate, *batches))
                         faults += company_faults(guide, batch_of, structure.plate)
                     faults += order_faults(prior, guide, batch)
             takes_smc = _takes_smc(model, guide, batch, vectorized)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ppl_models.distributions.forms import PlannedLikelihood
 from ppl_models.distributions.support import POINT, support_of
-from ppl_models.errors import first_line
+from ppl_models.errors import InputError, first_line
 from ppl_models.infer.check.density import differ
 from ppl_models.infer.check.faults import TIED, Fault, GuideError
 from ppl_models.infer.masks import has_mask, masked_unlike
@@ -37,7 +37,7 @@ from ppl_models.infer.traces import (
 
 _PARTICLES = 11  # unlikely to be any other size, which would hide a fault
 DOES_NOT_BROADCAST = (RuntimeError, ValueError, IndexError, AssertionError)
-MISMATCH = re.compile(r"Shape mismatch inside plate\(.*\) at site (\S+)")  # in Pyro's error
+_MISMATCH = re.compile(r"Shape mismatch inside plate\(.*\) at site (\S+)")  # in Pyro's error
 _LIBRARIES = {"torch", "pyro", "ppl_models"}
 
 
@@ -92,8 +92,10 @@ def site_faults(model: Program, guide: Guide, batch: Any) -> Iterator[Fault]:
     prior, plate = latents_of(sites := run_sites(model, batch)), documents_plate(sites)
     try:
         q = run_sites(guide, batch)
+    except InputError:
+        raise
     except ValueError as error:
-        if found := MISMATCH.search(str(error)):
+        if found := _MISMATCH.search(str(error)):
             kind, message = _misfit(found[1], prior.get(found[1]), first_line(error))
             raise GuideError([Fault(kind, f"{message} {TIED}")]) from None
         raise
@@ -111,18 +113,23 @@ def site_faults(model: Program, guide: Guide, batch: Any) -> Iterator[Fault]:
                 f'The guide does not sample "{name}". Add pyro.sample("{name}", ...), with no obs, '
                 f"and an event shape of {list(site['fn'].event_shape)}.{advice}",
             )
-    derived = _derived(q)
+    derived = _derived({name: site for name, site in q.items() if is_in(plate, site)})
     for name, site in q.items():
         if name in prior:
             # A latent of the corpus gets no weight in a score, so it may be a point estimate.
             may_be_a_point = name in derived or not is_in(plate, prior[name])
             yield from _compare(name, site, prior[name], may_be_a_point)
-        elif not (site["is_observed"] or (derived and site["infer"].get("is_auxiliary"))):
+        elif not (site["is_observed"] or _is_auxiliary(site, plate, derived)):
             yield Fault(
                 "extra",
                 f'The guide has a site "{name}" that is no latent of the model, which has '
                 f"{', '.join(prior)}. Rename or remove it: it would change the bound.",
             )
+
+
+def _is_auxiliary(site: Site, plate: Any, derived: list[str]) -> bool:
+    """Whether the guide draws it only to make latents from it, which leaves the bound right."""
+    return bool(site["infer"].get("is_auxiliary") and (derived or not is_in(plate, site)))
 
 
 def sharing_faults(model: Any, guide: Guide) -> Iterator[Fault]:
