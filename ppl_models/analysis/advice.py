@@ -22,7 +22,7 @@ class Advice(Shown):
         if self.steps:
             return " ".join(self.steps)
         if not self.checked:
-            return "There are no validations to judge, and no guide's latents."
+            return "There is no advice, since that takes validations or a guide for each document."
         return f"Nothing in {' or '.join(self.checked)} shows a fault."
 
 

@@ -71,8 +71,8 @@ class Calibration(Shown):
     def figures(self) -> dict[str, str]:
         return {
             site: f"{row.verdict}; {INTERVAL:.0%} intervals hold {row.coverage:.1%} ± "
-            f"{row.coverage_se:.1%}; mean rank {row.mean_rank:.2f} ± {row.mean_rank_se:.2f} in "
-            f"dimension {row.dimension}"
+            f"{row.coverage_se:.1%}; the worst mean rank is {row.mean_rank:.2f} ± "
+            f"{row.mean_rank_se:.2f}, in dimension {row.dimension}"
             for site, row in self.table.iterrows()
         }
 

@@ -66,7 +66,10 @@ class Ranks:
     @property
     def coverage(self) -> Mean:
         """How often the guide's central `INTERVAL` holds the true value."""
-        return Mean.of(self._by_document(abs(self.values - 0.5) < INTERVAL / 2))
+        inside, size = abs(self.values - 0.5) < INTERVAL / 2, len(self.values)
+        mean, share = Mean.of(self._by_document(inside)), (inside.sum() + 2) / (size + 4)
+        # If all are inside, they show no spread. So the error is at least Agresti and Coull's.
+        return Mean(mean.value, max(mean.se, math.sqrt(share * (1 - share) / (size + 4))))
 
     @cached_property
     def most_biased(self) -> int:
@@ -87,10 +90,10 @@ class Ranks:
         p_value = min(p_bias, p_width, 1.0)
         if p_value > LEVEL:
             return "fine", p_value
-        if p_bias <= LEVEL and (p_width > LEVEL or self._is_mostly_bias()):
+        bias, widths = self._divergences()
+        if p_bias <= LEVEL and (p_width > LEVEL or bias > abs(widths).sum()):
             return "biased", p_value
-        is_narrow = (_in_errors(distances).sum(0) ** 3).sum() > 0
-        return "too narrow" if is_narrow else "too wide", p_value
+        return "too narrow" if widths.sum() > 0 else "too wide", p_value
 
     def histogram(self) -> pd.DataFrame:
         """The `share` of the ranks in each bin. Uniform ones are between `low` and `high` in all
@@ -107,12 +110,16 @@ class Ranks:
         low, high = binom.interval(1 - LEVEL / BINS, worth, 1 / BINS) / worth
         return pd.DataFrame({"share": shares.mean(0), "low": low, "high": high})
 
-    def _is_mostly_bias(self) -> bool:
-        """A bias also drives ranks to the ends. So compare what each fault adds to the KL between
-        Normals, in which the width is about each dimension's own mean."""
+    def _divergences(self) -> tuple[float, pd.Series]:
+        """What the biases add to a KL between Normals, and what each dimension's width adds.
+
+        A bias also drives ranks to the ends, so a width is about its dimension's own mean. One
+        that is too wide counts as negative.
+        """
         scores = pd.Series(norm.ppf(self.values.clip(1e-6, 1 - 1e-6))).groupby(self.dimensions)
-        variances = scores.var().clip(lower=1e-6)
-        return (scores.mean() ** 2).mean() > (variances - 1 - np.log(variances)).mean()
+        sizes, variances = scores.size(), scores.var().clip(lower=1e-6)
+        widths = np.sign(variances - 1) * (variances - 1 - np.log(variances))
+        return (sizes * scores.mean() ** 2).sum() / 2, sizes * widths / 2
 
     def _by_document(self, values: np.ndarray) -> np.ndarray:
         return np.bincount(self.documents, values) / np.bincount(self.documents)
