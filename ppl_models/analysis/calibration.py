@@ -25,7 +25,7 @@ from ppl_models.infer.traces import as_float64, documents_dim, draws_of, run_sit
 from ppl_models.models.gmvae.model import GMVAE
 from ppl_models.models.linear_gaussian import LinearGaussian
 from ppl_models.progress import progress_bar
-from ppl_models.protocol import kind_of
+from ppl_models.protocol import kind_of, require_guide
 from ppl_models.run.run import Run
 from ppl_models.run.views import Shown
 from ppl_models.text.model import TextModel
@@ -140,10 +140,10 @@ def _blanks(model: Any, count: int, seed: int) -> Any:
 
 class _Ranker:
     def __init__(self, run: Run, templates: Any, draws: int) -> None:
-        self.model, self.guide, self.draws = run.model, run.guide, draws
+        self.model, self.guide, self.draws = run.model, require_guide(run.guide), draws
         self.device = device_of(run.model, run.guide)
         first = collated(run.model, templates[:1], self.device)
-        self.vectorized = guide_takes_particles(run.guide, first)
+        self.vectorized = guide_takes_particles(self.guide, first)
 
     def of(self, made: Simulated) -> dict[str, np.ndarray]:
         """By site, as [steps, ...], with NaN where an element is masked."""
