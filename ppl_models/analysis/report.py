@@ -11,7 +11,7 @@ import pandas as pd
 from ppl_models.analysis import plots
 from ppl_models.analysis.advice import advice
 from ppl_models.analysis.collapse import Collapse, collapse
-from ppl_models.analysis.components import components
+from ppl_models.analysis.components import Components, components
 from ppl_models.analysis.dependence import Dependence, dependence
 from ppl_models.analysis.guide_quality import GuideQuality, guide_quality
 from ppl_models.analysis.history import history_of
@@ -254,8 +254,9 @@ def _samples(run: Run, corpus: Any, seed: int, from_latents: bool) -> Section:
 
 
 def _of_a_gmvae(run: Run, data: Any, options: ReportConfig) -> list[Section]:
-    found = components(run, data, seed=options.seed)
-    first = Section(found.title, found)
+    first = if_possible(Components.title, lambda: components(run, data, seed=options.seed))
+    if not isinstance(found := first.result, Components):  # it has no layer, or no guide
+        return [first]
     first.draw("The use of each component", plots.plot_components, found)
     if found.tokens is not None:
         first.draw("Each token's noise against how common it is", plots.plot_noise, found)

@@ -78,7 +78,7 @@ def why_no_posterior(run: Run, documents: Any) -> str | None:
     """In a sentence, or None if the run has one."""
     subject = f"A model of the kind {kind_of(run.model)}"
     if optional_method(run.model, "evaluate_otherwise"):
-        return f"{subject} has no latents of its own."
+        return f"{subject} is not scored by a likelihood, so it has no posterior."
     structure = _structure(run, documents)
     if not (structure.names("latent") or structure.names("enumerated")):
         return f"{subject} has no latents."

@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 from pyro.infer import Trace_ELBO
 
 import ppl_models as ppl
+from helpers import stories
 from ppl_models import analysis
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -74,6 +75,12 @@ def test_a_model_whose_guide_is_missing_is_reported_and_a_wrong_guide_is_an_erro
     assert 'no guide for the latent "z"' in text and "no history" in text and not pictures
     with pytest.raises(ppl.InputError, match="shape"):
         page_of(ppl.Run(case.model, own.scalar(6).guide), case.documents, tmp_path)
+
+
+def test_an_imputer_with_no_layer_is_reported(tmp_path):
+    corpus = ppl.Corpus(stories(4))
+    text, _ = page_of(ppl.Run(ppl.Seq2Seq(corpus, layer="none")), corpus, tmp_path)
+    assert "Not measured. This run has no GMVAE layer" in text
 
 
 def test_the_guide_is_judged_where_there_is_one(tmp_path):
