@@ -27,6 +27,7 @@ from ppl_models.infer.traces import (
     Sites,
     as_float64,
     documents_plate,
+    is_derived,
     is_factor,
     is_in,
     latents_of,
@@ -199,7 +200,7 @@ class _Draw:
 
 def _drawn_sites(model: Program, batch: Any, corpus: Mapping[str, Tensor]) -> Sites:
     try:
-        return run_sites(poutine.uncondition(model), batch, given=corpus)
+        sites = run_sites(poutine.uncondition(model), batch, given=corpus)
     except NotImplementedError:
         for name, site in run_sites(model, batch, given=corpus).items():
             try:
@@ -207,6 +208,8 @@ def _drawn_sites(model: Program, batch: Any, corpus: Mapping[str, Tensor]) -> Si
             except NotImplementedError:
                 _refuse(f'the distribution of its site "{name}" has no sampler')
         raise
+    # A derived site counts as observed, so `uncondition` has made it look like a latent.
+    return {k: site for k, site in sites.items() if not is_derived(site | {"is_observed": True})}
 
 
 def _own_sites(sites: Sites) -> Sites:

@@ -7,6 +7,7 @@ import pyro
 import pyro.distributions as dist
 import torch
 from pyro import poutine
+from pyro.infer.reparam import LocScaleReparam
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import default_collate
@@ -94,6 +95,20 @@ def vector(n, dim=3, **fault):
 
 def one_dimension(n, **fault):
     return vector(n, dim=1, **fault)
+
+
+def reparameterised(n, **fault):
+    def model(self, x):
+        with documents(x), poutine.reparam(config={"z": LocScaleReparam(centered=0.0)}):
+            z = pyro.sample("z", dist.Normal(3.0, 1.0))
+            loc = pyro.deterministic("loc", z + self.offset, event_dim=0)
+            pyro.sample("x", dist.Normal(loc, 1.0), obs=x)
+
+    def guide(self, x):
+        with documents(x):
+            pyro.sample("z_decentered", self.normal((x - 3) / 2))
+
+    return Case(Model(model), Guide(guide, **fault), list(3 + torch.randn(n)))
 
 
 def matrix(n, **fault):
@@ -413,7 +428,7 @@ def texts_with_a_mixture(n):
 WITH_AN_EXACT_GUIDE = [
     *(scalar, one_dimension, vector, matrix, covariates, inner_plate, padded_steps, masked_steps),
     *(numbered_steps, numbered_scalars, missing_values, corpus_latent, discrete, words),
-    enumerated_by_the_guide,
+    *(enumerated_by_the_guide, reparameterised),
 ]
 ALL = [
     *WITH_AN_EXACT_GUIDE,
