@@ -37,6 +37,7 @@ def labelled(folder, n, share=1.0):
 @pytest.fixture(scope="module")
 def words(tmp_path_factory):
     folder = tmp_path_factory.mktemp("words")
+    torch.manual_seed(0)  # or its weights would depend on which tests ran before
     return helpers.save_network(folder, "gpt2", helpers.planted_tokenizer())
 
 
@@ -113,7 +114,7 @@ def test_a_label_is_learned_and_stays_out_of_the_perplexity(words, tmp_path):
 
 def test_the_script_gets_latents_that_are_used(words, tmp_path):
     corpus, _ = labelled(tmp_path, 150)
-    run = example("svi_script.py:train")(corpus, ppl.HTHVAE(words, **SMALL), 80, 10, rate=4)
+    run = example("svi_script.py:train")(corpus, ppl.HTHVAE(words, **SMALL), 160, 10, rate=4)
     found = ppl.analysis.collapse(run, corpus[:30], progress=False)
     assert 2 < found.rate.value < 8
     assert found.z_t.shuffle_cost.exceeds(1)

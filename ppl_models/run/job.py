@@ -326,17 +326,13 @@ class TrainingJob:
 
     @cached_property
     def _corpus_level(self) -> CorpusLevel:
-        model, guide, plate, training = (
-            self.model,
-            self.guide,
-            self._structure.plate,
-            self.split.training,
-        )
-        weighed: set[str] = set()
+        model, guide, plate = self.model, self.guide, self._structure.plate
         with evaluating(model, guide, 0), pyro.get_param_store().scope():
             pair = model, guide or no_guide
-            if any(outside(plate, run_sites(each, self._batch)) for each in pair):
-                weighed = weighed_by_the_pair(*pair, plate, *two_batches(model, guide, training))
+            if not any(outside(plate, run_sites(each, self._batch)) for each in pair):
+                return CorpusLevel(plate.name)
+            training = self.split.training
+            weighed = weighed_by_the_pair(*pair, plate, *two_batches(model, guide, training))
         latents = self._structure.names("latent", "corpus")
         return CorpusLevel(plate.name, len(training), latents, weighed)
 

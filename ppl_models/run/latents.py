@@ -69,7 +69,7 @@ def posterior(model: Model, guide: Guide | None, data: Any, config: PosteriorCon
         for places in progress_bar(
             iterable=groups, desc="annealing", unit="doc", disable=not shown
         ):
-            for at, own in zip(places, sampler.of([kept[at] for at in places]), strict=True):
+            for at, own in zip(places, sampler.of(list(kept.take(places))), strict=True):
                 documents[at] = own
     weights = [each.weights for each in documents if each.weights is not None]
     if (loose := sum(each.diagnostics["loose"] for each in weights)) > TOLERATED * len(kept):

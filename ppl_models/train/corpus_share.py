@@ -14,15 +14,15 @@ class CorpusLevel(NamedTuple):
 
     Attributes:
         plate: That plate's name.
-        size: How many documents train.
+        size: How many documents train. It matters only if some site lies outside.
         latents: The names of those outside it.
         weighed: The sites outside it of which the program itself gives a batch its share.
     """
 
     plate: str
-    size: int
-    latents: Sequence[str]
-    weighed: Collection[str]
+    size: int = 1
+    latents: Sequence[str] = ()
+    weighed: Collection[str] = ()
 
 
 class CorpusShare(Messenger):

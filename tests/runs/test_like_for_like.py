@@ -95,9 +95,8 @@ def test_copies_of_a_text_get_one_posterior_in_any_company(make_pair, guide_clas
     both, alone = run.posterior(texts), run.posterior(texts[:1])
     for site in ("z_t", "z"):
         means = getattr(both, site).mean
-        assert torch.equal(means[0], means[-1]) and torch.equal(
-            means[0], getattr(alone, site).mean[0]
-        )
+        for other in (means[-1], getattr(alone, site).mean[0]):
+            assert torch.allclose(means[0], other, rtol=1e-5, atol=1e-5)  # a batch rounds otherwise
     assert not torch.equal(alone.z_t.draws, run.posterior(texts[:1], seed=1).z_t.draws)
     coherence = analysis.surprise(run, texts).coherence
     assert coherence.iloc[0] == coherence.iloc[-1]
