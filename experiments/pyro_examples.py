@@ -15,6 +15,7 @@ import json
 import sys
 import time
 import warnings
+from collections import Counter
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,7 @@ import pyro
 import torch
 from pyro.infer import Trace_ELBO, TraceEnum_ELBO, TraceMeanField_ELBO, config_enumerate
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
+from torch.nn.utils.rnn import pack_padded_sequence, pad_sequence
 
 import ppl_models as ppl
 from ppl_models.cli.printing import markdown
@@ -58,12 +59,14 @@ def images(args: argparse.Namespace, count: int) -> Tensor:
 
 
 def music_model(args: argparse.Namespace) -> tuple[Any, Any]:
-    """The deep Markov model, and a collate that makes its four arguments as its own script does."""
+    """The deep Markov model, and a collate that makes its four arguments."""
     dmm = example(args, "dmm")
 
     def collate(pieces: list[Tensor]) -> Any:
         rolls, lengths = pad_sequence(pieces, batch_first=True), torch.tensor([*map(len, pieces)])
-        return dmm.poly.get_mini_batch(torch.arange(len(pieces)), rolls, lengths)
+        backwards = dmm.poly.reverse_sequences(rolls, lengths)
+        packed = pack_padded_sequence(backwards, lengths, batch_first=True, enforce_sorted=False)
+        return rolls, packed, dmm.poly.get_mini_batch_mask(rolls, lengths), lengths
 
     # From even odds, the guide's ReLU RNN overflows in its haste to say that most keys are silent.
     networks, shares = dmm.DMM(**SIZES), torch.cat(chorales(args, "train")).mean(0)
@@ -147,10 +150,13 @@ def score(args: argparse.Namespace) -> None:
         rows.append([name, len(pieces), f"{rate:.3f} ± {error:.3f}", loose, minutes])
         print(*rows[-1], file=sys.stderr)
 
-    for pieces in (test, test[: args.annealed]) if args.annealed < len(test) else [test]:
+    # Annealing is slow on this model, and takes chorales of one length together.
+    lengths = dict(Counter(map(len, test)).most_common(args.lengths))
+    annealed = [piece for piece in test if len(piece) in lengths]
+    for pieces in (test, annealed) if len(annealed) < len(test) else [test]:
         add("ELBO", "elbo", pieces, particles=32)
         add("importance sampling, 500 particles", "log_likelihood", pieces, particles=500)
-    add("annealing", "log_likelihood", test[: args.annealed], estimator="ais")
+    add("annealing", "log_likelihood", annealed, estimator="ais")
     print(markdown(["estimate", "chorales", "nats a step", "loose", "minutes"], rows))
 
 
@@ -163,7 +169,7 @@ if __name__ == "__main__":
     parser.add_argument("--run", type=Path, default=Path("runs/dmm"))
     parser.add_argument("--steps", type=int, default=200, help="for agree")
     parser.add_argument("--minutes", type=float, default=30, help="for train")
-    parser.add_argument("--annealed", type=int, default=77, help="how many test chorales")
+    parser.add_argument("--lengths", type=int, help="anneal the chorales of the commonest lengths")
     arguments = parser.parse_args()
     torch.manual_seed(0)
     {"agree": agree, "train": train, "score": score}[arguments.work](arguments)

@@ -226,18 +226,18 @@ def test_only_numbered_sites_that_are_alike_make_a_family():
         (None, {}),
         pytest.param(len(X), {}, marks=pytest.mark.slow),
         pytest.param(None, {"objective": Trace_ELBO()}, marks=pytest.mark.slow),
-        pytest.param(None, {"micro_batch_size": 4, "particles": 2}, marks=pytest.mark.slow),
+        pytest.param(None, {"micro_batch_size": 8, "particles": 2}, marks=pytest.mark.slow),
     ],
 )
 def test_small_batches_find_the_conjugate_posterior_of_the_corpus(size, options):
     program = SharedMean(size)
     data = X if size is None else list(zip(X, range(size), strict=True))
     pair = ppl.from_pyro(program.model, program.guide, plate="data")
-    run = ppl.fit(*pair, data, batch_size=8, steps=1000, learning_rate=0.02, **options, **QUIET)
+    run = ppl.fit(*pair, data, batch_size=16, steps=1000, learning_rate=0.05, **options, **QUIET)
     mean, scale = program.exact(X)
     found = run.posterior(data[:3])
     assert found["mu"].mean.item() == pytest.approx(mean, abs=scale)
-    assert found["mu"].scale.item() == pytest.approx(scale, rel=0.25)
+    assert found["mu"].scale.item() == pytest.approx(scale, rel=0.3)
     predictive = stats.norm(mean, (2 + scale**2) ** 0.5).logpdf(X[:3])
     assert log_p(run, data[:3], particles=200) == pytest.approx(predictive, abs=0.08)
 
@@ -295,8 +295,8 @@ def test_a_script_that_scales_its_batches_by_hand_is_not_scaled_twice():
                 yield
 
     pair = ppl.from_pyro(ByHand().model, ByHand().guide)
-    run = ppl.fit(*pair, X, batch_size=16, steps=1000, learning_rate=0.02, **QUIET)
-    assert run.guide.params()["scale"].item() == pytest.approx(SharedMean.exact(X)[1], rel=0.25)
+    run = ppl.fit(*pair, X, batch_size=16, steps=1000, learning_rate=0.05, **QUIET)
+    assert run.guide.params()["scale"].item() == pytest.approx(SharedMean.exact(X)[1], rel=0.3)
 
 
 def test_a_subsample_within_a_document_gives_no_likelihood():

@@ -39,7 +39,7 @@ from ppl_models.infer.traces import (
 )
 
 _CHUNK_NUMBERS = 2**18  # in u, over the particles of one run
-_CHUNK_WORK = 2**25  # numbers that such a run keeps for its gradient
+_CHUNK_WORK = 2**24  # numbers that such a run keeps for its gradient
 _SMALL_WORK = 2**20  # the same, for one particle of one document of a small model
 
 
@@ -180,6 +180,9 @@ class Runner:
     @cached_property
     def _work(self) -> int:
         """How many numbers one particle's run keeps for its gradient, with the weights."""
+        return self._kept_by(*_one_by_one(*self._probes)[0])
+
+    def _kept_by(self, u: Tensor, corpus: Values) -> int:
         sizes = [1]
 
         def count(kept: Tensor) -> Tensor:
@@ -187,7 +190,6 @@ class Runner:
             return kept.detach()
 
         with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(count, Tensor.detach):
-            u, corpus = _one_by_one(*self._probes)[0]
             self._read_once(self.log_probs, self.model, u.clone().requires_grad_(), corpus)
         return sum(sizes)
 
@@ -195,7 +197,10 @@ class Runner:
     def _model_chunk(self) -> int:
         if has_decoder(self.sites):
             return chunk_for(self.model, self.batch)
-        return max(1, _CHUNK_WORK // self._work)
+        each = self._work
+        if self.batching == "broadcast":  # what a second particle adds, which shares the weights
+            each = max(self._kept_by(*self._probes) - each, self.size * self.documents)
+        return max(1, _CHUNK_WORK // each)
 
 
 def standard_log_prob(x: Tensor) -> Tensor:
