@@ -18,6 +18,7 @@ from ppl_models.infer.traces import (
     Guide,
     documents_dim,
     documents_plate,
+    is_factor,
     is_in,
     latents_of,
     no_guide,
@@ -102,7 +103,7 @@ def require_documents_apart(model: Model, guide: Guide, kept: Any, structure: St
         if faults := [*corpus_faults(guide or no_guide, plate, *batches)]:
             raise GuideError(faults)
         varying = varying_with_the_batch(model, plate, *batches)
-    if factors := [name for name, site in varying.items() if site["is_observed"]]:
+    if factors := [name for name, site in varying.items() if is_factor(site)]:
         raise InputError(
             f'"{factors[0]}" is computed from the batch, but outside the documents\' plate, so no '
             "document's score could count it. Move it inside, with a value for each document. If "

@@ -327,7 +327,7 @@ class TrainingJob:
     @cached_property
     def _corpus_level(self) -> CorpusLevel:
         model, guide, plate = self.model, self.guide, self._structure.plate
-        with evaluating(model, guide, 0), pyro.get_param_store().scope():
+        with evaluating(model, guide, 0), pyro.get_param_store().scope(), torch.no_grad():
             pair = model, guide or no_guide
             if not any(outside(plate, run_sites(each, self._batch)) for each in pair):
                 return CorpusLevel(plate.name)
