@@ -84,6 +84,7 @@ class Moves(Messenger):
     def _pyro_sample(self, site: Site) -> None:
         if (name := site["name"]) in self.moments:
             (mean, scale), stretch = self.moments[name], self.log_stretches[name].exp()
+            scale = scale.nan_to_num(posinf=1.0)  # a heavy tail has no variance
             offset = mean + scale * self.shifts[name] - stretch * mean
             site["fn"] = _moved(site["fn"], offset, stretch)
 

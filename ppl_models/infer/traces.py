@@ -25,7 +25,7 @@ Sites = dict[str, Site]  # by name, in the order in which they were sampled
 DOCUMENTS = "documents"  # the plate of this name is always that of the documents
 PARTICLES = "num_particles_vectorized"  # the name that Pyro's objectives give their outer plate
 MOST_PLATES = 5  # with that of the particles. Enumerated values lie to the left of these dimensions
-NO_PLATE = SimpleNamespace(name=None, size=1)  # so the whole batch counts as one document
+NO_PLATE = SimpleNamespace(name=None, size=1, full_size=1)  # the batch counts as one document
 
 
 def no_guide(*_: object) -> None:

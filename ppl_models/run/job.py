@@ -17,18 +17,17 @@ from ppl_models.data.corpus import Corpus
 from ppl_models.errors import InputError
 from ppl_models.hardware import pick_precision
 from ppl_models.infer.check.faults import GuideError
-from ppl_models.infer.check.guide import checked, require_valid
-from ppl_models.infer.check.sites import mask_faults, model_faults, takes_particles
-from ppl_models.infer.corpus_sites import outside, weighed_by_the_pair
-from ppl_models.infer.masks import has_mask
-from ppl_models.infer.mode import collated, device_of, evaluating, modules_among
+from ppl_models.infer.check.guide import checked, require_masks_alike, require_valid
+from ppl_models.infer.check.sites import model_faults, takes_particles
+from ppl_models.infer.mode import collated, device_of, evaluating
 from ppl_models.infer.objectives import ELBO
 from ppl_models.infer.schedules import Warmup
 from ppl_models.infer.structure import Structure, sampled_latents, structure_of
-from ppl_models.infer.traces import Sites, latents_of, no_guide, run_sites, values_of
+from ppl_models.infer.traces import latents_of, no_guide, run_sites
 from ppl_models.protocol import kl_names_of, optional_method
 from ppl_models.run import objective as objectives
-from ppl_models.run.groups import require_plate_of, two_batches
+from ppl_models.run.corpus_level import corpus_level, learns_from_every_document
+from ppl_models.run.groups import require_plate_of
 from ppl_models.run.held_out import Split, split_for_training
 from ppl_models.train.config import NewWeights, TrainConfig
 from ppl_models.train.corpus_share import CorpusLevel
@@ -132,7 +131,8 @@ class TrainingJob:
             return training_plan(self)
         config = self.config
         require_plate_of(len(self.examples), self._structure.plate.size)
-        if self.valid is None and self._learns_from_every_document():
+        size = len(self.split.given)
+        if self.valid is None and learns_from_every_document(self.guide, self._structure, size):
             asked = config.changed("valid_size", "valid_every", "patience") or self.choices.metrics
             if not self.decide("holds_out", bool(asked)):
                 self.split = split_for_training(self.model, self.split.given, None, 0)
@@ -295,46 +295,16 @@ class TrainingJob:
             if guide is not None and not config.skip_check:
                 allowed: Any = () if objectives.needs_rsample(given) else ["rsample"]
                 report = checked(model, guide, self._batch, self.examples, allowed)
-                self._check_masks(q)
+                require_masks_alike(model, guide, self._batch, self._larger_batch)
                 return objectives.safe_for(given, report)
             if faults := [*model_faults(model, self._batch)]:  # these would make the loss wrong
                 raise GuideError(faults[:1])
         return given
 
-    @torch.no_grad()
-    def _check_masks(self, q: Sites) -> None:
-        """On more documents than the examples, none of which need have a masked element."""
-        model, guide = self.model, self.guide
-        prior = latents_of(run_sites(model, self._batch))
-        if any(map(has_mask, (*prior.values(), *q.values()))):
-            batch = collated(model, self.split.training[:LOOKED_AT], device_of(model, guide))
-            q = latents_of(run_sites(guide, batch))
-            if faults := [*mask_faults(run_sites(model, batch, given=values_of(q)), q)]:
-                raise GuideError(faults)
-
-    def _learns_from_every_document(self) -> bool:
-        """Then a few held-out ones would choose worse weights than the last.
-
-        That holds for the posterior of a latent of the corpus, and for a guide with parameters for
-        each document that its plate's subsample picks out.
-        """
-        plate, weights = self._structure.plate, modules_among(self.guide).parameters()
-        size = len(self.split.given)
-        is_indexed = getattr(plate, "full_size", None) == size != plate.size
-        has_rows = is_indexed and any(size in weight.shape for weight in weights)
-        return has_rows or bool(self._structure.names("latent", "corpus"))
-
     @cached_property
     def _corpus_level(self) -> CorpusLevel:
-        model, guide, plate = self.model, self.guide, self._structure.plate
-        with evaluating(model, guide, 0), pyro.get_param_store().scope(), torch.no_grad():
-            pair = model, guide or no_guide
-            if not any(outside(plate, run_sites(each, self._batch)) for each in pair):
-                return CorpusLevel(plate.name)
-            training = self.split.training
-            weighed = weighed_by_the_pair(*pair, plate, *two_batches(model, guide, training))
-        latents = self._structure.names("latent", "corpus")
-        return CorpusLevel(plate.name, len(training), latents, weighed)
+        pair = self.model, self.guide
+        return corpus_level(*pair, self._batch, self._structure, lambda: self.split.training)
 
     @cached_property
     def _structure(self) -> Structure:
@@ -393,6 +363,10 @@ class TrainingJob:
     def _mean_tokens(self) -> float:
         some = self.split.training[:: math.ceil(len(self.split.training) / _COUNTED)]
         return max(self._tokens_in(some), 1) / len(some)
+
+    def _larger_batch(self) -> Any:
+        documents = self.split.training[:LOOKED_AT]
+        return collated(self.model, documents, device_of(self.model, self.guide))
 
     @cached_property
     def _batch(self) -> Any:

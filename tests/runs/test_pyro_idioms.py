@@ -488,6 +488,15 @@ def test_a_program_that_does_not_broadcast_is_scored_one_particle_at_a_time(whic
     assert run.embed(x)[:, 0] == pytest.approx(x / 3)
 
 
+def test_a_guide_with_no_variance_can_be_refined():
+    def guide(x):
+        with pyro.plate("data", len(x)):
+            pyro.sample("z", dist.StudentT(2.0, x / 2, 0.7))
+
+    found = log_p(ppl.Run(*ppl.from_pyro(plain_model, guide)), X[:2], refine=5, particles=500)
+    assert found == pytest.approx(stats.norm(0, 2**0.5).logpdf(X[:2]), abs=0.15)
+
+
 # ArviZ
 
 

@@ -1,6 +1,6 @@
 """`check_guide`: find the faults that would make a guide train badly or give wrong numbers."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -36,6 +36,7 @@ from ppl_models.infer.check.sites import (
     takes_particles,
 )
 from ppl_models.infer.corpus_sites import corpus_faults
+from ppl_models.infer.masks import has_mask
 from ppl_models.infer.mode import (
     device_of,
     follow,
@@ -183,6 +184,17 @@ def require_valid(model: Program, guide: Guide | None, batch: Any) -> bool:
     with _undisturbed(model, guide, batch):
         _sound(model, no_guide if guide is None else guide, batch)
         return takes_particles(model, no_guide if guide is None else guide, batch)
+
+
+@torch.no_grad()
+def require_masks_alike(
+    model: Program, guide: Guide, batch: Any, larger: Callable[[], Any]
+) -> None:
+    """A few documents may have nothing masked, so a pair with masks is tried on more."""
+    latents = (latents_of(run_sites(program, batch)) for program in (model, guide))
+    if any(has_mask(site) for sites in latents for site in sites.values()):
+        q = latents_of(run_sites(guide, batch := larger()))
+        _refuse(mask_faults(run_sites(model, batch, given=values_of(q)), q))
 
 
 @torch.no_grad()
