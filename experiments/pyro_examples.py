@@ -15,7 +15,6 @@ import json
 import sys
 import time
 import warnings
-from collections import Counter
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -151,8 +150,7 @@ def score(args: argparse.Namespace) -> None:
         print(*rows[-1], file=sys.stderr)
 
     # Annealing is slow on this model, and takes chorales of one length together.
-    lengths = dict(Counter(map(len, test)).most_common(args.lengths))
-    annealed = [piece for piece in test if len(piece) in lengths]
+    annealed = [piece for piece in test if not args.lengths or len(piece) in args.lengths]
     for pieces in (test, annealed) if len(annealed) < len(test) else [test]:
         add("ELBO", "elbo", pieces, particles=32)
         add("importance sampling, 500 particles", "log_likelihood", pieces, particles=500)
@@ -169,7 +167,7 @@ if __name__ == "__main__":
     parser.add_argument("--run", type=Path, default=Path("runs/dmm"))
     parser.add_argument("--steps", type=int, default=200, help="for agree")
     parser.add_argument("--minutes", type=float, default=30, help="for train")
-    parser.add_argument("--lengths", type=int, help="anneal the chorales of the commonest lengths")
+    parser.add_argument("--lengths", type=int, nargs="+", help="anneal only chorales of these")
     arguments = parser.parse_args()
     torch.manual_seed(0)
     {"agree": agree, "train": train, "score": score}[arguments.work](arguments)

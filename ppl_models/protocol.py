@@ -27,7 +27,8 @@ class Model(Protocol):
       and are no arguments. Its `follow_stored` takes them back.
     - `has_custom_parts`: True if `options` would not build this very model again.
     - `settings`: a `ModelSettings`.
-    - `kl_names`: a dict with the name under which each site's KL is reported.
+    - `kl_names`: a dict with the name under which each site's KL is reported. A site that it
+      names is in no family of numbered sites.
     - `kl_shares`: a dict with each site's share of a target for the KL, in place of equal shares.
     - `code_site`: the name of the latent that `embed` gives, in place of a document's first.
 
@@ -177,6 +178,11 @@ def learned_options_of(model: object) -> list[str]:
 def kl_names_of(model: object, sites: Iterable[str]) -> dict[str, str]:
     names: dict[str, str] = attribute_of(model, "kl_names", {})
     return {site: names.get(site, f"kl_{site}") for site in sites}
+
+
+def named_sites_of(model: object) -> set[str]:
+    """Those that have a name for their KL. Each stands alone, even if it ends in a number."""
+    return set(attribute_of(model, "kl_names", dict[str, str]()))
 
 
 def kind_of(model: object) -> str:

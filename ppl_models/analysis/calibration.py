@@ -25,7 +25,7 @@ from ppl_models.infer.traces import as_float64, documents_dim, draws_of, run_sit
 from ppl_models.models.gmvae.model import GMVAE
 from ppl_models.models.linear_gaussian import LinearGaussian
 from ppl_models.progress import progress_bar
-from ppl_models.protocol import kind_of, require_guide
+from ppl_models.protocol import kind_of, named_sites_of, require_guide
 from ppl_models.run.run import Run
 from ppl_models.run.views import Shown
 from ppl_models.text.model import TextModel
@@ -114,7 +114,7 @@ def calibration(
         made = simulated(run.model, run.guide, templates)
         shown: dict[str, Any] = {"desc": "calibrating", "unit": "doc", "disable": not progress}
         found = [*map(ranker.of, progress_bar(iterable=made, total=len(templates), **shown))]
-    ranks = _by_family(found)
+    ranks = _by_family(found, named_sites_of(run.model))
     if not ranks:
         raise InputError("In these documents every latent is masked, so there is nothing to rank.")
     rows = {site: _row(each, len(ranks), seed) for site, each in ranks.items()}
@@ -191,9 +191,11 @@ def _ranks(name: str, true: Tensor, draws: Tensor, exists: Tensor) -> Tensor:
     return ranks.where(exists, torch.nan)
 
 
-def _by_family(documents: Sequence[Mapping[str, np.ndarray]]) -> dict[str, Ranks]:
+def _by_family(documents: Sequence[Mapping[str, np.ndarray]], known: set[str]) -> dict[str, Ranks]:
     """A document with one step has no siblings to show the family, so all documents decide."""
-    families = families_of({name: each.shape for own in documents for name, each in own.items()})
+    families = families_of(
+        {name: each.shape for own in documents for name, each in own.items()}, known
+    )
     steps: dict[str, dict[int, list[np.ndarray]]] = defaultdict(lambda: defaultdict(list))
     for at, own in enumerate(documents):
         for name, ranks in own.items():

@@ -38,7 +38,7 @@ from ppl_models.infer.traces import (
     values_of,
 )
 from ppl_models.progress import progress_bar
-from ppl_models.protocol import require_guide
+from ppl_models.protocol import named_sites_of, require_guide
 from ppl_models.run.comparable import about_the_other_run
 from ppl_models.run.latents import seeded_by
 from ppl_models.run.run import Run
@@ -224,7 +224,8 @@ def collapse(
     plain = None if lm is None else _plain_scores(run, lm, some, progress)
     with studying(run, seed):
         by_site = [_summaries(draws) for draws in latent_draws(run, documents, _DRAWS, seed)]
-        families = families_of({k: site.mean.shape for each in by_site for k, site in each.items()})
+        shapes = {name: site.mean.shape for each in by_site for name, site in each.items()}
+        families = families_of(shapes, named_sites_of(run.model))
         found = [_by_family(each, families) for each in by_site]
         names = [*dict.fromkeys(name for each in found for name in each)]
         if not names:

@@ -30,6 +30,7 @@ from ppl_models.infer.traces import (
     refuse_subsampling,
     run_sites,
 )
+from ppl_models.protocol import named_sites_of
 from ppl_models.seeding import seeded
 
 _CHUNK_TOKENS = 2048  # that the decoder takes at a time, over a chunk's particles
@@ -68,7 +69,7 @@ def importance_weights(
             )
             score(draw.guide)
             log_p = log_probs(draw.model)
-            kls, shape = draw.kl(log_p), (size or 1, draw.plate.size)
+            kls, shape = draw.kl(log_p, named_sites_of(model)), (size or 1, draw.plate.size)
         for name, term in kls.items():
             kl[name] += as_float64(term).expand(shape).sum(0) / particles
         counted = {*draw.latents, *scored_as_the_likelihood(draw.model)}

@@ -31,6 +31,7 @@ from ppl_models.infer.traces import (
     latents_of,
     sample_sites,
 )
+from ppl_models.protocol import named_sites_of
 
 Beta = float | Callable[[int], float]
 
@@ -48,7 +49,8 @@ class Bound(pyro.infer.ELBO):
 
     def differentiable_loss(self, model: Program, guide: Any, *args: Any, **kwargs: Any) -> Tensor:
         draws = [Draw.of(*traces) for traces in self._get_traces(model, guide, args, kwargs)]
-        drawn = [each.terms(self._named_sites()) for each in draws]
+        known = named_sites_of(model).union(self._named_sites())
+        drawn = [each.terms(known) for each in draws]
         reconstruction = self._by_particle(each.reconstruction for each in drawn).mean(0)
         kl = {
             name: self._by_particle(each.kl[name] for each in drawn).mean(0) for name in drawn[0].kl

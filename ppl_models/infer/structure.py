@@ -34,6 +34,7 @@ from ppl_models.infer.traces import (
     run_trace,
     sample_sites,
 )
+from ppl_models.protocol import named_sites_of
 from ppl_models.seeding import seeded
 
 Role = Literal["latent", "enumerated", "observed", "derived"]
@@ -80,7 +81,8 @@ def structure_of(program: Program, batch: Any) -> Structure:
     masks = (_step_mask(site["fn"]) for site in sites.values())
     mask = next((each for each in masks if each is not None), None)
     plate = documents_plate(sample_sites(trace)) or NO_PLATE
-    families = families_of({k: (_role(site), site["value"].shape) for k, site in sites.items()})
+    kinds = {name: (_role(site), site["value"].shape) for name, site in sites.items()}
+    families = families_of(kinds, named_sites_of(program))
     described = {
         name: SiteDescription(
             role=_role(site),

@@ -78,9 +78,9 @@ def posterior(model: Model, guide: Guide | None, data: Any, config: PosteriorCon
             "do not show the whole posterior. Ask for more draws.",
             LooseWarning,
         )
-    sites, sentences, by_sentence = collected(documents)
-    shared, _, _ = collected([Own(sampler.corpus_summary(), [])], is_corpus=True)
     kl_names: dict[str, str] = attribute_of(model, "kl_names", {})
+    sites, sentences, by_sentence = collected(documents, kl_names)
+    shared, _, _ = collected([Own(sampler.corpus_summary(), [])], kl_names, is_corpus=True)
     return Posterior(
         corpus=kept,
         sites=sites | shared,

@@ -1,7 +1,7 @@
 """From a site's draws to a `Posterior`'s entry: moments, one document's part, and its steps."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -97,12 +97,12 @@ def of_document(sites: Mapping[str, Drawn], plate: Any, at: int, draws: int) -> 
 
 
 def collected(
-    documents: Sequence[Own], is_corpus: bool = False
+    documents: Sequence[Own], known: Collection[str] = (), is_corpus: bool = False
 ) -> tuple[dict[str, Latent], list[list[str]], list[str]]:
     """Each site or family over all documents, their steps' texts, and the names of those sites
     that have a vector for each step."""
     shapes = {k: each.latent.draws.shape for own in documents for k, each in own.sites.items()}
-    families = families_of(shapes)
+    families = families_of(shapes, known)
     entries = [_entries(own.sites, families) for own in documents]
     if is_corpus:
         return entries[0], [], []

@@ -18,6 +18,8 @@ import hard_models
 import ppl_models as ppl
 from hard_models import CASES, Program, one_latent
 from ppl_models.guides import Laplace
+from ppl_models.infer.ais.coordinates import Coordinates
+from ppl_models.infer.ais.effort import effort_for
 
 QUIET = {"progress": False}
 
@@ -93,6 +95,16 @@ def test_documents_that_would_change_each_other_are_annealed_alone(fault):
     assert table.log_likelihood.tolist() == pytest.approx(
         stats.norm(0, 2**0.5).logpdf(seen), abs=0.02
     )
+
+
+@pytest.mark.parametrize(("outputs", "chains"), [(10, 256), (30_000, 32)])
+@pytest.mark.parametrize("documents", [1, 20])
+def test_a_model_whose_particles_are_costly_is_not_small(outputs, chains, documents):
+    model = one_latent(
+        hard_models.NORMAL,
+        lambda h: dist.Normal(h[..., None].expand(*h.shape, outputs).exp(), 1.0).to_event(1),
+    )
+    assert effort_for(Coordinates(model, torch.zeros(documents, outputs))).chains == chains
 
 
 def test_a_guide_that_is_near_a_funnels_posterior_does_not_beat_annealing():

@@ -193,6 +193,17 @@ def test_a_pretrained_encoder_moves_at_its_own_rate(decoder, encoder, model_clas
     assert moves == pytest.approx([2e-5 / 10, rate / 10], rel=0.1)
 
 
+def test_hvaes_two_latents_stay_apart_when_they_have_one_size(decoder):
+    model, texts = ppl.HVAE(decoder, global_dim=4, local_dim=4, lstm_width=8), stories(8)
+    run = ppl.fit(model, ppl.guides.DocumentGuide(model), texts, steps=2, progress=False)
+    assert {"kl_global", "kl_local"} <= run.history[-1].keys()
+    assert [*run.evaluate(texts[:2], particles=2).kl] == run.posterior(texts).by_document
+    assert {"z_1", "z_2"} == set(run.posterior(texts))
+    assert run.embed(texts).shape == (8, 4)
+    found = ppl.analysis.collapse(run, texts, progress=False)
+    assert found.z_1 is not found.z_2
+
+
 @pytest.mark.parametrize("kind", ["optimus", "hvae", "arae"])
 def test_the_commands_work(tmp_path, command, decoder, encoder, kind):
     (data := tmp_path / "a.txt").write_text("\n".join(stories(30)))

@@ -258,7 +258,12 @@ def test_a_frozen_encoder_reads_each_sentence_once(decoder, encoder):
     words, before = guide.encoder.words, guide.encoder.words(batch_of(model, texts)).detach()
     own = words._read
     settings = {"topic_steps": 4, "steps": 2, "valid_size": 0, "skip_check": True, **QUIET}
-    with mock.patch.object(words, "_read", lambda texts, at: read.extend(texts) or own(texts, at)):
+
+    def noting(texts, at):
+        read.extend(texts if words.training else [])  # fit first looks at a few documents
+        return own(texts, at)
+
+    with mock.patch.object(words, "_read", noting):
         ppl.fit(model, guide, texts, encoder_learning_rate=0, **settings)
     assert sorted(read) == sorted(
         {each for own in batch_of(model, texts).sentences for each in own}

@@ -41,6 +41,7 @@ from ppl_models.infer.traces import (
 _CHUNK_NUMBERS = 2**18  # in u, over the particles of one run
 _CHUNK_WORK = 2**24  # numbers that such a run keeps for its gradient
 _SMALL_WORK = 2**20  # the same, for one particle of one document of a small model
+_SMALL_PARTICLE = 2**14  # of those, the ones that are the particle's own, and no weights
 
 
 class Run(NamedTuple):
@@ -108,7 +109,10 @@ class Runner:
         """Whether it runs hundreds of particles at once, in about the time of a few."""
         if has_decoder(self.sites) or self.batching == "loop":
             return False
-        return self._work < _SMALL_WORK * self.documents
+        if self.batching == "vmap":
+            return self._work < _SMALL_WORK * self.documents
+        shared, each = self._work - self._added_work, self._added_work / self.documents
+        return shared < _SMALL_WORK and each < _SMALL_PARTICLE
 
     def chunk_of(self, program: Program) -> int:
         """How many particles to score at a time. Any program but the model is a cheap stand-in."""
@@ -197,10 +201,14 @@ class Runner:
     def _model_chunk(self) -> int:
         if has_decoder(self.sites):
             return chunk_for(self.model, self.batch)
-        each = self._work
-        if self.batching == "broadcast":  # what a second particle adds, which shares the weights
-            each = max(self._kept_by(*self._probes) - each, self.size * self.documents)
-        return max(1, _CHUNK_WORK // each)
+        return max(1, _CHUNK_WORK // self._added_work)
+
+    @cached_property
+    def _added_work(self) -> int:
+        """What a second particle adds to `_work`. If it is broadcast, it shares the weights."""
+        if self.batching != "broadcast":
+            return self._work
+        return max(self._kept_by(*self._probes) - self._work, self.size * self.documents)
 
 
 def standard_log_prob(x: Tensor) -> Tensor:
