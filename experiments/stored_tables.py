@@ -77,15 +77,16 @@ def papers_rows() -> str:
     return markdown(header, map(cells, rows))
 
 
-def speed() -> str:
+def speed(name: str = "benchmark") -> str:
     sys.path.append(str(HERE / "benchmark"))
     header, *rows = runpy.run_path(str(HERE / "benchmark" / "run.py"))["ratios"](
-        stored("benchmark")["results"]
+        stored(name)["results"]
     )
     return markdown(header, rows)
 
 
 MADE = {"annealing": annealing, "the paper's rows": papers_rows, "speed": speed}
+MADE["many documents"] = lambda: speed("many-documents")
 
 
 def table(name: str) -> str:

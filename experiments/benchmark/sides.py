@@ -42,6 +42,8 @@ GENERATE = Side("HT-HVAE by the command", "generating.ours", {}, True)
 ANNEAL = Side("200 documents of a small model", "small.annealing")
 PREPARE = Side("`prepare`", "public.prepare", {"times": 1})
 LIMIT = Side("`evaluate --limit 1`", "public.limit", {"times": 1})
+POSTERIOR = Side("`posterior` of 5,000 documents", "public.posterior")
+ANALYZE = Side("`analyze` of 8 documents of 330 sentences", "public.analyze")
 BENCHMARKS = {
     "training": {
         "trainer": Side("`Trainer`, as it comes", "training.trainer"),
@@ -84,12 +86,9 @@ BENCHMARKS = {
         "limit before": before(LIMIT),
         "limit 10": Side("the same, of ten times the documents", "public.limit", {"times": 10}),
     },
-    "memory": {
-        "posterior": Side("`posterior` of 5,000 documents", "public.posterior"),
-        "analyze": Side("`analyze` of 8 documents of 330 sentences", "public.analyze"),
-    },
+    "posterior": {"posterior": POSTERIOR, "posterior before": before(POSTERIOR)},
+    "memory": {"analyze": ANALYZE, "analyze before": before(ANALYZE)},
 }
-BENCHMARKS["memory"] |= {f"{key} before": before(e) for key, e in BENCHMARKS["memory"].items()}
 
 
 class Ratio(NamedTuple):

@@ -39,13 +39,16 @@ def places_by_count(counts: Iterable[Hashable]) -> dict[Any, list[int]]:
     return places
 
 
-def without_padding(model: Model, kept: Any) -> Iterator[list[int]]:
-    """Batches of documents with one number of sentences, so that a guide need not know padding."""
+def without_padding(model: Model, kept: Any, most: int = 1024) -> Iterator[list[int]]:
+    """Batches of documents with one number of sentences, so that a guide need not know padding.
+
+    Each has about `most` sentences at the most.
+    """
     if (count := optional_method(model, "sentence_count")) is None:
         yield from ([at] for at in range(len(kept)))  # nothing shows which documents are alike
         return
     for sentences, places in places_by_count(map(count, kept)).items():
-        yield from blocks(places, max(1, min(_AT_ONCE, 16 * _AT_ONCE // sentences)))
+        yield from blocks(places, max(1, min(_AT_ONCE, most // sentences)))
 
 
 def independent_groups(model: Model, guide: Guide, kept: Any, most: int) -> Iterator[list[int]]:

@@ -45,6 +45,7 @@ from ppl_models.seeding import RowStreams, derive_seed, seeded
 
 FOR_MOMENTS, _FEWEST_FOR_MOMENTS = 128, 16  # draws
 _MOST_STEPS = 8192  # over all of those draws
+_SENTENCES_AT_ONCE = 128  # each with all of its draws
 _CHAINS_A_CORPUS_DRAW = 4  # at least
 
 
@@ -135,7 +136,7 @@ class _Sampler:
     def groups(self, kept: Any) -> Sequence[list[int]]:
         """The places of documents that are drawn together."""
         if self.vectorized and not (self.anneals or self.model_adds):
-            return list(without_padding(self.model, kept))
+            return list(without_padding(self.model, kept, _SENTENCES_AT_ONCE))
         return [[at] for at in range(len(kept))]
 
     def of(self, documents: list[Any]) -> list[Own]:

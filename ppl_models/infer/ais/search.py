@@ -44,8 +44,10 @@ def search(coordinates: Coordinates, fit: Gaussian, effort: Effort) -> tuple[Gau
     found = survey(path, state, effort)
     # Pilots whose kernel is fitted to themselves overrate the mass, by up to this at each leg.
     excess = trust_in(effort.pilots, coordinates.size) * coordinates.size / effort.pilots
-    found = found._replace(log_mass=found.log_mass - excess * len(found.kernels))
-    return _covering(fit, prior.colour(found.end.u)), found
+    cover, is_new = _covering(fit, prior.colour(found.end.u))
+    # If they end where the fit is, then any more mass than its chains find is only their noise.
+    log_mass = (found.log_mass - excess * len(found.kernels)).where(is_new.cpu(), -torch.inf)
+    return cover, found._replace(log_mass=log_mass)
 
 
 def prior_gaussian(fit: Gaussian, drawn: Tensor) -> Gaussian:
@@ -54,8 +56,8 @@ def prior_gaussian(fit: Gaussian, drawn: Tensor) -> Gaussian:
     return Gaussian(drawn.mean(0), fit.basis, torch.diag_embed(scales))
 
 
-def _covering(fit: Gaussian, x: Tensor) -> Gaussian:
-    """With the moments of x. Where those are too few to tell it from the fit, it is the fit."""
+def _covering(fit: Gaussian, x: Tensor) -> tuple[Gaussian, Tensor]:
+    """One with the moments of x, and for each document whether that differs from the fit."""
     u = fit.whiten(x)
     rows = as_float64((u - u.mean(0)).transpose(0, 1) @ fit.basis)  # [documents, draws, axes]
     _, draws, axes = rows.shape
@@ -66,4 +68,4 @@ def _covering(fit: Gaussian, x: Tensor) -> Gaussian:
     # Draws of the fit itself would differ from it by chance, by a part of this KL.
     is_new = (fit.kl_of(cover) > min(axes * (axes + 3) / draws, _LITTLE)).to(x.device)
     mean = cover.mean.where(is_new[:, None], fit.mean)
-    return replace(fit, mean=mean, root=cover.root.where(is_new[:, None, None], fit.root))
+    return replace(fit, mean=mean, root=cover.root.where(is_new[:, None, None], fit.root)), is_new
