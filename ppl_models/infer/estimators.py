@@ -43,6 +43,7 @@ _DRAWS_OF_THE_CORPUS = 256  # as many as annealing's chains would have had
 _MOST_AT_ONCE, _MOST_NUMBERS = 256, 2**13  # documents that are annealed together, and their latents
 _MANY = 16  # documents, from which a first pass saves time
 _SETTLED = 0.12  # nats: the largest standard error that it may leave
+_UNDERSTATED = 1.2  # a guide's lucky draws raise its estimate, and also shrink its standard error
 _CHEAP_DRAWS = 128  # at least, for the ELBO of a stand-in
 
 
@@ -216,7 +217,8 @@ def _annealed(annealer: Annealer, guide: Guide, particles: int, vectorized: bool
         log_weights, kl, _ = draws(model, particles, chunk)
         # The guide may know of a mode that the search has missed. Its best draw may be luck.
         others = log_weights.sort(0).values[:-1] if particles > 1 else log_weights
-        chains = chains.checked_against(log_mean(others), standard_error(others, [len(others)]))
+        error = _UNDERSTATED * standard_error(others, [len(others)])
+        chains = chains.checked_against(log_mean(others), error)
     else:  # the stand-in's ELBO, and its error at a few draws that it shares with the model
         log_weights, kl, _ = draws(stand_in, max(_CHEAP_DRAWS, particles), runner.chunk)
         seed, count = int(torch.randint(2**62, [])), -(-particles // _CHAINS_A_DRAW)
