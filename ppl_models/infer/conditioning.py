@@ -3,12 +3,19 @@
 from typing import Any
 
 import torch
-from pyro.distributions import Unit
 from torch import Tensor
 
 from ppl_models.distributions.forms import PlannedLikelihood
 from ppl_models.infer.terms import TEXT
-from ppl_models.infer.traces import Program, Site, Sites, latents_of, run_sites, values_of
+from ppl_models.infer.traces import (
+    Program,
+    Site,
+    Sites,
+    is_factor,
+    latents_of,
+    run_sites,
+    values_of,
+)
 
 _TRIES = 16  # draws of a site, to find values other than the observed one
 
@@ -16,7 +23,7 @@ _TRIES = 16  # draws of a site, to find values other than the observed one
 def observed_beside_the_text(sites: Sites) -> list[str]:
     """Such as a label. A `pyro.factor` is not among them."""
     others = (name for name, site in sites.items() if site["is_observed"] and name != TEXT)
-    return [name for name in others if TEXT in sites and not isinstance(sites[name]["fn"], Unit)]
+    return [name for name in others if TEXT in sites and not is_factor(sites[name])]
 
 
 @torch.no_grad()

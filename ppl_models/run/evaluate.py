@@ -176,9 +176,9 @@ def _estimates(model: Any, guide: Any, kept: Any, config: EvalConfig) -> pd.Data
     device = device_of(model, guide)
     with evaluating(model, guide, 0):
         groups = _groups(model, guide, kept, config)
+    by_place = optional_method(model, "scoring_groups") is not None
 
     def score(places: Any) -> pd.DataFrame:
-        by_place = optional_method(model, "scoring_groups") is not None
         key = int(places[0]) if by_place else digest_of(kept[places[0]])
         with seeded(derive_seed(config.seed, key), device):
             pair, batch = (model, guide), collated(model, kept.take(places), device)

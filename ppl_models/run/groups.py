@@ -9,6 +9,7 @@ import torch
 from ppl_models.data.document import blocks
 from ppl_models.errors import InputError
 from ppl_models.infer.check.faults import GuideError
+from ppl_models.infer.check.sites import DOES_NOT_BROADCAST
 from ppl_models.infer.corpus_sites import corpus_faults, varying_with_the_batch
 from ppl_models.infer.float64 import computing_as, scoring_dtype
 from ppl_models.infer.mode import collated, device_of
@@ -83,7 +84,7 @@ def _are_independent(model: Model, guide: Guide, documents: Sequence[Any]) -> bo
                     own = {name: values[name].narrow(dim, at, 1) for name, dim in dims.items()}
                     alone.append(torch.add(*log_joint(model, single, values | own)))
                 return torch.allclose(together, torch.cat(alone), 1e-6, 1e-4, equal_nan=True)
-    except (RuntimeError, ValueError, IndexError, AssertionError):  # it takes one at a time
+    except DOES_NOT_BROADCAST:  # it takes one at a time
         return False
 
 
