@@ -96,6 +96,11 @@ def stored_folder(source: PathLike) -> Path | None:
     return folders.get(os.fspath(source))
 
 
+def stored_sources() -> list[str]:
+    """The sources of the networks of the run that is being loaded, in order. Otherwise none."""
+    return list(_stored.get()[0])
+
+
 @torch.no_grad()
 def check_owns_parameters(model: Model, guide: Any) -> None:
     """A user's script can train a `pyro.param` that only Pyro's store holds, and no file would."""
