@@ -8,6 +8,7 @@ from pathlib import Path, PurePath, PureWindowsPath
 from typing import Any
 
 from ppl_models.errors import InputError, first_line, warn
+from ppl_models.run.schema import COMMIT, HUB_NAME
 from ppl_models.train.logs import summarise
 from ppl_models.train.snapshots import INDEX
 
@@ -99,7 +100,7 @@ def make_shareable(folder: Path, learned: Collection[str]) -> dict[str, Any]:
     The `learned` options hold the data's own words, which stay as they are.
     """
     index = json.loads((folder / INDEX).read_text(encoding="utf-8"))
-    local = [source for source in index["networks"] if not _is_on_the_hub(source)]
+    local = [source for source in index["networks"] if not cached_snapshots(source)]
     names = {source: f"network-{index['networks'].index(source)}" for source in local}
     settings = {k: value for k, value in index["settings"].items() if k not in _OF_THE_MACHINE}
     if isinstance(settings.get("data"), dict):
@@ -119,13 +120,20 @@ def make_shareable(folder: Path, learned: Collection[str]) -> dict[str, Any]:
     return index
 
 
-def _is_on_the_hub(source: str) -> bool:
-    """A folder that has since been moved can look like a name. One in the Hub's cache is a name."""
-    from huggingface_hub import try_to_load_from_cache
+def cached_snapshots(source: str) -> list[Path]:
+    """The folder of each revision of a network in the Hub's cache, with the main branch's first.
 
-    if Path(source).exists() or not re.fullmatch(r"\w[\w.-]*(?:/[\w.-]+)?", source):
-        return False
-    return isinstance(try_to_load_from_cache(source, "config.json"), str)
+    A local network has none. That also tells a name from a folder that has since been moved.
+    """
+    from huggingface_hub import constants, try_to_load_from_cache
+
+    if not re.fullmatch(HUB_NAME, source) or Path(source).exists():
+        return []
+    # This is the cache's documented layout. `scan_cache_dir` would walk every other network too.
+    folder = Path(constants.HF_HUB_CACHE, f"models--{source.replace('/', '--')}", "snapshots")
+    found = (each for each in folder.glob("*/") if re.fullmatch(COMMIT, each.name))
+    main = try_to_load_from_cache(source, "config.json")
+    return sorted(found, key=lambda each: (str(each / "config.json") != main, each.name))
 
 
 def _is_path(text: str) -> bool:

@@ -578,23 +578,32 @@ class Run:
         """
         return self._offered("reconstruct", "sample or reconstruct vectors")(x, output, seed)
 
-    def save(self, path: PathLike, *, overwrite: bool = False) -> None:
+    def save(
+        self, path: PathLike, *, overwrite: bool = False, self_contained: bool = False
+    ) -> None:
         """Write a folder that `load` and the command open. It holds weights, and no code.
+
+        Weights that still equal those of a network on the Hugging Face Hub are not copied. The run
+        names the network, its revision and its files' hashes, and `load` gets them from there.
 
         Args:
             path: A new or empty folder.
             overwrite: Whether to replace a run that is there.
+            self_contained: Copy those weights too, so that loading needs no Hub and no cache.
 
         Examples:
             >>> run.save("runs/saved")
+            >>> run.save("runs/archived", self_contained=True)
         """
         self._require_whole()
-        folder = Path(path).expanduser()
+        folder, pair = Path(path).expanduser(), (self.model, self.guide)
         with claim(folder, replace=overwrite):
-            write_run(folder, self.model, self.guide, self.settings, self.history)
+            write_run(folder, *pair, self.settings, self.history, self_contained=self_contained)
             MetricsFile(folder / METRICS, self.history)
 
-    def push_to_hub(self, name: str, *, private: bool = True, scores: Any = None) -> str:
+    def push_to_hub(
+        self, name: str, *, private: bool = True, scores: Any = None, self_contained: bool = False
+    ) -> str:
         """Share the run on the Hugging Face Hub, from where `load(name)` opens it.
 
         It gets a model card, which never replaces a README that you have written or edited. The
@@ -606,6 +615,7 @@ class Run:
             private: Whether the repository is to be private. If so, a public one is refused. If
                 not, a private one becomes public, with its whole history.
             scores: A result of `evaluate`, to show on the card.
+            self_contained: As for `save`. Use it if others cannot download a network of the run.
 
         Returns:
             The address of the commit.
@@ -618,7 +628,14 @@ class Run:
             raise InputError(f'A name on the Hub has the form "user/name", unlike {name!r}.')
         with tempfile.TemporaryDirectory() as temporary:
             folder, pair = Path(temporary), (self.model, self.guide)
-            write_run(folder, *pair, self.settings, self.history, with_digests=False)
+            write_run(
+                folder,
+                *pair,
+                self.settings,
+                self.history,
+                with_digests=False,
+                self_contained=self_contained,
+            )
             card = model_card(
                 name, make_shareable(folder, learned_options_of(self.model)), self.history, scores
             )
@@ -655,6 +672,8 @@ def load(
     device: str | torch.device = "auto",
 ) -> Run:
     """Open a saved run, in evaluation mode. It runs no code from the run's files.
+
+    Pretrained weights that the run only names come from the Hub's cache, or are downloaded.
 
     Args:
         path: The run's folder, or a string such as "user/name" for the Hugging Face Hub. That is

@@ -1,7 +1,7 @@
 """What a run's JSON files must hold. docs/reference/formats.md describes them."""
 
 import json
-from typing import Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -17,6 +17,11 @@ from pydantic import (
 from ppl_models.train.state import TrainingState
 
 S = TypeVar("S", bound=BaseModel)
+
+# None of these can lead out of the Hub's cache.
+HUB_NAME = r"^\w[\w.-]*(?:/\w[\w.-]*)?$"
+COMMIT = "^[0-9a-f]{40}$"
+WEIGHTS_FILE = r"^model[\w.-]*\.safetensors$"
 
 
 class _Part(BaseModel):
@@ -72,6 +77,29 @@ class Index(Described):
         if given is not None and not isinstance(given.get("score", given.get("loss")), float | int):
             raise ValueError("state.given has no score")
         return self
+
+
+class HubWeight(_Part):
+    """Where a network's files on the Hub have a tensor that a run leaves out."""
+
+    file: str
+    key: str
+    rounded_to: Literal["bfloat16", "float16"] | None = None
+
+
+class HubNetwork(_Part):
+    """A revision of a network on the Hub, with its files' hashes and the weights that it gives."""
+
+    name: str = Field(pattern=HUB_NAME)
+    revision: str = Field(pattern=COMMIT)
+    sha256: dict[Annotated[str, Field(pattern=WEIGHTS_FILE)], str]
+    weights: dict[str, HubWeight]
+
+
+class HubNetworks(RootModel[list[HubNetwork]]):
+    """weights.hub.json and training.hub.json."""
+
+    model_config = ConfigDict(defer_build=True)
 
 
 class _Record(_Part):

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import asdict
+from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -33,6 +34,7 @@ from ppl_models.protocol import (
     require_model,
 )
 from ppl_models.run.hub import located
+from ppl_models.run.hub_weights import Split, fetched, listed_beside, split
 from ppl_models.run.limits import SizeLimit, TooLarge
 from ppl_models.run.migration import migrated
 from ppl_models.run.registry import Role, build, built_with, installed_class, installed_name
@@ -52,7 +54,7 @@ from ppl_models.train.weights import (
 )
 
 FORMAT = 3
-_HISTORY = "history.json"
+_HISTORY, _WEIGHTS, _TRAINING = "history.json", "weights.safetensors", "training.safetensors"
 
 
 class Checkpoint(NamedTuple):
@@ -148,10 +150,13 @@ def write_run(
     history: list[dict[str, Any]],
     checkpoint: Checkpoint | None = None,
     with_digests: bool = True,
+    self_contained: bool = False,
 ) -> None:
-    """With a `checkpoint`, the run can resume."""
+    """With a `checkpoint`, the run can resume. If `self_contained`, it copies the Hub's weights."""
     networks = joined(model, guide)
-    pretrained = {e.source: e for e in networks.modules() if isinstance(e, DescribedNetwork)}
+    parts = {name: e for name, e in networks.named_modules() if isinstance(e, DescribedNetwork)}
+    pretrained = {part.source: part for part in parts.values()}
+    sources = {} if self_contained else {name: part.source for name, part in parts.items()}
     index = {
         "format": FORMAT,
         "versions": {name: version(name) for name in ("ppl-models", "torch", "transformers")},
@@ -173,16 +178,17 @@ def write_run(
             part.save_description(snapshot / f"network-{number}")
         seen = sorted(trained_on(model)) if with_digests else []
         digests = torch.tensor(seen, dtype=torch.int64, device="cpu")
-        _save({**weights, "trained_on": digests}, snapshot / "weights.safetensors")
+        _save(split({**weights, "trained_on": digests}, sources), snapshot / _WEIGHTS)
         if checkpoint is not None:
-            _save(checkpoint.others, snapshot / "training.safetensors")
+            _save(split(checkpoint.others, sources), snapshot / _TRAINING)
         (snapshot / _HISTORY).write_text(json.dumps(history), encoding="utf-8")
 
     commit(folder, index, write)
 
 
-def _save(tensors: Mapping[str, Tensor], path: Path) -> None:
-    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path)
+def _save(tensors: Split, path: Path) -> None:
+    tensors.save_list(path)
+    save_file({name: tensor.contiguous() for name, tensor in tensors.own.items()}, path)
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors leaves it to its owner alone
 
 
@@ -210,9 +216,9 @@ class StoredRun:
                 raise InputError(f"{folder} was written by a newer ppl-models. Upgrade to load it.")
             self.snapshot = self.folder / validated(Described, index, INDEX).snapshot
             self.history: list[dict[str, Any]] = _read_json(self.snapshot / _HISTORY)
-            with safe_open(self.snapshot / "weights.safetensors", "pt") as weights:
+            with safe_open(self.snapshot / _WEIGHTS, "pt") as weights:
                 names = set(weights.keys()) - {"trained_on"}
-                self.shapes = {name: weights.get_slice(name).get_shape() for name in names}
+                self._own_shapes = {name: weights.get_slice(name).get_shape() for name in names}
                 self.index = migrated(index, weights, self.history)
             self.state = validated(Index, self.index, INDEX).state
             validated(Records if self.state is None else History, self.history, _HISTORY)
@@ -222,6 +228,21 @@ class StoredRun:
             source: self.snapshot / f"network-{number}"
             for number, source in enumerate(self.index["networks"])
         }
+
+    @cached_property
+    def shapes(self) -> dict[str, list[int]]:
+        """Those of all its weights. They come from files of weights, and never from its JSON."""
+        named = self._left_out_of(_WEIGHTS, rounded=False)
+        return {name: list(each.shape) for name, each in named.items()} | self._own_shapes
+
+    def _left_out_of(self, file: str, rounded: bool = True) -> dict[str, Tensor]:
+        """Only on demand, so that reading the index starts no download."""
+        with self._reading(), self._fitting():
+            return fetched(listed_beside(self.snapshot / file), rounded)
+
+    def _tensors(self, file: str) -> dict[str, Tensor]:
+        with self._reading():
+            return self._left_out_of(file) | load_file(self.snapshot / file)
 
     def build(self, model: Model, guide: Any, device: str | torch.device) -> tuple[Any, Any]:
         """The saved pair, with its weights. `model` and `guide` are as for `load`."""
@@ -280,8 +301,11 @@ class StoredRun:
             only_stored: Refuse a pretrained network of which the run has no description.
         """
         problem = f"Cannot build the {role} that {self.folder / INDEX} describes."
+        # A tensor of the Hub's counts once, however many names the run gives it.
+        named = set(self._left_out_of(_WEIGHTS, rounded=False).values())
+        limit = SizeLimit([*self._own_shapes.values(), *(each.shape for each in named)])
         try:
-            with stored_networks(self.networks, only_stored), SizeLimit(self.shapes.values()):
+            with stored_networks(self.networks, only_stored), limit:
                 yield
         except TooLarge as error:
             raise InputError(
@@ -328,7 +352,7 @@ class StoredRun:
 
     def load_weights(self, model: Any, guide: Any) -> None:
         with self._reading():
-            weights = load_file(self.snapshot / "weights.safetensors")
+            weights = self._tensors(_WEIGHTS)
             digests = set(weights.pop("trained_on").tolist())
         for role, module in (("model", model), ("guide", guide)):
             if expect_weights := optional_method(module, "expect_weights"):
@@ -343,12 +367,11 @@ class StoredRun:
         trained_on(model).update(digests)
 
     def guide_weights(self) -> dict[str, Tensor]:
-        with self._reading():
-            return under("guide", load_file(self.snapshot / "weights.safetensors"))
+        return under("guide", self._tensors(_WEIGHTS))
 
     def resume(self, loop: Loop) -> None:
         with self._reading():
-            tensors = load_file(self.snapshot / "training.safetensors")
+            tensors = self._tensors(_TRAINING)
             if self.state is None or self.state.stage >= len(loop.stages):
                 raise ValueError(f"the state in its {INDEX} is in no stage of this training.")
             # Copies, since the file is mapped into memory and the next checkpoint deletes it.
