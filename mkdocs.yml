@@ -46,6 +46,7 @@ nav:
       - tutorials/read-a-corpus.md
       - tutorials/own-guide.md
       - tutorials/own-model.md
+      - tutorials/text-vae.md
       - tutorials/svi-script.md
       - tutorials/pyro-program.md
   - Models:

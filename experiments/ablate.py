@@ -65,7 +65,8 @@ def main() -> None:
     keep_freed_memory()
     run = ppl.load(args.run)
     corpus = run.model.keep(ppl.Corpus.read(args.data))[: args.limit]
-    parts = {name: run.model.get_submodule(path) for name, path in PARTS.items()}
+    modules = dict(run.model.named_modules())
+    parts = {name: modules[path] for name, path in PARTS.items() if path in modules}
 
     def elbo() -> Tensor:
         return torch.tensor(run.evaluate(corpus, estimator="is", particles=1).per_document.elbo)

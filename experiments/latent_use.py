@@ -15,15 +15,19 @@ import numpy as np
 from steering import source_first, tf_idf
 
 import ppl_models as ppl
+from ppl_models.analysis.sampling import Mean
 from ppl_models.cli.printing import markdown
 from ppl_models.run.intervals import perplexity_ratio
+from ppl_models.run.registry import find_class
 
-GROUP, STOPS = 32, 5
+GROUP, STOPS, KEPT = 32, 5, 20
 COLUMNS = {
     "minutes": "{minutes:.0f}",
     "perplexity": "{perplexity:.1f}",
-    "divided by `lm`'s": "{ratio[0]:.2f} ({ratio[1]:.2f} to {ratio[2]:.2f})",
+    "bits per byte": "{bits_per_byte:.3f}",
+    "divided by `lm`'s": "{ratio[0]:.3f} ({ratio[1]:.3f} to {ratio[2]:.3f})",
     "KL": "{kl:.1f}",
+    "guide from the posterior": "{gap}",
     "mutual information": "{information:.1f}",
     "active units": "{active} of {units}",
     "source-first": "{source_first:.0%}",
@@ -49,27 +53,36 @@ def steering(run: ppl.Run, corpus: ppl.Corpus, args: argparse.Namespace) -> dict
         ends = corpus[2 * pair : 2 * pair + 2]
         paths.append(run.interpolate(*ends, n=STOPS, seed=pair, max_length=args.max_length))
         leanings.append(vectors(paths[-1]) @ np.diff(vectors(ends.texts), axis=0)[0])
-    return {
+    found = {
         "source_first": source_first(vectors(sources.texts), vectors(written), GROUP),
         "texts": len(sources),
-        "leanings": np.mean(leanings, 0).round(3).tolist(),
-        "path": paths[0],
-        "prior": run.generate(3, seed=0, max_length=args.max_length),
+        "written": written[:KEPT],
     }
+    if paths:
+        found |= {"leanings": np.mean(leanings, 0).round(3).tolist(), "path": paths[0]}
+        found |= {"prior": run.generate(3, seed=0, max_length=args.max_length)}
+    return found
 
 
 def measure(run: ppl.Run, corpus: ppl.Corpus, args: argparse.Namespace) -> dict[str, Any]:
     found = trained_for(run)
-    if run.model.code_site is not None:
+    if run.model.has_latents and args.groups:
         found |= steering(run, corpus, args)
     if not isinstance(run.model, ppl.ARAE):
-        is_annealed = isinstance(run.model, ppl.HTHVAE) and args.estimator is None
+        is_annealed = isinstance(run.model, ppl.TextVAE) and args.estimator is None
         particles = None if is_annealed else args.particles
         scores = run.evaluate(corpus[: args.limit], estimator=args.estimator, particles=particles)
         table = scores.per_document[["tokens", "log_likelihood"]].round(2)
         found |= {"perplexity": scores.perplexity, "documents": table.to_dict("list")}
-    if run.guide is not None:  # the information and the units are those of the fullest site
-        study = ppl.analysis.collapse(run, corpus[:500], decoded=2)
+        found |= {"bits_per_byte": scores.bits_per_byte}
+        if scores.kl:
+            found |= {"kl": sum(scores.kl.values()) / scores.documents}
+        if scores.kl and scores.estimator == "ais":
+            found |= {"gap": str(Mean.of(scores.per_document.eval("log_likelihood - elbo")))}
+    if (
+        run.guide is not None and args.studied
+    ):  # the information and the units are those of the fullest site
+        study = ppl.analysis.collapse(run, corpus[: args.studied], decoded=2)
         level = max(study.levels.values(), key=lambda each: each.kl.value)
         found |= {"kl": study.rate.value, "information": level.information}
         found |= {"ceiling": level.ceiling, "active": level.active, "units": level.dimensions}
@@ -93,7 +106,9 @@ def table(results: dict[str, dict[str, Any]]) -> str:
 
         return [f"`{name}`", *map(cell, COLUMNS.values())]
 
-    return markdown(["run", *COLUMNS], (row(*each) for each in results.items()))
+    columns = zip(["run", *COLUMNS], *(row(*each) for each in results.items()), strict=True)
+    header, *rows = zip(*(column for column in columns if any(column[1:])), strict=True)
+    return markdown(header, rows)
 
 
 def main() -> None:
@@ -106,6 +121,8 @@ def main() -> None:
     parser.add_argument("--particles", type=int, help="of importance sampling")
     parser.add_argument("--groups", type=int, default=10, help=f"of {GROUP} texts")
     parser.add_argument("--pairs", type=int, default=20, help="to interpolate between")
+    parser.add_argument("--studied", type=int, default=500, help="documents for `collapse`")
+    parser.add_argument("--model", help="FILE.py:Class, for runs of a model of your own")
     parser.add_argument("--max-length", type=int, default=40)
     args = parser.parse_args()
     warnings.filterwarnings("ignore", ".*had not ended")
@@ -118,7 +135,9 @@ def main() -> None:
 
     for folder in args.runs:
         if folder.name not in kept():
-            found = measure(ppl.load(folder), corpus, args)
+            found = measure(
+                ppl.load(folder, model=args.model and find_class("model", args.model)), corpus, args
+            )
             args.out.write_text(json.dumps(kept() | {folder.name: found}) + "\n", encoding="utf-8")
     print(table(kept()))
 

@@ -2,6 +2,9 @@
 
 from typing import Any, ClassVar
 
+import torch
+from torch import Tensor, nn
+
 from ppl_models.errors import InputError
 from ppl_models.infer.mode import SelfRegistering, follow
 from ppl_models.run.config import settings_of
@@ -27,6 +30,7 @@ class EncoderGuide(SelfRegistering):
         options: They are saved with a run, and passed again on loading. Add a subclass's own.
         look_ahead: A subclass sets it if a sentence's features are to know the whole document.
         needs: An attribute that a model must have to take this guide.
+        prefers_evidence: A subclass sets it to have "evidence" in place of the default "bag".
 
     Examples:
         >>> ppl.guides.EncoderGuide(model, encoder_width=8).head(3)(torch.zeros(8))[0].shape
@@ -36,6 +40,7 @@ class EncoderGuide(SelfRegistering):
     model: Any
     look_ahead: ClassVar[bool] = False
     needs: ClassVar[str] = "make_encoder"
+    prefers_evidence: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -57,8 +62,17 @@ class EncoderGuide(SelfRegistering):
                 f"model that has {self.needs}.{hint}"
             )
         vars(self)["model"] = model
-        self.options: dict[str, Any] = model.encoder_options(**options).model_dump()
-        self.encoder = model.make_encoder(look_ahead=self.look_ahead, **self.options)
+        self.options: dict[str, Any] = {}
+        self.encoder: Any = _NoEncoder()
+        if hasattr(model, "make_encoder"):
+            if self.prefers_evidence and model.encoder_options().encoder == "bag":
+                options = {"encoder": "evidence"} | options
+            self.options = model.encoder_options(**options).model_dump()
+            self.encoder = model.make_encoder(look_ahead=self.look_ahead, **self.options)
+        elif options:
+            raise InputError(
+                f"{type(model).__name__} makes no encoder, so it takes no {min(options)}."
+            )
         self.register_forward_pre_hook(_follow_the_model, prepend=True)
 
     def head(self, dim: int, extra: int = 0) -> GaussianHead:
@@ -68,8 +82,22 @@ class EncoderGuide(SelfRegistering):
             dim: The dimensions of the latent that it gives a mean and a scale for.
             extra: How many inputs it takes after the encoder's features.
         """
-        shortcut = self.options["encoder"] in BAGS
+        shortcut = self.options.get("encoder") in BAGS
         return GaussianHead(self.encoder.width + extra, dim, shortcut=shortcut)
+
+
+class _NoEncoder(nn.Module):
+    """One feature, which is the same for all documents."""
+
+    width = 1
+    one: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("one", torch.ones(1, 1), persistent=False)
+
+    def forward(self, batch: object) -> Tensor:
+        return self.one
 
 
 def _follow_the_model(guide: EncoderGuide, _: object) -> None:

@@ -1,4 +1,4 @@
-"""The default guide of HT-HVAE: each sentence's latent is inferred given the document's."""
+"""A guide of HT-HVAE in which each sentence's latent is inferred given the document's."""
 
 from typing import Any
 
@@ -28,6 +28,7 @@ class TopDown(EncoderGuide):
     """
 
     needs = "local_dim"
+    prefers_evidence = True
 
     def __init__(
         self,
@@ -37,8 +38,6 @@ class TopDown(EncoderGuide):
         encoder_width: int | None = None,
         encoder_layers: int | None = None,
     ) -> None:
-        usual = model.encoder_options().encoder if hasattr(model, "encoder_options") else None
-        encoder = encoder or ("evidence" if usual == "bag" else None)
         super().__init__(
             model, encoder=encoder, encoder_width=encoder_width, encoder_layers=encoder_layers
         )

@@ -45,6 +45,7 @@ if TYPE_CHECKING:
     from ppl_models.settings import Settings as Settings
     from ppl_models.text.bleu import bleu as bleu
     from ppl_models.text.layers import GaussianHead as GaussianHead
+    from ppl_models.text.vae import TextVAE as TextVAE
     from ppl_models.train.optimizer import ParamGroup as ParamGroup
 
 # Each name is imported on first use, so that `ppl-models --help` does not wait for torch.
@@ -80,6 +81,7 @@ _MODULES = {
     "Run": "run.run",
     "Seq2Seq": "models.norbert.seq2seq",
     "Settings": "settings",
+    "TextVAE": "text.vae",
     "TrainingJob": "run.job",
     "Vectors": "data.vectors",
     "add_layer": "models.gmvae.add_layer",

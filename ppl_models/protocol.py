@@ -97,6 +97,9 @@ class OptionalMethods(Protocol):
     def make_weights(self, batch: Any, /) -> None:
         """Make those that only a batch can show, before `fit` looks. A guide may define it too."""
 
+    def example_batch(self) -> Any:
+        """Any batch, from which a guide can read the latents' sizes when it is built."""
+
     def expect_weights(self, weights: Mapping[str, Tensor], /) -> None:
         """Make room for these stored ones, before they are loaded. A guide may define it too."""
 
@@ -135,6 +138,9 @@ class OptionalMethods(Protocol):
 
     # The rest of a `Run`
 
+    def one_pass(self) -> Any:
+        """For a guide that runs the decoder: one that does not, for `embed` and the topics."""
+
     def generator_for(self, guide: Any, seed: int | None, config: Any, /) -> Any:
         """An object with those that it supports of `Run`'s methods for generating."""
 
@@ -156,6 +162,12 @@ def offered(model: object, name: str, guide: object = None) -> Callable[..., Any
     """What the model's `run_method` gives for this name, if it has one."""
     run_method = optional_method(model, "run_method")
     return None if run_method is None else run_method(name, guide)
+
+
+def one_pass_of(guide: Any) -> Any:
+    """The guide itself, unless it runs the decoder."""
+    one_pass = optional_method(guide, "one_pass")
+    return guide if one_pass is None else one_pass()
 
 
 def attribute_of(module: object, name: str, default: T) -> T:

@@ -51,6 +51,7 @@ def test_examples_run(page, tmp_path, monkeypatch, decoder, encoder, bert):
     monkeypatch.chdir(tmp_path)
     # A folder takes precedence over a hub name.
     shutil.copytree(decoder, "distilbert/distilgpt2")
+    shutil.copytree(decoder, "HuggingFaceTB/SmolLM2-135M")
     shutil.copytree(encoder, "sentence-transformers/all-MiniLM-L6-v2")
     shutil.copytree(bert, "google-bert/bert-base-uncased")
     for example in ROOT.glob("examples/*.py"):
@@ -61,7 +62,7 @@ def test_examples_run(page, tmp_path, monkeypatch, decoder, encoder, bert):
     frame.to_csv("reviews.csv", index=False)
     frame.rename(columns={"body": "abstract"}).to_csv("abstracts.csv", index=False)
     if "tutorials" in page and 'ppl.load("runs/first")' in PAGES[page]:  # the first one's run
-        ppl.Run(model := ppl.HTHVAE(), guides.TopDown(model)).save("runs/first")
+        ppl.Run(model := ppl.HTHVAE(), guides.Iterative(model)).save("runs/first")
     frame = frame.rename(columns={"body": "text"})
     for name, rows in {"train": frame[:36], "valid": frame[36:40], "test": frame[40:]}.items():
         rows.to_json(f"{name}.jsonl", orient="records", lines=True)

@@ -27,7 +27,8 @@ FIRST_STEPS, WARM_UP = 20, 5  # the first is for each of the preset's steps
 
 def default_pair(decoder: Any) -> tuple[Any, Any]:
     model = ppl.HTHVAE(decoder)
-    return model, getattr(guides, "TopDown", guides.MeanField)(model)
+    newest = next(name for name in ("Iterative", "TopDown", "MeanField") if hasattr(guides, name))
+    return model, getattr(guides, newest)(model)
 
 
 def decoder_stage(args: Namespace) -> dict[str, float]:

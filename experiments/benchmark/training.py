@@ -80,8 +80,8 @@ def plain_loss(model: Any, guide: Any, batch: Batch, decoder: Any) -> Tensor:
     previous = nn.functional.pad(z[:, :-1], (0, 0, 1, 0))
     p = model.transition.head(torch.cat([previous, z_t[:, None].expand(-1, z.shape[1], -1)], -1))
     kl = _kl(*q_t, 0, 1).sum() + (_kl(*q, *p) * batch.sentence_mask[..., None]).sum()
-    given = Given(*pad(model.likelihood(batch).prompts, batch.device), batch.counts)
     plans = model.planner(z_t, z)
+    given = Given(*pad(model.likelihood(batch, plans).prompts, batch.device), batch.counts)
     return kl - decoder.token_log_probs(batch.tokens, plans, given).sum()
 
 

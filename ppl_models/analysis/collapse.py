@@ -204,7 +204,7 @@ def collapse(
         texts: A corpus, or whatever else the model takes as data.
         lm: A run of the plain decoder that was trained for as long, to measure the `gain` over.
         decoded: The most documents, or pieces of long ones, that go through the decoder: once, and
-            again for each site.
+            again for each site. A guide such as `Iterative` also runs it on all of `texts`.
         seed: Of every random draw.
         progress: Whether to show a progress bar.
 
@@ -436,9 +436,7 @@ def _borrowed(own: Sites, other: Sites, names: list[str]) -> dict[str, Tensor]:
 
 
 def _plain_scores(run: Run, lm: Run, documents: Any, progress: bool) -> pd.Series:
-    is_plain = (
-        isinstance(lm, Run) and isinstance(lm.model, TextModel) and lm.model.code_site is None
-    )
+    is_plain = isinstance(lm, Run) and isinstance(lm.model, TextModel) and not lm.model.has_latents
     if not is_plain or not isinstance(run.model, TextModel):
         raise InputError(f"lm is a loaded run of the plain decoder, for a text model; not {lm!r}.")
     if len({each.model.decoder.tokenizer.fingerprint for each in (run, lm)}) > 1:

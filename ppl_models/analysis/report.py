@@ -16,6 +16,7 @@ from ppl_models.analysis.dependence import Dependence, dependence
 from ppl_models.analysis.guide_quality import GuideQuality, guide_quality
 from ppl_models.analysis.history import history_of
 from ppl_models.analysis.sampling import (
+    in_one_pass,
     kept_documents,
     some_of,
     why_no_posterior,
@@ -43,6 +44,7 @@ from ppl_models.run.run import Run
 from ppl_models.run.views import render
 from ppl_models.text.batch import MissingField
 
+_READ = 2  # documents that a guide may give the decoder, for each one that is decoded
 _SAMPLES = 3
 _SAMPLE_TOKENS = 120
 
@@ -164,7 +166,11 @@ def _of_any_model(
         health += [not_measured(GuideQuality.title, reason)] if options.guide_documents else []
     else:
         how: dict[str, Any] = {"seed": options.seed, "progress": options.progress}
-        found = collapse(run, corpus, lm=lm, decoded=options.decoded, **how)
+        is_costly = in_one_pass(run).guide is not run.guide  # its guide runs the decoder
+        _, some = some_of(
+            corpus, _READ * options.decoded if is_costly else len(corpus), options.seed
+        )
+        found = collapse(run, some, lm=lm, decoded=options.decoded, **how)
         health = [_collapse(found), _training(run), _guide(run, corpus, options)]
     if posterior is not None and posterior.by_sentence:
         health += _sentences(run, posterior, options.seed)
@@ -182,7 +188,7 @@ def _what_it_holds(
         if unused := options.changed("by", "topics"):
             raise InputError(f"{reason} Leave out {unused[0]}.")
         return [not_measured(HOLDS, reason)], None
-    posterior = run.posterior(corpus, draws=8, seed=options.seed)
+    posterior = in_one_pass(run).posterior(corpus, draws=8, seed=options.seed)
     return corpus_sections(run, whole, posterior, options), posterior
 
 

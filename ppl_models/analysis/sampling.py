@@ -1,5 +1,6 @@
 """What the diagnostics share: a run's batches, with its guide's draws and the prior at those."""
 
+import copy
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -23,7 +24,7 @@ from ppl_models.infer.mode import collated, device_of, evaluating
 from ppl_models.infer.structure import Structure, sampled_latents, step_texts, structure_of
 from ppl_models.infer.terms import Draw
 from ppl_models.infer.traces import Site, as_float64, per_document
-from ppl_models.protocol import kind_of, optional_method, require_guide
+from ppl_models.protocol import kind_of, one_pass_of, optional_method, require_guide
 from ppl_models.run.documents import kept_by
 from ppl_models.run.latents import draws_for, seeded_by
 from ppl_models.run.run import Run
@@ -72,6 +73,13 @@ def kept_documents(run: Run, texts: Any, least: int) -> Any:
     with evaluating(model, guide, 0):
         require_valid(model, guide, first)
     return documents
+
+
+def in_one_pass(run: Run) -> Run:
+    """The run with a guide that needs no decoder, for a tool that goes over a whole corpus."""
+    quick = copy.copy(run)
+    quick.guide = one_pass_of(run.guide)
+    return quick
 
 
 def why_no_posterior(run: Run, documents: Any) -> str | None:

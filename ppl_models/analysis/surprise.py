@@ -14,6 +14,7 @@ from torch import Tensor
 from ppl_models.analysis.contents import local_site
 from ppl_models.analysis.sampling import (
     Mean,
+    in_one_pass,
     kept_documents,
     latent_draws,
     numbered_log_probs,
@@ -102,7 +103,7 @@ def surprise(run: Run, texts: Any, *, seed: int = 0) -> Surprise:
         >>> len(ppl.analysis.surprise(run, corpus[:3]).coherence)
         3
     """
-    documents = kept_documents(run, texts, least=1)
+    documents = kept_documents(run := in_one_pass(run), texts, least=1)
     documents = documents.take(sources_of(documents).order)
     found, is_text = [], isinstance(run.model, TextModel)
     posterior = run.posterior(documents, draws=1).whole()

@@ -9,7 +9,7 @@ from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
 from torch.distributions import Distribution
 
-from ppl_models.distributions.padded import Padded
+from ppl_models.distributions.padded import Padded, without_padding
 from ppl_models.errors import InputError
 
 
@@ -92,5 +92,6 @@ class MarkovChain(TorchDistribution):
         """The distribution of each z_i, given the z_{i-1} in `value`."""
         shape = torch.broadcast_shapes(value.shape[:-2], self.batch_shape)
         start = self.start.expand(*shape, -1).unsqueeze(-2)
-        previous = torch.cat([start, value.expand(*shape, -1, -1)[..., :-1, :]], -2)
+        real = without_padding(value, self.sentence_mask).expand(*shape, -1, -1)
+        previous = torch.cat([start, real[..., :-1, :]], -2)
         return Padded(self.step(previous, self.context.expand(*shape, -1, -1)), self.sentence_mask)

@@ -27,6 +27,10 @@ class PlannedLikelihood(Protocol):
     sentence_mask: Tensor  # [documents, sentences]
     evenly_weighted: bool
 
+    @property
+    def takes_one_pass(self) -> bool:
+        """Whether many particles cost little more than one."""
+
     def sentence_log_prob(self, value: Tensor, i: int, caches: dict[int, Any]) -> Tensor: ...
 
 

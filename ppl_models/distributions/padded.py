@@ -55,6 +55,8 @@ class Padded(TorchDistribution):
         # A flow scores the very tensor that it drew from its cache, and any other by inversion.
         if self._last is not None and value is self._last[0]:
             value = self._last[1]
+        else:
+            value = without_padding(value, self.sentence_mask)
         return torch.where(self.sentence_mask, self.base.log_prob(value), padding).sum(-1)
 
     @property
@@ -67,3 +69,8 @@ class Padded(TorchDistribution):
 
     def fill(self, values: Tensor, padding: Tensor | float) -> Tensor:
         return torch.where(self.sentence_mask[..., None], values, padding)
+
+
+def without_padding(value: Tensor, mask: Tensor) -> Tensor:
+    """With the first sentence's vector at padding, whose own may lie outside a support."""
+    return torch.where(mask[..., None], value, value[..., :1, :])

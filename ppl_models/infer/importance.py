@@ -99,7 +99,8 @@ def chunk_for(model: Program, batch: Any) -> int:
     """How many particles to score at a time."""
     with seeded(0, device_of(model)):  # so that looking does not move the stream
         sites = run_sites(model, batch).values()
-    if tokens := sum(s["value"].numel() for s in sites if isinstance(s["fn"], PlannedLikelihood)):
+    texts = (site for site in sites if isinstance(site["fn"], PlannedLikelihood))
+    if tokens := sum(site["value"].numel() for site in texts if not site["fn"].takes_one_pass):
         return max(1, _CHUNK_TOKENS // tokens)
     return max(1, _CHUNK_NUMBERS // max(1, sum(site["value"].numel() for site in sites)))
 

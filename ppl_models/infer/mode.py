@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ppl_models.data.corpus import Corpus
 from ppl_models.data.seen import digests_of_texts, trained_on
 from ppl_models.data.vectors import Vectors
-from ppl_models.infer.precision import computing_in
+from ppl_models.infer.precision import computing_in, remembering
 from ppl_models.isolation import isolated, make_ordinary, one_at_a_time, ordinary_batch
 from ppl_models.seeding import seeded
 
@@ -171,6 +171,7 @@ def evaluating(model: object, guide: object, seed: int | None) -> Iterator[None]
             in_mode(model, guide, training=False),
             seeded(seed, device_of(model, guide)),
             computing_in(torch.float32, modules_among(model, guide)),
+            remembering(),
         ):
             yield
 

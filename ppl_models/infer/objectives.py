@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from ppl_models.distributions.forms import PlannedLikelihood
 from ppl_models.errors import InputError
 from ppl_models.infer.mode import SelfRegistering, note_trained_on, register
+from ppl_models.infer.precision import remembering
 from ppl_models.infer.schedules import KLController, kl_targets
 from ppl_models.infer.terms import Draw, Terms, log_probs
 from ppl_models.infer.traces import (
@@ -48,7 +49,8 @@ class Bound(pyro.infer.ELBO):
     objective: Tensor | None = None
 
     def differentiable_loss(self, model: Program, guide: Any, *args: Any, **kwargs: Any) -> Tensor:
-        draws = [Draw.of(*traces) for traces in self._get_traces(model, guide, args, kwargs)]
+        with remembering():
+            draws = [Draw.of(*traces) for traces in self._get_traces(model, guide, args, kwargs)]
         known = named_sites_of(model).union(self._named_sites())
         drawn = [each.terms(known) for each in draws]
         reconstruction = self._by_particle(each.reconstruction for each in drawn).mean(0)

@@ -1,8 +1,9 @@
-"""What a large network may do to save work: compute in 16 bits, and sample its gradient."""
+"""What a large network may do to save work: use 16 bits, sample its gradient, and remember."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -85,3 +86,23 @@ def sampling_gradients(allowed: bool = True) -> Iterator[None]:
 
 def may_sample_gradients() -> bool:
     return _may_sample.get() and torch.is_grad_enabled()
+
+
+_memory: ContextVar[dict[nn.Module, dict[str, Any]] | None] = ContextVar("memory", default=None)
+
+
+@contextmanager
+def remembering() -> Iterator[None]:
+    """In this block the model's weights do not change, so a part may keep what it has computed."""
+    outer = _memory.get()
+    token = _memory.set({} if outer is None else outer)
+    try:
+        yield
+    finally:
+        _memory.reset(token)
+
+
+def memory_of(part: nn.Module) -> dict[str, Any] | None:
+    """Where it may keep things until the outermost `remembering` ends. Outside one it is None."""
+    memory = _memory.get()
+    return None if memory is None else memory.setdefault(part, {})

@@ -148,6 +148,9 @@ class LinearGaussian(nn.Module):
             z = pyro.sample("z", MarkovChain(self.transition, self.z_0, z_t.unsqueeze(-2), mask))
             pyro.sample("x", self.emission(z).mask(mask).to_event(1), obs=batch.x)
 
+    def example_batch(self) -> VectorBatch:
+        return self.collate([torch.zeros(count, self.local_dim) for count in (13, 1)])
+
     def transition(self, z_previous: Tensor, z_t: Tensor) -> Distribution:
         return Normal(z_previous @ self.A.T + z_t @ self.B.T, _STEP_SCALE).to_event(1)
 

@@ -18,7 +18,7 @@ from ppl_models.infer.traces import (
     run_sites,
     values_of,
 )
-from ppl_models.protocol import Model
+from ppl_models.protocol import Model, one_pass_of
 from ppl_models.run.documents import kept_by, lengths_of
 from ppl_models.run.latents import FOR_MOMENTS, seeded_by
 from ppl_models.seeding import seeded
@@ -35,7 +35,7 @@ def clusters(model: Model, guide: Guide | None, data: Any, seed: int) -> Tensor:
 
 @torch.no_grad()
 def clusters_by_piece(model: Model, guide: Guide | None, kept: Any, seed: int) -> Tensor:
-    device, found = device_of(model, guide), []
+    device, found, guide = device_of(model, guide), [], one_pass_of(guide)
     of_vectors = isinstance(kept, Vectors)
     with evaluating(model, guide, seed):
         sampled_latents(model, guide, collated(model, kept[:1], device))

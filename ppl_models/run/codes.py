@@ -20,7 +20,7 @@ from ppl_models.infer.check.sites import guide_takes_particles
 from ppl_models.infer.mode import collated, device_of, evaluating
 from ppl_models.infer.structure import step_texts, structure_of
 from ppl_models.infer.traces import Moments, guide_moments, is_flat, run_sites
-from ppl_models.protocol import Model, attribute_of, kind_of, offered, optional_method
+from ppl_models.protocol import Model, attribute_of, kind_of, offered, one_pass_of, optional_method
 from ppl_models.run.config import settings_of
 from ppl_models.run.documents import kept_by, lengths_of
 from ppl_models.run.groups import without_padding
@@ -115,6 +115,7 @@ def codes_of(model: Model, guide: Any, inputs: Inputs, seed: int) -> Codes:
             f"This needs a guide, and the run of {kind_of(model)} has none. If it has a custom "
             "one, pass --guide FILE.py:Class, or load(path, guide=Class)."
         )
+    guide = one_pass_of(guide)
     kept, owners, size = inputs.kept, inputs.owners, len(inputs.documents)
     with evaluating(model, guide, seed):
         first = kept[:1] if len(kept) else [Document("A text.", "")]  # for the site's size

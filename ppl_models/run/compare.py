@@ -11,6 +11,7 @@ import pandas as pd
 
 from ppl_models.errors import InputError
 from ppl_models.infer.config import Estimator
+from ppl_models.infer.precision import remembering
 from ppl_models.infer.traces import Guide
 from ppl_models.protocol import Model, kind_of, optional_method, require_model
 from ppl_models.run.config import EvalConfig
@@ -19,6 +20,7 @@ from ppl_models.run.evaluate import evaluate, with_defaults
 from ppl_models.run.scores import LooseWarning
 
 
+@remembering()
 def compare(
     model: Model,
     guides: Mapping[str, Guide],

@@ -42,6 +42,12 @@ class GenerationConfig(Settings):
         description="true or false: guard against loops; if not set, true unless another option "
         "of sampling is set",
     )
+    guidance: float | None = Field(
+        None,
+        ge=0,
+        description="multiplies the latents' term in the logits; if not set, 1 without guards, and "
+        "1.5 with them",
+    )
     precision: Literal["auto", "float32", "bfloat16"] = Field(
         "auto", description="auto, float32 or bfloat16; auto is bfloat16 on a CPU that has it"
     )
@@ -50,7 +56,8 @@ class GenerationConfig(Settings):
 
     @property
     def is_guarded(self) -> bool:
-        chosen = self.model_fields_set - {"max_length", "batch_size", "guards", "precision"}
+        neutral = {"max_length", "batch_size", "guards", "guidance", "precision"}
+        chosen = self.model_fields_set - neutral
         return not chosen if self.guards is None else self.guards
 
 

@@ -26,6 +26,7 @@ from ppl_models.infer.estimators import (
 )
 from ppl_models.infer.families import family_among
 from ppl_models.infer.mode import collated, device_of, evaluating
+from ppl_models.infer.precision import remembering
 from ppl_models.infer.structure import sampled_latents, structure_of
 from ppl_models.progress import progress_bar
 from ppl_models.protocol import Model, kl_names_of, optional_method
@@ -92,6 +93,7 @@ def warn_if_trained_on(model: Model, kept: Any, consequence: str) -> int:
     return count
 
 
+@remembering()
 def evaluate(model: Model, guide: Any, data: Any, config: Any) -> Any:
     if evaluate_otherwise := optional_method(model, "evaluate_otherwise"):
         return evaluate_otherwise(data, config)

@@ -34,7 +34,7 @@ from ppl_models.train.corpus_share import CorpusLevel
 from ppl_models.train.loader import Loader, random_groups
 from ppl_models.train.optimizer import FusedAdamW, ParamGroup, trained_weights
 from ppl_models.train.parallel import wants_sharding
-from ppl_models.train.stage import Metric, Stage
+from ppl_models.train.stage import Metric, Review, Stage
 from ppl_models.train.svi import SVIStage
 from ppl_models.train.weights import joined
 
@@ -130,9 +130,9 @@ class TrainingJob:
         if training_plan := optional_method(self.model, "training_plan"):
             return training_plan(self)
         config = self.config
-        require_plate_of(len(self.examples), self._structure.plate.size)
+        require_plate_of(len(self.examples), self.structure.plate.size)
         size = len(self.split.given)
-        if self.valid is None and learns_from_every_document(self.guide, self._structure, size):
+        if self.valid is None and learns_from_every_document(self.guide, self.structure, size):
             asked = config.changed("valid_size", "valid_every", "patience") or self.choices.metrics
             if not self.decide("holds_out", bool(asked)):
                 self.split = split_for_training(self.model, self.split.given, None, 0)
@@ -172,6 +172,7 @@ class TrainingJob:
         warming: Collection[str] | None = None,
         within: Callable[[], AbstractContextManager[object]] = nullcontext,
         on_begin: Callable[[int], None] | None = None,
+        review: Review | None = None,
         config: TrainConfig | None = None,
         make_objective: objectives.MakeObjective | None = None,
     ) -> SVIStage:
@@ -186,6 +187,7 @@ class TrainingJob:
             warming: The sites whose beta rises over `kl_warmup`, if not all.
             within: Makes a context in which the model is called.
             on_begin: Is given the step at which the stage begins or resumes.
+            review: Is given the history once training has finished, and yields warnings.
             config: Its settings, if they differ from the job's.
             make_objective: Takes `num_particles` and Pyro's other arguments on particles, and
                 returns the objective, or None for the usual one. The user's own comes first.
@@ -216,6 +218,7 @@ class TrainingJob:
             steps=steps,
             within=within,
             on_begin=on_begin,
+            review=review,
         )
 
     def loader(self, batch_size: int | None = None) -> Loader:
@@ -263,7 +266,7 @@ class TrainingJob:
     def kl_names(self) -> dict[str, str]:
         """The name under which the KL of each latent site, or family of them, is reported."""
         sites = sampled_latents(self.model, self.guide, self._batch)
-        return kl_names_of(self.model, (self._structure.sites[name].family for name in sites))
+        return kl_names_of(self.model, (self.structure.sites[name].family for name in sites))
 
     @cached_property
     def precision(self) -> torch.dtype:
@@ -288,7 +291,7 @@ class TrainingJob:
                 require_valid(model, guide, self._batch)  # it explains a guide that cannot run
             q = {} if guide is None else latents_of(run_sites(guide, self._batch))
             if given is not None:
-                summed_out = [name for name in self._structure.names("enumerated") if name not in q]
+                summed_out = [name for name in self.structure.names("enumerated") if name not in q]
                 objectives.require_usable(given, config, summed_out)
             elif discrete := [name for name, site in q.items() if site["infer"].get("enumerate")]:
                 given = objectives.for_enumerating_guide(config, discrete[0])
@@ -304,10 +307,11 @@ class TrainingJob:
     @cached_property
     def _corpus_level(self) -> CorpusLevel:
         pair = self.model, self.guide
-        return corpus_level(*pair, self._batch, self._structure, lambda: self.split.training)
+        return corpus_level(*pair, self._batch, self.structure, lambda: self.split.training)
 
     @cached_property
-    def _structure(self) -> Structure:
+    def structure(self) -> Structure:
+        """The model's sites, each with its role and its level."""
         with evaluating(self.model, self.guide, 0), pyro.get_param_store().scope():
             return structure_of(self.model, self._batch)
 

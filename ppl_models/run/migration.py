@@ -5,6 +5,7 @@ from typing import Any
 Json = dict[str, Any]
 
 _LAST_STAGES = ("decoder", "guide", "fine-tuning")  # of the models that have several
+_PLAN_IN_INPUTS = "model.decoder.planning.to_input.weight"
 _TRIAL_STEPS, _TRIAL_DOCUMENTS = 20, 64  # with no more, format 2 counted a model as new
 
 
@@ -14,7 +15,15 @@ def migrated(index: Json, weights: Any, history: list[Any]) -> Json:
         index = _from_format_1(index)
     if index["format"] == 2:
         index = _from_format_2(_with_earlier_defaults(index, weights), history)
-    return index
+    return _with_the_plans_entry(index, weights)
+
+
+def _with_the_plans_entry(index: Json, weights: Any) -> Json:
+    """HT-HVAE's plan always entered the decoder's inputs, before there was an option for that."""
+    model = index["model"]
+    if "local_dim" in model["options"] and _PLAN_IN_INPUTS in weights.keys():  # noqa: SIM118
+        model = model | {"options": _filled(model["options"], {"plan_enters": "everywhere"})}
+    return index | {"model": model}
 
 
 def _from_format_1(index: Json) -> Json:

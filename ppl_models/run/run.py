@@ -241,6 +241,7 @@ class Run:
         repetition_penalty: float | None = None,
         no_repeat_ngram_size: int | None = None,
         guards: bool | None = None,
+        guidance: float | None = None,
         precision: Literal["auto", "float32", "bfloat16"] = _GENERATION.precision,
         max_length: int = _GENERATION.max_length,
         batch_size: int = _GENERATION.batch_size,
@@ -266,6 +267,8 @@ class Run:
             guards: Against loops: the latents push less for a word each time that it is used, and
                 no four tokens repeat. A sentence also ends only after a closing mark. If not given,
                 they are on unless one of the six options before this one is given.
+            guidance: Multiplies the latents' term in the logits, so that texts follow them more
+                closely. If not given, it is 1 without guards, and 1.5 with them.
             precision: Of the decoder's matrix products. "auto" is bfloat16 on a CPU that has it.
             max_length: Stop a text at this many tokens and markers.
             batch_size: How many texts are generated at once.
@@ -285,6 +288,7 @@ class Run:
             repetition_penalty=repetition_penalty,
             no_repeat_ngram_size=no_repeat_ngram_size,
             guards=guards,
+            guidance=guidance,
             precision=precision,
             max_length=max_length,
             batch_size=batch_size,
@@ -309,6 +313,7 @@ class Run:
         repetition_penalty: float | None = None,
         no_repeat_ngram_size: int | None = None,
         guards: bool | None = None,
+        guidance: float | None = None,
         precision: Literal["auto", "float32", "bfloat16"] = _GENERATION.precision,
         max_length: int = _GENERATION.max_length,
         batch_size: int = _GENERATION.batch_size,
@@ -319,7 +324,7 @@ class Run:
             z_t: [texts, global_dim]. For a baseline, its codes.
             z: A [sentences, local_dim] tensor for each text.
             title, fields, seed, temperature, top_k, top_p, min_p: As for `generate`.
-            repetition_penalty, no_repeat_ngram_size, guards: As for `generate`.
+            repetition_penalty, no_repeat_ngram_size, guards, guidance: As for `generate`.
             precision, max_length, batch_size: As for `generate`.
 
         Returns:
@@ -337,6 +342,7 @@ class Run:
             repetition_penalty=repetition_penalty,
             no_repeat_ngram_size=no_repeat_ngram_size,
             guards=guards,
+            guidance=guidance,
             precision=precision,
             max_length=max_length,
             batch_size=batch_size,
@@ -359,6 +365,7 @@ class Run:
         repetition_penalty: float | None = None,
         no_repeat_ngram_size: int | None = None,
         guards: bool | None = None,
+        guidance: float | None = None,
         precision: Literal["auto", "float32", "bfloat16"] = _GENERATION.precision,
         max_length: int = _GENERATION.max_length,
         batch_size: int = _GENERATION.batch_size,
@@ -372,7 +379,7 @@ class Run:
                 is not given.
             n: How many texts, with both ends.
             title, fields, seed, temperature, top_k, top_p, min_p: As for `generate`.
-            repetition_penalty, no_repeat_ngram_size, guards: As for `generate`.
+            repetition_penalty, no_repeat_ngram_size, guards, guidance: As for `generate`.
             precision, max_length, batch_size: As for `generate`.
 
         Returns:
@@ -390,6 +397,7 @@ class Run:
             repetition_penalty=repetition_penalty,
             no_repeat_ngram_size=no_repeat_ngram_size,
             guards=guards,
+            guidance=guidance,
             precision=precision,
             max_length=max_length,
             batch_size=batch_size,
@@ -414,6 +422,7 @@ class Run:
         repetition_penalty: float | None = None,
         no_repeat_ngram_size: int | None = None,
         guards: bool | None = None,
+        guidance: float | None = None,
         precision: Literal["auto", "float32", "bfloat16"] = _GENERATION.precision,
         max_length: int = _GENERATION.max_length,
         batch_size: int = _GENERATION.batch_size,
@@ -425,7 +434,7 @@ class Run:
             sentence: Its number, from 0. The last is also -1.
             n: How many versions.
             title, fields, seed, temperature, top_k, top_p, min_p: As for `generate`.
-            repetition_penalty, no_repeat_ngram_size, guards: As for `generate`.
+            repetition_penalty, no_repeat_ngram_size, guards, guidance: As for `generate`.
             precision, max_length, batch_size: As for `generate`.
 
         Returns:
@@ -443,6 +452,7 @@ class Run:
             repetition_penalty=repetition_penalty,
             no_repeat_ngram_size=no_repeat_ngram_size,
             guards=guards,
+            guidance=guidance,
             precision=precision,
             max_length=max_length,
             batch_size=batch_size,

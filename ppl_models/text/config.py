@@ -1,16 +1,22 @@
 """The settings that models of text share."""
 
 import os
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from ppl_models.data.config import Splitter
 from ppl_models.settings import Settings, with_default
-from ppl_models.train.config import KLTarget, NewWeights, SVIConfig, batch_size_by_tokens
+from ppl_models.train.config import (
+    GradientCheckpointing,
+    KLTarget,
+    NewWeights,
+    SVIConfig,
+    batch_size_by_tokens,
+)
 
 DEFAULT_BERT = "google-bert/bert-base-uncased"
-DEFAULT_DECODER = "distilbert/distilgpt2"
+DEFAULT_DECODER = "HuggingFaceTB/SmolLM2-135M"
 
 Name = Annotated[
     str,
@@ -42,10 +48,31 @@ class DecoderConfig(TokenizerConfig):
     )
 
 
+class PlanConfig(DecoderConfig):
+    plan_dim: int = Field(128, ge=1, description="width of a sentence's plan")
+    plan_enters: Literal["logits", "everywhere"] = Field(
+        "logits",
+        description="logits, or everywhere for the decoder's inputs and last states too, as under "
+        "the preset paper",
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _plan_from_preset(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return {"plan_enters": "everywhere"} | given if given.get("preset") == "paper" else given
+
+    @model_validator(mode="after")
+    def _reaches_the_words(self) -> Self:
+        if self.preset == "paper" and self.plan_enters == "logits":
+            raise ValueError("The preset paper has no topic head, so its plan enters everywhere.")
+        return self
+
+
 class EncoderConfig(Settings):
     encoder: Name = Field(
         "bag",
-        description="the guide's encoder: evidence (which top-down takes by default), bag, "
+        description="the guide's encoder: evidence (the default of iterative, amortized and "
+        "top-down), bag, "
         "scratch, flat, cnn, a hub name or a folder",
     )
     encoder_width: int = Field(
@@ -98,3 +125,7 @@ class FineTuningConfig(NewWeights, TextSVIConfig):
         2e-4, gt=0, description="the pretrained decoder's peak learning rate"
     )
     new_learning_rate: float = with_default(NewWeights, "new_learning_rate", 1e-3)
+
+
+class TwoStageConfig(FirstStage, GradientCheckpointing, FreeBits, FineTuningConfig):
+    """Those of both stages of a `TextVAE`."""

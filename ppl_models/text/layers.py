@@ -85,6 +85,12 @@ def principal_map(features: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     return weight, -weight @ mean
 
 
+class FewWeights(nn.Module):
+    """A few weights that a guide must learn in the decoder's few steps."""
+
+    speed = 3.0  # so that they move faster than the other parameters under any optimiser
+
+
 class _AlwaysTraining(nn.Module):
     def train(self, mode: bool = True) -> Self:
         """cuDNN has no backward pass in evaluation mode. With no dropout, the two are the same."""

@@ -11,6 +11,8 @@ from ppl_models.text.batch import UNCOUNTED, Batch, pad
 from ppl_models.text.decoders.base import Given, TokenDecoder
 from ppl_models.text.decoders.counts import CountDecoder
 from ppl_models.text.decoders.planned import Decoder
+from ppl_models.text.decoders.predictions import HeldPredictions
+from ppl_models.text.decoders.tilted import TiltedDecoder
 
 
 class Tokens(TorchDistribution):
@@ -27,7 +29,7 @@ class Tokens(TorchDistribution):
 
     def __init__(
         self,
-        decoder: TokenDecoder | CountDecoder,
+        decoder: TokenDecoder | CountDecoder | HeldPredictions,
         batch: Batch,
         plans: Tensor | None,
         prompts: list[np.ndarray],
@@ -47,6 +49,16 @@ class Tokens(TorchDistribution):
 
     def log_prob(self, value: Tensor) -> Tensor:
         return self.token_log_probs(value).sum(-1)
+
+    @property
+    def takes_one_pass(self) -> bool:
+        """Whether one pass of the decoder serves any number of plans."""
+        return isinstance(self.decoder, TiltedDecoder) and self.decoder.is_additive
+
+    def held(self) -> HeldPredictions:
+        """If it `takes_one_pass`, what scores the batch's tokens from that pass."""
+        assert isinstance(self.decoder, TiltedDecoder)
+        return self.decoder.held(self.batch.tokens, Given(*pad(self.prompts, self.batch.device)))
 
     def sentence_log_prob(self, value: Tensor, i: int, caches: dict[int, Any]) -> Tensor:
         """log p(x_i | x_<i), [particles, documents], and 0 for a document that has ended.
@@ -76,7 +88,8 @@ class Tokens(TorchDistribution):
         prompt, mask = (rows(each, 1) for each in pad(self.prompts, value.device))
         plans = None if self.plans is None else rows(self.plans, 2)
         counts = self.batch.counts if value is self.batch.tokens else UNCOUNTED
-        given = Given(
-            prompt, mask, counts.times(shape.numel() // len(self.batch)), self.evenly_weighted
-        )
+        size = shape.numel()
+        copies = size // len(self.batch) if value.dim() == 2 else 1
+        counts = counts.times(size // len(self.batch))
+        given = Given(prompt, mask, counts, self.evenly_weighted, copies)
         return self.decoder.token_log_probs(rows(value, 1), plans, given).reshape(*shape, -1)

@@ -24,23 +24,28 @@ from ppl_models.run.codes import codes_of, inputs_of
 from ppl_models.run.comparable import hashed
 from ppl_models.run.config import GenerationConfig
 from ppl_models.run.job import TrainingJob, TrainingPlan
-from ppl_models.run.storage import stored_networks
+from ppl_models.run.storage import stored_networks, stored_sources
 from ppl_models.seeding import seeded
 from ppl_models.text.batch import Batch, collate, marked
-from ppl_models.text.config import DecoderConfig, TokenizerConfig
+from ppl_models.text.config import DEFAULT_DECODER, DecoderConfig, TokenizerConfig
 from ppl_models.text.decoders.base import TokenDecoder
 from ppl_models.text.decoders.causal_lm import CausalLM
 from ppl_models.text.decoders.counts import CountDecoder
 from ppl_models.text.decoders.planned import Decoder
 from ppl_models.text.lexicon import Lexicon, WordTable, make_lexicon
 from ppl_models.text.likelihood import Tokens
-from ppl_models.text.pretrained import load_description
+from ppl_models.text.pretrained import Source, load_description
 from ppl_models.text.prior import GivenLatents, PlanSource, PriorPlans
 from ppl_models.text.simulation import simulate
 from ppl_models.text.stages import decoder_stage, may_start_from_data
 from ppl_models.text.steering import Steering
 from ppl_models.train.loader import shuffled_groups
 from ppl_models.train.weights import joined
+
+
+def usual_decoder(given: Source | None) -> Source:
+    """The default for None. While a run loads, that is the run's own, whatever it was then."""
+    return next(iter(stored_sources()), DEFAULT_DECODER) if given is None else given
 
 
 def pretrained_lm(config: DecoderConfig) -> CausalLM:
@@ -61,8 +66,11 @@ class TextModel(SelfRegistering):
     """
 
     kind: ClassVar[str]
-    code_site: ClassVar[str | None] = None  # the latent that steering moves, which Run calls z_t
+    has_latents: ClassVar[bool] = True
+    code_site: str | None = None  # the latent that steering moves, which Run calls z_t
+    step_site: str | None = None  # that of the sentences, which Run calls z
     code_dim: int
+    step_dim: int
 
     def __init__(
         self, decoder: TokenDecoder, config: TokenizerConfig, conditional: bool | None = None
@@ -96,6 +104,11 @@ class TextModel(SelfRegistering):
             yield
         finally:
             self._stand_in = before
+
+    @property
+    def scores_by_counts(self) -> bool:
+        """Whether token counts take the decoder's place just now, as in the first stage."""
+        return isinstance(self._stand_in, CountDecoder)
 
     def batches(self, corpus: Texts, size: int = 8, *, seed: int = 0) -> Iterator[Batch]:
         """One shuffled epoch, for a training script of your own.
@@ -288,6 +301,11 @@ class TextModel(SelfRegistering):
             _, stored = load_description(options["decoder"])
         if len(stored) == len(tokenizer.backend):
             tokenizer.take_boundaries_of(stored)
+        elif options["decoder"] != self.options["decoder"]:
+            raise InputError(
+                f"The stored model has decoder = {options['decoder']}, and the one given has "
+                f"{self.options['decoder']}. Build it with the stored one."
+            )
 
     def generator_for(self, guide: Any, seed: int | None, config: GenerationConfig) -> Steering:
         return Steering(self, guide, seed, config)

@@ -20,6 +20,8 @@ from torch.distributions import Independent
 
 from ppl_models.data.document import Document
 from ppl_models.distributions.forms import by_sentence
+from ppl_models.distributions.imitation import element_of
+from ppl_models.distributions.support import REAL, support_of, true_support
 from ppl_models.errors import InputError
 from ppl_models.infer.conditioning import (
     conditioning_sites,
@@ -100,7 +102,9 @@ class PriorPlans:
         return torch.cat([each.values[self.model.code_site] for each in self.handlers])
 
     def _run(self, rows: slice, handler: "_Growing") -> Any:
-        blanks = [self._blank(document) for document in self.documents[rows]]
+        blanks = [
+            blank_of(self.model, document, self.sentences) for document in self.documents[rows]
+        ]
         seed = None if self.noise is None else derive_seed(self.noise, "sentence", self.sentences)
         try:
             with seeded(seed, self.model.device):
@@ -119,15 +123,16 @@ class PriorPlans:
         plans = likelihood.plans
         return None if plans is None else plans.expand(len(blanks), -1, -1)
 
-    def _blank(self, document: Document) -> Document:
-        """It has no tokens, and as many sentences as have begun."""
-        tokenizer, breaks = self.model.decoder.tokenizer, np.zeros(self.sentences - 1, np.int32)
-        blank, encoding = replace(document), tokenizer.encoding(document)
-        blank.encodings[tokenizer.key] = encoding._replace(token_breaks=breaks, text_breaks=breaks)
-        return blank
-
     def _refusal(self, cause: str) -> InputError:
         return InputError(f"{type(self.model).__name__} cannot generate text: {cause}.")
+
+
+def blank_of(model: Any, document: Document, sentences: int) -> Document:
+    """A document that has no tokens, as this one must not, and yet has this many sentences."""
+    tokenizer, breaks = model.decoder.tokenizer, np.zeros(sentences - 1, np.int32)
+    blank, encoding = replace(document), tokenizer.encoding(document)
+    blank.encodings[tokenizer.key] = encoding._replace(token_breaks=breaks, text_breaks=breaks)
+    return blank
 
 
 class _CannotGrow(Exception):
@@ -153,7 +158,13 @@ class _Growing(Messenger):
             for own, given in zip(value, self.given.get(name, ()), strict=False):
                 known = (slice(min(len(own), len(given))),) if own.dim() else ()
                 own[known] = given[known]
-            value = value + self.shifts[name] if name in self.shifts else value
+            if name in self.shifts:
+                if (support := support_of(distribution, value)) != REAL:
+                    raise _CannotGrow(f'a shift would move its "{name}" out of {support}')
+                value = value + self.shifts[name]
+            if name in self.given and not true_support(element_of(distribution)).check(value).all():
+                support = support_of(distribution, value)
+                raise _CannotGrow(f'the "{name}" that it is given lies outside {support}')
             self.log_probs[name] = distribution.log_prob(value)
         elif not torch.allclose(distribution.log_prob(value), self.log_probs[name], 1e-3, 1e-3):
             raise _CannotGrow(f'the prior of its "{name}" depends on the number of sentences')

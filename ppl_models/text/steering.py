@@ -50,15 +50,17 @@ class Steering:
             )
         if like is not None and n is not None:
             raise InputError("like gives one text for each of its documents, so it takes no n.")
-        if like is not None or shift is not None:
+        if like is not None:
             self._require_latents()
+        if shift is not None:
+            self._require_a_code()
         constraints = Constraints(opening=self._opening_tokens(opening))
         with self._drawing():
             if like is not None:
                 sources = self._sources(like, title, fields)
             else:
                 sources = self._blanks(1 if n is None else n, title, fields)
-            if like is None and opening is not None and self.model.code_site:
+            if like is None and opening is not None and self.model.has_latents:
                 sources = [replace(each, text=normalise(opening)) for each in sources]
             given = self._posterior_draws(sources) if sources[0].text else {}
             if keep == "global":
@@ -75,16 +77,18 @@ class Steering:
 
     def decode(self, z_t: Tensor | None, z: Any, title: Title, fields: Fields) -> list[str]:
         model, given = self._require_latents(), {}
-        if not hasattr(model, "local_dim") and (z_t is None or z is not None):
+        if model.step_site is None and (z_t is None or z is not None):
             raise InputError(f"{model.kind} has no sentence latents. Give its codes as z_t, alone.")
         if z_t is None and z is None:
             raise InputError("Give z_t, z or both. For the prior alone, use generate.")
         if z_t is not None:
-            given[model.code_site] = list(self._latents("z_t", z_t, "texts", model.code_dim))
+            given[self._require_a_code().code_site] = list(
+                self._latents("z_t", z_t, "texts", model.code_dim)
+            )
         if z is not None:
             chains = [z] if isinstance(z, Tensor) and z.dim() == 2 else z  # one text's sentences
-            given["z"] = [
-                self._latents("Each text's z", e, "sentences", model.local_dim) for e in chains
+            given[model.step_site] = [
+                self._latents("Each text's z", e, "sentences", model.step_dim) for e in chains
             ]
         first, *_, last = [*map(len, given.values())] * 2
         if first != last:
@@ -93,7 +97,7 @@ class Steering:
             return self._texts(self._blanks(first, title, fields), given, UNCONSTRAINED)
 
     def interpolate(self, start: Any, end: Any, n: int, title: Title, fields: Fields) -> list[str]:
-        model = self._require_latents()
+        model = self._require_a_code()
         if n < 2:
             raise InputError(f"An interpolation has 2 texts or more, not {n}.")
         with self._drawing():
@@ -116,7 +120,7 @@ class Steering:
 
     def rewrite(self, text: Any, sentence: int, n: int, title: Title, fields: Fields) -> list[str]:
         model = self.model
-        if not hasattr(model, "local_dim"):
+        if model.step_site is None:
             raise InputError(f"A model of the kind {model.kind} has no latents for each sentence.")
         document, *more = self._sources([text], title, fields)
         if more:
@@ -149,7 +153,7 @@ class Steering:
         return [(before + old.replace(old.strip(), one, 1) + after).strip() for one in new]
 
     def direction(self, start: Texts, end: Texts) -> Tensor:
-        model = self._require_latents()
+        model = self._require_a_code()
         with self._drawing():
             first, last = (self._mean_code(model.keep(group)) for group in (start, end))
         return (last - first).cpu()
@@ -169,9 +173,17 @@ class Steering:
             yield
 
     def _require_latents(self) -> Any:
-        if self.model.code_site is None:
+        if not self.model.has_latents:
             raise InputError(
                 f"A model of the kind {self.model.kind} cannot relate texts to latents."
+            )
+        return self.model
+
+    def _require_a_code(self) -> Any:
+        if self._require_latents().code_site is None:
+            raise InputError(
+                f"This moves a latent of the whole document, and {type(self.model).__name__} shows "
+                "none. If its forward reads a field, set its code_site and code_dim."
             )
         return self.model
 
@@ -181,7 +193,7 @@ class Steering:
         if self.model.conditional and title is None:
             raise InputError("This model was trained with titles, so it needs one: pass --title.")
         blanks = self._labelled([Document("")] * n, title, fields)
-        if fields and hasattr(self.model, "local_dim"):
+        if fields and self.model.decoder.has_markers:
             whole = self.model.completed_fields(blanks[0].fields)
             require_fields_above_latents(self.model, replace(blanks[0], fields=whole))
         return blanks

@@ -42,6 +42,7 @@ class ClosingWarnings:
             messages += _no_improvement(records, loop.stages[-1].name)
         if loop.finished:
             messages += [*_unused_latents(loop), *_missed_rate(loop)]
+            messages += [text for e in loop.stages if e.review for text in e.review(loop.history)]
         for message in messages:
             warn(message)
 

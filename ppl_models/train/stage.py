@@ -1,7 +1,7 @@
 """What the loop asks of a stage of training."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any
@@ -12,8 +12,10 @@ from torch import Tensor, nn
 from ppl_models import processes
 from ppl_models.errors import InputError
 from ppl_models.train.loader import Loader
+from ppl_models.train.state import Record
 
 Metric = Callable[[Any, Any, Any], Tensor]  # metric(model, guide, batch) -> [documents]
+Review = Callable[[Sequence[Record]], Iterable[str]]  # from the history to warnings
 
 _TAKEN = ("stage", "step", "split", "score", "best", "given")
 
@@ -26,10 +28,12 @@ class Stage(ABC):
         steps: Its greatest length, unless it is the last stage, which the budget counts.
         loader: Its batches.
         trained: The weights that it changes.
+        review: What it has to say once training has finished.
     """
 
     name: str
     steps: int | None = None
+    review: Review | None = None
     loader: Loader
     trained: Sequence[nn.Parameter]
 

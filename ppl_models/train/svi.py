@@ -27,7 +27,7 @@ from ppl_models.infer.mode import (
     without_registering,
 )
 from ppl_models.infer.objectives import ELBO, Bound
-from ppl_models.infer.precision import computing_in, sampling_gradients
+from ppl_models.infer.precision import computing_in, remembering, sampling_gradients
 from ppl_models.infer.schedules import KLController, Warmup
 from ppl_models.infer.terms import log_joint
 from ppl_models.infer.traces import latents_of, no_guide, run_sites, values_of
@@ -39,7 +39,7 @@ from ppl_models.train.loader import Loader
 from ppl_models.train.micro_batches import MicroBatch, Sums, averages, own_micro_batches, totals_of
 from ppl_models.train.optimizer import FusedAdamW, finite_gradient_norm, learning_rate_factor
 from ppl_models.train.parallel import DataParallel
-from ppl_models.train.stage import Metric, Stage, with_metrics
+from ppl_models.train.stage import Metric, Review, Stage, with_metrics
 from ppl_models.train.weights import joined, prefixed, refuse_strays, under
 
 # Over all its documents. With fewer, the luck of the draw would choose the best weights.
@@ -78,6 +78,7 @@ class SVIStage(Stage):
     steps: int | None = None
     within: Callable[[], AbstractContextManager[object]] = nullcontext
     on_begin: Callable[[int], None] | None = None
+    review: Review | None = None
 
     def __post_init__(self) -> None:
         self.networks, self.trained = joined(self.model, self.guide), [*self.weights.values()]
@@ -163,6 +164,7 @@ class SVIStage(Stage):
                 else seeded(derive_seed(seed, part.number or 0), self.device),
                 self._parallel.synchronising(is_last=part is parts[-1]),
                 CorpusShare(self.corpus, len(part.documents)) if self.corpus else nullcontext(),
+                remembering(),
             ):
                 compute = partial(self._loss_of_batch, model, guide, part.batch)
                 loss = torch.as_tensor(self._parallel(compute))

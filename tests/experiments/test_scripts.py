@@ -69,7 +69,7 @@ def test_steering_makes_its_table_and_plot(
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_ablation_tells_an_idle_part_from_a_busy_one(tmp_path, data, decoder, monkeypatch, capsys):
-    model = ppl.HTHVAE(decoder)
+    model = ppl.HTHVAE(decoder, plan_enters="everywhere")
     with torch.no_grad():  # the gate starts as a constant, and this map is made to matter
         model.decoder.planning.to_output.weight.normal_(std=3)
     ppl.Run(model, MeanField(model)).save(tmp_path / "run")

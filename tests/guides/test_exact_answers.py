@@ -1,10 +1,12 @@
 """Each guide, trained on the linear-Gaussian model, against the best that its family can do."""
 
+import pyro
 import pytest
 import torch
+from pyro.distributions import Normal
 
 import ppl_models as ppl
-from ppl_models.guides import Flow, LowRank, MeanField, Structured, TopDown
+from ppl_models.guides import Amortized, Flow, Iterative, LowRank, MeanField, Structured, TopDown
 
 
 def nats_below_exact(model, guide_class, steps, sentences=(2, 8)):
@@ -60,3 +62,33 @@ def test_correlated_guides_beat_every_diagonal_one_on_a_dense_model(guide_class)
     model = ppl.LinearGaussian(dense=True)
     gap, documents = nats_below_exact(model, guide_class, 300, sentences=(1, 1))
     assert least_gap(model, documents, block=2) - 0.02 < gap < least_gap(model, documents, block=1)
+
+
+def test_iterative_nears_the_limit_of_its_family_where_its_encoder_alone_cannot():
+    """Its encoder reads one sentence for each z_i. The gradient brings in the neighbours."""
+    model = ppl.LinearGaussian()
+    gap, documents = nats_below_exact(model, Iterative, 300, sentences=(3, 3))
+    given_z_t = model.posterior(documents[0]).precision_matrix[2:, 2:]
+    limit = (given_z_t.diagonal().log().sum() - given_z_t.logdet()) / 2
+    alone, _ = nats_below_exact(model, Amortized, 300, sentences=(3, 3))
+    assert limit < gap < (limit + alone) / 2 - 0.1
+
+
+def test_iterative_needs_no_encoder(tmp_path):
+    """For x ~ N(z, 0.1^2), the posterior's mean is one natural step from any other point."""
+
+    class Noisy(torch.nn.Module):
+        def collate(self, documents):
+            return torch.tensor(documents)
+
+        def forward(self, x):
+            with pyro.plate("documents", len(x)):
+                pyro.sample("x", Normal(pyro.sample("z", Normal(0.0, 1.0)), 0.1), obs=x)
+
+    model, data = Noisy(), torch.randn(500).tolist()
+    guide = Iterative(model, steps=3)
+    run = ppl.fit(model, guide, data, steps=400, out=tmp_path / "run", progress=False)
+    for each in (run, ppl.load(tmp_path / "run", model=Noisy)):
+        z = each.posterior([-2.0, 0.5])["z"]
+        assert z.mean.flatten().tolist() == pytest.approx([-2 / 1.01, 0.5 / 1.01], abs=0.05)
+        assert z.scale.flatten().tolist() == pytest.approx([101**-0.5] * 2, rel=0.15)

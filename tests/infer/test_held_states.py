@@ -29,7 +29,8 @@ def hidden_states(*arguments, **options):
 def as_if_trained(model):
     """The latents matter, and reach the words mostly through the logits."""
     shake(model)
-    model.decoder.planning.to_input.weight *= 0.1
+    if model.decoder.reads_plan:
+        model.decoder.planning.to_input.weight *= 0.1
 
 
 class Heavy(ppl.HTHVAE):
@@ -48,6 +49,7 @@ class Heavy(ppl.HTHVAE):
     ("model_class", "options"),
     [
         (ppl.HTVAE, {"conditional": True}),
+        (ppl.HTHVAE, {"plan_enters": "everywhere"}),
         (ppl.HTHVAE, {"clusters": 3}),
         (ppl.HTHVAE, {"preset": "paper"}),
         (hidden_states, {}),
@@ -78,9 +80,12 @@ def test_another_decoder_and_a_model_that_takes_no_particles(llama):
     assert found.log_likelihood == pytest.approx(plain.log_likelihood, abs=0.6)
 
 
-@pytest.mark.parametrize("preset", ["topics", "paper"])
-def test_the_quadratic_has_the_likelihoods_gradient_and_curvature(make_pair, preset):
-    model, guide = make_pair(shaken=True, preset=preset)
+@pytest.mark.parametrize(
+    ("preset", "plan_enters"),
+    [("topics", "logits"), ("topics", "everywhere"), ("paper", "everywhere")],
+)
+def test_the_quadratic_has_the_likelihoods_gradient_and_curvature(make_pair, preset, plan_enters):
+    model, guide = make_pair(shaken=True, preset=preset, plan_enters=plan_enters)
     model.requires_grad_(False).eval()
     batch = batch_of(model, TEXTS[:1])
     latents = {k: v.detach() for k, v in values_of(run_sites(guide, batch, 1)).items()}
@@ -96,9 +101,9 @@ def test_the_quadratic_has_the_likelihoods_gradient_and_curvature(make_pair, pre
     torch.testing.assert_close(gradient(held, plans), gradient(None, plans), atol=1e-3, rtol=1e-3)
     # Where the plan reaches the words by its term in the logits alone, holding changes nothing.
     planning = model.decoder.planning
-    for weight in (planning.to_input.weight, planning.marker_logit.weight):
-        weight.zero_()
-    planning.to_output.weight *= preset == "paper"
+    if plan_enters == "everywhere":
+        planning.to_input.weight.zero_(), planning.marker_logit.weight.zero_()
+        planning.to_output.weight *= preset == "paper"
     held, step = model.stand_in(batch, latents), 0.01 * torch.randn_like(plans)
     ours, true = (gradient(m, plans - step) - gradient(m, plans + step) for m in (held, None))
     torch.testing.assert_close(ours, true, atol=4e-4, rtol=0.02)

@@ -48,7 +48,7 @@ def test_another_guide_converges_to_it_from_an_elbo_below():
 def test_the_text_models_likelihood_matches_quadrature(make_pair):
     model, guide = make_pair(global_dim=1, local_dim=1)
     shake(model)
-    model.decoder.planning.to_output.weight *= 4
+    model.decoder.topics.words.weight *= 2
     text = "A dog. The cat."
     # p(x) = sum over a grid of (z_t, z_1, z_2) of p(z_t) p(z_1 | z_t) p(z_2 | z_1, z_t) p(x | z)
     grid = torch.linspace(-7, 7, 36)

@@ -114,7 +114,7 @@ def test_the_number_of_later_sentences_changes_no_earlier_token(model):
     [*itertools.product(PRESETS, ["to_input", "to_output"]), ("topics", "topics.words")],
 )
 def test_the_plan_enters_by_each_way_alone(make_pair, preset, way):
-    model, _ = make_pair(shaken=True, preset=preset)
+    model, _ = make_pair(shaken=True, preset=preset, plan_enters="everywhere")
     for name, weight in model.decoder.named_parameters():
         if re.search("to_input|to_output|topics.words", name) and way not in name:
             weight.data.zero_()

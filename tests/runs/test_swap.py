@@ -74,7 +74,7 @@ def test_swapping_by_the_command(tmp_path, decoder, command, monkeypatch):
 
     scoring = ["test.txt", *own, "--particles", 3, "--estimator", "smc"]
     rows = command("compare", "a", "b", "c", *scoring)["guides"]
-    assert [row["guide"] for row in rows] == ["a (top-down)", "b (low-rank)", "c (Backward)"]
+    assert [row["guide"] for row in rows] == ["a (iterative)", "b (low-rank)", "c (Backward)"]
     alone = command("evaluate", "c", *scoring)
     assert rows[2]["log_likelihood"] * 3 == pytest.approx(alone["log_likelihood"])
     assert command("generate", "c", "--like", "test.txt", *own, "--max-length", 4)["texts"]

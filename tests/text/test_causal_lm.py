@@ -66,14 +66,16 @@ def test_dropout_replaces_the_configured_rates(decoder):
         assert torch.equal(lm.states(inputs), lm.states(inputs)) == (dropout == 0)
 
 
+@pytest.mark.parametrize("plan_enters", ["logits", "everywhere"])
 @pytest.mark.parametrize("kind", ARCHITECTURES)
-def test_smc_scores_each_sentence_as_the_whole_text_does(tmp_path, kind, monkeypatch):
+def test_smc_scores_each_sentence_as_the_whole_text_does(tmp_path, kind, plan_enters, monkeypatch):
     """Also after resampling, when the cache must have followed its particles."""
     folder = save_network(tmp_path, kind, byte_tokenizer(), **ARCHITECTURES[kind])
-    model = ppl.HTHVAE(folder, conditional=True, **SMALL)
+    model = ppl.HTHVAE(folder, conditional=True, plan_enters=plan_enters, **SMALL)
     guide = MeanField(model, **SMALL_GUIDE)
     shake(model, guide)
-    model.decoder.planning.to_input.weight.data *= 5
+    if plan_enters == "everywhere":
+        model.decoder.planning.to_input.weight.data *= 5
     texts = ["A dog. The cat paints. Why? Her brother.", "The cat. A dog. No."]
     from_cache, errors = Tokens.sentence_log_prob, []
 

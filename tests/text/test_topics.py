@@ -9,7 +9,7 @@ from ppl_models.text.decoders.planned import TopicHead
 
 @given(common=st.lists(st.integers(0, 6), unique=True), up_to_a_shift=st.booleans())
 def test_the_term_gives_the_softmax_and_gradient_of_the_whole_table(common, up_to_a_shift):
-    head = TopicHead(7, 3, 4)
+    head = TopicHead(7, 3, torch.nn.Linear(4, 1))
     head.words.rows.zero_()[common] = torch.arange(1, len(common) + 1)
     states, plan, weight = torch.randn(7, 4), torch.randn(7, 3), torch.randn(7, 4)
     added = head.term(states, plan, up_to_a_shift)

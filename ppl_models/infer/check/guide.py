@@ -46,6 +46,7 @@ from ppl_models.infer.mode import (
     without_cudnn,
     without_registering,
 )
+from ppl_models.infer.precision import remembering
 from ppl_models.infer.smc import require_sequential
 from ppl_models.infer.structure import refuse_messenger, structure_of
 from ppl_models.infer.terms import Draw, closed_form_kls
@@ -241,6 +242,7 @@ def _undisturbed(model: Program, guide: Guide, batch: Any) -> Iterator[None]:
         torch.enable_grad(),
         own_parameters(*modules),
         without_registering(model, guide),
+        remembering(),
         without_cudnn(),  # whose RNNs round to TF32, by the batch's shape
     ):
         try:

@@ -21,9 +21,8 @@ from ppl_models.models.baselines.lstm_decoder import LSTMDecoder
 from ppl_models.run.config import ModelSettings
 from ppl_models.run.job import TrainingJob, TrainingPlan
 from ppl_models.text.batch import Batch, pad
-from ppl_models.text.config import DEFAULT_DECODER
 from ppl_models.text.decoders.base import select
-from ppl_models.text.model import TextModel
+from ppl_models.text.model import TextModel, usual_decoder
 from ppl_models.text.pretrained import Source
 from ppl_models.text.prior import GivenLatents
 from ppl_models.text.stages import may_start_from_data, warn_of_unread_titles
@@ -56,7 +55,7 @@ class ARAE(TextModel):
 
     def __init__(
         self,
-        decoder: Source = DEFAULT_DECODER,
+        decoder: Source | None = None,
         *,
         lstm_width: int = _USUAL.lstm_width,
         common_tokens: int = _USUAL.common_tokens,
@@ -66,7 +65,7 @@ class ARAE(TextModel):
         dropout: float = _USUAL.dropout,
     ) -> None:
         sizes = ARAEConfig.of(
-            decoder=decoder,
+            decoder=usual_decoder(decoder),
             lstm_width=lstm_width,
             common_tokens=common_tokens,
             shortcut=shortcut,

@@ -20,8 +20,8 @@ from ppl_models.models.ht_hvae.priors import StandardPrior
 from ppl_models.run.config import ModelSettings
 from ppl_models.run.job import TrainingJob, TrainingPlan
 from ppl_models.text.batch import Batch
-from ppl_models.text.config import DEFAULT_DECODER
 from ppl_models.text.layers import LSTM, GaussianHead
+from ppl_models.text.model import usual_decoder
 from ppl_models.text.pretrained import Source
 from ppl_models.text.stages import decoder_stage, may_start_from_data, pretrained_groups
 from ppl_models.train.optimizer import ParamGroup
@@ -67,7 +67,7 @@ class HVAE(CodeVAE):
 
     def __init__(
         self,
-        decoder: Source = DEFAULT_DECODER,
+        decoder: Source | None = None,
         *,
         global_dim: int = _USUAL.global_dim,
         local_dim: int = _USUAL.local_dim,
@@ -80,7 +80,7 @@ class HVAE(CodeVAE):
         dropout: float = _USUAL.dropout,
     ) -> None:
         sizes = HVAEConfig.of(
-            decoder=decoder,
+            decoder=usual_decoder(decoder),
             global_dim=global_dim,
             local_dim=local_dim,
             plan_dim=plan_dim,

@@ -8,9 +8,9 @@ from ppl_models.data.config import Splitter
 from ppl_models.models.baselines.config import LMTrainConfig
 from ppl_models.run.config import ModelSettings
 from ppl_models.text.batch import Batch
-from ppl_models.text.config import DEFAULT_DECODER, DecoderConfig
+from ppl_models.text.config import DecoderConfig
 from ppl_models.text.decoders.planned import Decoder
-from ppl_models.text.model import TitledModel, pretrained_lm
+from ppl_models.text.model import TitledModel, pretrained_lm, usual_decoder
 from ppl_models.text.pretrained import Source
 
 _USUAL = DecoderConfig.model_construct()
@@ -20,7 +20,7 @@ class LM(TitledModel):
     """p(x) = prod_j p(x_j | x_<j). It has no latents, so its guide is None.
 
     Args:
-        decoder, conditional, splitter, dropout, freeze_embeddings, lora_rank: As for `HTHVAE`.
+        decoder, conditional, splitter, dropout, freeze_embeddings, lora_rank: As for `TextVAE`.
         preset: It changes nothing here, so that one command line serves both models.
 
     Examples:
@@ -29,11 +29,12 @@ class LM(TitledModel):
     """
 
     kind = "lm"
+    has_latents = False
     settings = ModelSettings(DecoderConfig, LMTrainConfig, default_guide="")
 
     def __init__(
         self,
-        decoder: Source = DEFAULT_DECODER,
+        decoder: Source | None = None,
         *,
         conditional: bool = False,
         preset: Literal["topics", "paper"] = _USUAL.preset,
@@ -43,7 +44,7 @@ class LM(TitledModel):
         lora_rank: int | None = None,
     ) -> None:
         config = DecoderConfig.of(
-            decoder=decoder,
+            decoder=usual_decoder(decoder),
             preset=preset,
             splitter=splitter,
             dropout=dropout,

@@ -23,8 +23,7 @@ from ppl_models.models.ht_hvae.priors import StandardPrior
 from ppl_models.run.config import ModelSettings
 from ppl_models.run.job import TrainingJob, TrainingPlan
 from ppl_models.text.batch import Batch
-from ppl_models.text.config import DEFAULT_DECODER
-from ppl_models.text.model import pretrained_lm
+from ppl_models.text.model import pretrained_lm, usual_decoder
 from ppl_models.text.pretrained import Source
 
 _USUAL = OptimusConfig.model_construct()
@@ -53,7 +52,7 @@ class Optimus(CodeVAE):
 
     def __init__(
         self,
-        decoder: Source = DEFAULT_DECODER,
+        decoder: Source | None = None,
         *,
         global_dim: int = _USUAL.global_dim,
         preset: Literal["paper"] = _USUAL.preset,
@@ -63,7 +62,7 @@ class Optimus(CodeVAE):
         lora_rank: int | None = None,
     ) -> None:
         sizes = OptimusConfig.of(
-            decoder=decoder,
+            decoder=usual_decoder(decoder),
             global_dim=global_dim,
             preset=preset,
             splitter=splitter,

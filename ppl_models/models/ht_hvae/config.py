@@ -4,21 +4,18 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from ppl_models.text.config import DecoderConfig, FineTuningConfig, FirstStage, FreeBits
-from ppl_models.train.config import GradientCheckpointing
+from ppl_models.text.config import PlanConfig
 
 PAPER_MODEL = {"global_dim": 32, "plan_dim": 256}
-PAPER_ENCODER = {"encoder": "scratch", "encoder_width": 128}
 
 
 def _as_names(given: object) -> object:
     return [given] if isinstance(given, str) else given or None
 
 
-class HTHVAEConfig(DecoderConfig):
+class HTHVAEConfig(PlanConfig):
     global_dim: int = Field(64, ge=1, description="dimensions of z_t")
     local_dim: int = Field(32, ge=1, description="dimensions of each z_i")
-    plan_dim: int = Field(128, ge=1, description="width of a sentence's plan")
     clusters: int | None = Field(
         None, ge=2, description="make p(z_t) a mixture of this many Gaussians"
     )
@@ -31,7 +28,3 @@ class HTHVAEConfig(DecoderConfig):
     @classmethod
     def _from_preset(cls, given: dict[str, Any]) -> dict[str, Any]:
         return PAPER_MODEL | given if given.get("preset") == "paper" else given
-
-
-class HTHVAETrainConfig(FirstStage, GradientCheckpointing, FreeBits, FineTuningConfig):
-    """Those of both stages."""

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from ppl_models.errors import InputError
+from ppl_models.run.config import GenerationConfig
 from ppl_models.text.batch import UNCOUNTED, Counts
 from ppl_models.text.tokenizer import Tokenizer
 
@@ -17,6 +19,12 @@ class Given(NamedTuple):
     prompt_mask: Tensor
     counts: Counts = UNCOUNTED
     evenly_weighted: bool = True  # see `target_log_probs`
+    copies: int = 1  # the rows are the same texts this many times over, each under other plans
+
+    def once(self) -> "Given":
+        """For the first copy alone."""
+        size = len(self.prompt) // self.copies
+        return Given(self.prompt[:size], self.prompt_mask[:size])
 
 
 class TokenDecoder(nn.Module, ABC):
@@ -35,6 +43,12 @@ class TokenDecoder(nn.Module, ABC):
     def follow_stored(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """Take over those options of a stored run that its weights do not show. Returns them."""
         return {}
+
+    def guidance(self, sampling: GenerationConfig) -> float:
+        """What generation multiplies each plan by."""
+        if sampling.guidance not in (None, 1):
+            raise InputError("guidance multiplies a topic head's term, and this model has none.")
+        return 1.0
 
     @abstractmethod
     def token_log_probs(self, tokens: Tensor, plans: Tensor | None, given: Given) -> Tensor:

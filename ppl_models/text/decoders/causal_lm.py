@@ -1,7 +1,7 @@
 """Any causal model of transformers, as three steps: embed, run the body, apply the head."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -15,6 +15,8 @@ from ppl_models.text.checkpoints import context_length
 from ppl_models.text.decoders.attention import use_lean_attention
 from ppl_models.text.decoders.cross_entropy import Added, capped, target_log_probs
 from ppl_models.text.pretrained import Pretrained, Source
+
+_LONG = 1024  # positions. SmolLM2-135M keeps 2 MB of each for its gradient, and takes 8,192
 
 
 class CausalLM(Pretrained):
@@ -47,7 +49,9 @@ class CausalLM(Pretrained):
 
     def states(self, inputs: Tensor) -> Tensor:
         """[rows, positions, input_width] -> what the head would be given at each position."""
-        return self._run(inputs, use_cache=False)[0]
+        is_long = inputs.shape[1] > _LONG and self.network.supports_gradient_checkpointing
+        with self.checkpointed() if is_long and torch.is_grad_enabled() else nullcontext():
+            return self._run(inputs, use_cache=False)[0]
 
     def step(self, inputs: Tensor, cache: Any, **options: Any) -> tuple[Tensor, Any]:
         """As `states`, but it goes on from `cache`, which is None at first, and returns it too."""

@@ -73,7 +73,8 @@ class _Head(NamedTuple):
         logits = functional.linear(self.states[at], self.weight, self.bias)
         if self.table is not None:
             term = self.vectors[at] @ self.table.T
-            logits.scatter_add_(1, self.ids.expand_as(term), term)
+            # Named again, since `render_model` follows only what an operation returns.
+            logits = logits.scatter_add_(1, self.ids.expand_as(term), term)
         logits, wanted = capped(logits, self.cap), self.targets[at, None]
         if self.cap is None and logits.dtype == _precise(logits):
             log_probs = torch.log_softmax(logits, -1, out=logits)

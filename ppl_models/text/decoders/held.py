@@ -2,7 +2,7 @@
 
 The plan reaches the words mostly through a linear term in the logits. With the states as one pass
 left them, each sentence is therefore a softmax regression on its plan, and nearly quadratic in it.
-What the plan does to the states is kept to first order.
+What the plan does to the states, if it enters them at all, is kept to first order.
 """
 
 from collections.abc import Iterator, Mapping
@@ -19,6 +19,7 @@ from ppl_models.infer.traces import Program, Site, run_sites
 from ppl_models.text.decoders.base import Given, count_before
 from ppl_models.text.decoders.cross_entropy import CHUNK_LOGITS
 from ppl_models.text.decoders.planned import Decoder
+from ppl_models.text.decoders.predictions import Predictions
 
 _EXPANDED_AT = 6  # draws, over which the gradient and the Fisher matrix are averaged
 
@@ -29,7 +30,7 @@ class _Sentence(NamedTuple):
     plan: Tensor  # [width]
     log_probs: Tensor  # [words, rows]
     gate: Tensor  # [words, 1]
-    gradient: Tensor  # [2 width]: the text's true one, in `plan` and in its bounded form
+    gradient: Tensor  # the text's true one, in the `_inputs` of `plan`
 
     def expansion(self, table: Tensor, plans: Tensor) -> tuple[Tensor, Tensor]:
         """The gradient and the Fisher matrix, averaged over `plans` [draws, width]."""
@@ -42,7 +43,7 @@ class _Sentence(NamedTuple):
         expected = torch.cat(means)
         fisher = (table.T @ (mass[:, None] * table) - expected.T @ expected) / count
         change = gate[:, 0] @ self.log_probs.exp() @ table - expected.sum(0) / count
-        return self.gradient + pad(change, (0, len(change))), fisher
+        return self.gradient + pad(change, (0, len(self.gradient) - len(change))), fisher
 
 
 class HeldStates(AdaptiveStandIn):
@@ -54,8 +55,13 @@ class HeldStates(AdaptiveStandIn):
         self.decoder = decoder = likelihood.decoder
         table, rows = decoder.plan_table()
         self.table = table - table.mean(0)  # softmax ignores that, and the Fisher matrix is exacter
-        each = zip(batch.tokens, likelihood.prompts, _inputs(decoder, plans).mean(0), strict=True)
-        self.documents = [[*_held(decoder, rows, len(table), *one)] for one in each]
+        if likelihood.takes_one_pass:
+            held = likelihood.held()
+            self.documents = [[*_predicted(e, self.table, held.gate)] for e in held.documents]
+        else:
+            centres = _inputs(decoder, plans).mean(0)
+            each = zip(batch.tokens, likelihood.prompts, centres, strict=True)
+            self.documents = [[*_held(decoder, rows, len(table), *one)] for one in each]
         self._expand(plans)
 
     def __call__(self, batch: Any) -> None:
@@ -87,7 +93,16 @@ class HeldStates(AdaptiveStandIn):
 
 def _inputs(decoder: Decoder, plans: Tensor) -> Tensor:
     """The logits are linear in the plan, and the network's inputs in its bounded form."""
-    return torch.cat([plans, decoder.bounded(plans)], -1)
+    return torch.cat([plans, decoder.bounded(plans)], -1) if decoder.reads_plan else plans
+
+
+def _predicted(predictions: Predictions, table: Tensor, gate: Tensor) -> Iterator[_Sentence]:
+    """At a plan of 0."""
+    columns = (predictions.rows, predictions.chances)
+    for rows, chances in zip(*(each.split(predictions.lengths) for each in columns), strict=True):
+        gradient = gate * (table[rows].sum(0) - chances.sum(0) @ table)
+        plan, gates = torch.zeros_like(gradient), gate.expand(len(rows), 1)
+        yield _Sentence(plan, chances.log(), gates, gradient)
 
 
 def _held(
@@ -97,9 +112,10 @@ def _held(
     tokens = tokens[count_before(tokens == decoder.tokenizer.end) == 0]
     prompt, is_word = tokens.new_tensor(prompt)[None], tokens != decoder.marker
     given = Given(prompt, torch.ones_like(prompt, dtype=torch.bool))
+    width = inputs.shape[-1] // (1 + decoder.reads_plan)
     with torch.enable_grad():
         leaf = inputs.detach().requires_grad_()
-        plan, bounded = decoder.by_token(leaf[None], tokens[None]).chunk(2, -1)
+        plan, bounded = decoder.by_token(leaf[None], tokens[None]).tensor_split([width], -1)
         states = decoder.states(tokens[None], bounded, given)
         states, ends = decoder.with_plan(states, bounded, tokens[None])
         both, words = torch.cat([states, plan], -1)[0, is_word], tokens[is_word]
@@ -119,7 +135,7 @@ def _held(
     columns = (log_probs, decoder.plan_gate(states.detach()[0, is_word]))
     parts = zip(*(each.split(counts) for each in columns), strict=True)
     for i, (own, gate) in enumerate(parts):
-        yield _Sentence(inputs[i].chunk(2)[0], own, gate, gradient[i])
+        yield _Sentence(inputs[i, :width], own, gate, gradient[i])
 
 
 class _Swapped(Messenger):

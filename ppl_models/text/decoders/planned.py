@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import logsigmoid, normalize
 
+from ppl_models.run.config import GenerationConfig
 from ppl_models.text.decoders.base import Given, TokenDecoder, count_before, select
 from ppl_models.text.decoders.causal_lm import CausalLM
 from ppl_models.text.decoders.cross_entropy import Added
@@ -15,23 +16,27 @@ from ppl_models.text.lexicon import WordTable
 from ppl_models.text.tokenizer import Tokenizer
 
 _FIRST_MARKER_LOGIT = -3.2  # one marker in 25 tokens
+_FIRST_GATE_LOGIT = -0.6  # a gate of 0.7
+_GATE_SPEED = 10.0  # so that one number can go as far in a few steps as a layer's many would
+_GUARDED_GUIDANCE = 1.0
 
 
 class Planning(nn.Module):
     """The weights that a plan-following decoder has beside the pretrained ones."""
 
-    def __init__(self, lm: CausalLM, plan_dim: int, marker_like: Tensor) -> None:
+    def __init__(self, lm: CausalLM, plan_dim: int, marker_like: Tensor, reads_plan: bool) -> None:
         super().__init__()
         lm.require_free_inputs()
         self.marker_embedding = nn.Parameter(marker_like)
         self.marker_logit = nn.Linear(lm.output_width, 1)
-        self.to_input = nn.Linear(plan_dim, lm.input_width, bias=False)
-        self.to_output = nn.Linear(plan_dim, lm.output_width, bias=False)
         nn.init.zeros_(self.marker_logit.weight)
         nn.init.constant_(self.marker_logit.bias, _FIRST_MARKER_LOGIT)
-        # Small, so that training starts from the pretrained decoder and not from noise.
-        nn.init.normal_(self.to_input.weight, std=1e-3)
-        nn.init.normal_(self.to_output.weight, std=1e-3)
+        if reads_plan:
+            self.to_input = nn.Linear(plan_dim, lm.input_width, bias=False)
+            self.to_output = nn.Linear(plan_dim, lm.output_width, bias=False)
+            # Small, so that training starts from the pretrained decoder and not from noise.
+            nn.init.normal_(self.to_input.weight, std=1e-3)
+            nn.init.normal_(self.to_output.weight, std=1e-3)
 
 
 class Decoder(TokenDecoder):
@@ -39,22 +44,35 @@ class Decoder(TokenDecoder):
 
     At each position it first decides whether the sentence ends, then draws a token if not:
     p(marker) = sigmoid(m), p(token) = sigmoid(-m) softmax(logits). With `topics`, the plan also has
-    a term of its own in the logits.
+    a term of its own in the logits. If it `reads_plan`, the plan is added to the network's inputs
+    and to its last states (eq. 20).
     """
 
-    def __init__(self, lm: CausalLM, plan_dim: int | None, topics: bool = False) -> None:
+    def __init__(
+        self, lm: CausalLM, plan_dim: int | None, topics: bool = False, reads_plan: bool = True
+    ) -> None:
         tokenizer = Tokenizer(lm.tokenizer, lm.context)
         super().__init__(tokenizer, lm.vocabulary, has_markers=plan_dim is not None)
-        self.lm = lm
-        self.planning = None if plan_dim is None else Planning(lm, plan_dim, self._full_stop())
+        self.lm, self.reads_plan = lm, reads_plan and plan_dim is not None
+        self.planning = (
+            None if plan_dim is None else Planning(lm, plan_dim, self._full_stop(), reads_plan)
+        )
         self.topics: TopicHead | None = None
         if topics and plan_dim is not None:
-            self.topics = TopicHead(lm.vocabulary, plan_dim, lm.output_width)
+            gate = _state_gate(lm.output_width) if reads_plan else _EvenGate()
+            self.topics = TopicHead(lm.vocabulary, plan_dim, gate)
 
     def token_log_probs(self, tokens: Tensor, plans: Tensor | None, given: Given) -> Tensor:
         plan = None if plans is None else self.by_token(plans, tokens)
         states = self.states(tokens, self.bounded(plan), given)
-        return self._score(states, plan, tokens, given.counts.tokens, given.evenly_weighted)
+        return self.scored(states, plan, tokens, given.counts.tokens, given.evenly_weighted)
+
+    def guidance(self, sampling: GenerationConfig) -> float:
+        """With a topic head, the network gets only a plan's direction, and the logits its size."""
+        if self.topics is None:
+            return super().guidance(sampling)
+        usual = _GUARDED_GUIDANCE if sampling.is_guarded and not self.reads_plan else 1.0
+        return usual if sampling.guidance is None else sampling.guidance
 
     def by_token(self, plans: Tensor, tokens: Tensor) -> Tensor:
         """Only earlier markers choose a position's plan, or the plan would give the token away."""
@@ -119,11 +137,11 @@ class Decoder(TokenDecoder):
         previous, targets = torch.cat([prompt[-1:], tokens[:-1]])[in_sentence], tokens[in_sentence]
         rows, length = len(plan), len(targets)
         plans = plan[:, None].expand(-1, length, -1)
-        inputs = self._inputs(previous, self.bounded(plans))
+        inputs = self._inputs(previous.expand(rows, -1), self.bounded(plans))
         if cache is None:
             inputs = torch.cat([self.lm.embedding(prompt[:-1]).expand(rows, -1, -1), inputs], 1)
         states, cache = self.lm.step(inputs, cache)
-        return self._score(states[:, -length:], plans, targets.expand(rows, -1), None).sum(1), cache
+        return self.scored(states[:, -length:], plans, targets.expand(rows, -1), None).sum(1), cache
 
     def next_log_probs(
         self, new: Tensor, plan: Tensor | None, cache: Any, said: Tensor | None = None
@@ -145,7 +163,7 @@ class Decoder(TokenDecoder):
         is_marker = previous == self.marker
         words = self.lm.embedding(previous.masked_fill(is_marker, 0))
         embedded = torch.where(is_marker[..., None], self.planning.marker_embedding, words)
-        return embedded + self.planning.to_input(bounded)
+        return embedded + self.planning.to_input(bounded) if self.reads_plan else embedded
 
     def _states_after(self, title: Tensor, lengths: Tensor, inputs: Tensor) -> Tensor:
         """The states at `inputs`, when each row first reads that many tokens of its title."""
@@ -157,7 +175,7 @@ class Decoder(TokenDecoder):
         states = self.lm.states(select(both, torch.where(at < lengths, at, at - lengths + longest)))
         return select(states, at[: inputs.shape[1]] + lengths)
 
-    def _score(
+    def scored(
         self,
         states: Tensor,
         plan: Any,
@@ -195,7 +213,8 @@ class Decoder(TokenDecoder):
         self, planning: Planning, states: Tensor, bounded: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """The states with the plan added (section 4.2.2), and the marker's logit m."""
-        states = states + planning.to_output(bounded)
+        if self.reads_plan:
+            states = states + planning.to_output(bounded)
         return states, planning.marker_logit(states)
 
     @torch.no_grad()
@@ -205,15 +224,31 @@ class Decoder(TokenDecoder):
         return self.lm.embedding(torch.tensor(ids[-1])).clone()
 
 
-class TopicHead(nn.Module):
-    """logits += gate(state) * W plan. The gate lets the decoder say where a topic is of use."""
+def _state_gate(state_width: int) -> nn.Linear:
+    """It lets the decoder say where a topic is of use."""
+    gate = nn.Linear(state_width, 1)
+    nn.init.zeros_(gate.weight)
+    nn.init.constant_(gate.bias, _FIRST_GATE_LOGIT)
+    return gate
 
-    def __init__(self, vocabulary: int, plan_dim: int, state_width: int) -> None:
+
+class _EvenGate(nn.Module):
+    """One for all positions. A sentence's words then share one exponential of the plan's term."""
+
+    def __init__(self) -> None:
         super().__init__()
-        self.words = WordTable(vocabulary, plan_dim, scale=1.0)
-        self.gate = nn.Linear(state_width, 1)
-        nn.init.zeros_(self.gate.weight)
-        nn.init.constant_(self.gate.bias, -0.6)  # a gate of 0.7
+        self.bias = nn.Parameter(torch.tensor([_FIRST_GATE_LOGIT / _GATE_SPEED]))
+
+    def forward(self, states: Tensor) -> Tensor:
+        return (_GATE_SPEED * self.bias).expand(*states.shape[:-1], 1)
+
+
+class TopicHead(nn.Module):
+    """logits += gate(state) * W plan, with a gate between 0 and 2."""
+
+    def __init__(self, vocabulary: int, plan_dim: int, gate: nn.Module) -> None:
+        super().__init__()
+        self.words, self.gate = WordTable(vocabulary, plan_dim, scale=1.0), gate
 
     def gated(self, states: Tensor, plan: Tensor) -> Tensor:
         # A few dimensions of a decoder's state are a hundred times the others.

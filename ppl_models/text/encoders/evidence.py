@@ -9,13 +9,13 @@ from ppl_models.text.batch import Batch, to_device
 from ppl_models.text.encoders.bag import BagEncoder
 from ppl_models.text.encoders.hierarchical import Features
 from ppl_models.text.indexing import spread
+from ppl_models.text.layers import FewWeights
 from ppl_models.text.lexicon import WordTable
 
 _MOST_REPEATS, _OCTAVES = 3, 16
-_SPEED = 3.0  # so that a weight's logarithm moves faster than the other parameters
 
 
-class TokenWeights(nn.Module):
+class TokenWeights(FewWeights):
     """A decoder copies what it has read, so a repeated token says little about the latents.
 
     A weight is a product of factors: for how often the token has occurred and whether it has in
@@ -41,7 +41,7 @@ class TokenWeights(nn.Module):
             + self.by_position[_octave(to_device(positions, ranks.device))]
             + self.by_rank[_octave(ranks)]
         )
-        return (_SPEED * log_weights).exp()
+        return (self.speed * log_weights).exp()
 
 
 class EvidenceEncoder(BagEncoder):

@@ -1,20 +1,22 @@
-"""HT-HVAE's two stages: the latents get their meaning, then the decoder trains."""
+"""The two stages of a `TextVAE`: the latents get their meaning, then the decoder trains."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from torch import nn
 
 from ppl_models.run.job import TrainingJob, TrainingPlan
 from ppl_models.text.decoders.counts import CountDecoder
-from ppl_models.text.encoders.evidence import EvidenceEncoder, TokenWeights
+from ppl_models.text.encoders.evidence import EvidenceEncoder
 from ppl_models.text.encoders.start import LOUDNESS, embeddings_among
 from ppl_models.text.encoders.summary import SummaryTransformer
+from ppl_models.text.layers import FewWeights
 from ppl_models.text.lexicon import WordTable
 from ppl_models.text.stages import began_new, decoder_stage, may_start_from_data, pretrained_groups
 from ppl_models.train.optimizer import ParamGroup
+from ppl_models.train.state import Record, steps_in
 from ppl_models.train.svi import SVIStage
 from ppl_models.train.weights import joined
 
@@ -24,6 +26,7 @@ _TOPIC_EPOCHS = 10
 _MOST_TOPIC_STEPS = 5000
 _MOST_WITHOUT_A_HEAD = 1000  # the paper's networks gain little from more
 _TOPIC_STEPS_A_STEP = 12  # so that a trial of a few steps stays quick
+_FEW_SENTENCES, _FEW_NATS, _LATEST = 1.5, 3.0, 20  # in a document; and steps to average over
 _SETTLED = 0.5  # of the decoder's learning rate, for the weights that the first stage trained
 
 
@@ -38,7 +41,8 @@ def plan_two_stages(job: TrainingJob) -> TrainingPlan:
     settled = ParamGroup(_SETTLED * config.learning_rate)
     groups = {} if config.freeze_model else dict.fromkeys(latent, settled)
     groups |= _adapting(job) | pretrained_groups(job)
-    stages = [_topics_stage(job, steps, latent, is_new), decoder_stage(job, groups, warming=[])]
+    last = decoder_stage(job, groups, warming=[], review=partial(_single_sentences, job))
+    stages = [_topics_stage(job, steps, latent, is_new), last]
     if is_new and not steps and may_start_from_data(job):
         _start_words(job)
     return job.plan(stages, given_may_win=not is_new)
@@ -71,9 +75,10 @@ def _topics_stage(
         weight: group for weight, group in pretrained_groups(job).items() if weight in latent
     }
     words = embeddings_among(parts) if is_new and not has_head else []
-    # If both are cheap at first, the z_i take what z_t should hold. But in the paper's planner
-    # they are the only way to the words.
-    warming = job.kl_names.keys() - {"z"} if has_head else job.kl_names.keys()
+    # If both are cheap at first, the sentences' latents take what the document's should hold. But
+    # in the paper's planner they are the only way to the words.
+    of_steps = {site.family for site in job.structure.sites.values() if site.level == "step"}
+    warming = (has_head and job.kl_names.keys() - of_steps) or job.kl_names.keys()
     return job.stage(
         "topics",
         steps=steps,
@@ -107,8 +112,25 @@ def _adapting(job: TrainingJob) -> dict[nn.Parameter, ParamGroup]:
     if not job.config.freeze_model:
         tables = {part.weight for part in parts if isinstance(part, WordTable)}
         groups = dict.fromkeys({*job.guide.parameters()} - tables, ParamGroup(rate / 2))
-    few = (w for part in parts if isinstance(part, TokenWeights) for w in part.parameters())
+    few = (w for part in parts if isinstance(part, FewWeights) for w in part.parameters())
     return groups | dict.fromkeys(few, ParamGroup(10 * rate))
+
+
+def _single_sentences(job: TrainingJob, history: Sequence[Record]) -> Iterator[str]:
+    """A sentence's few words are not worth a latent to the ELBO, however long it trains."""
+    model, steps, some = job.model, steps_in(history), job.split.training[:1024]
+    if len(steps) < _LATEST or job.config.trains_guide_alone:
+        return
+    kl = sum(each.get(name, 0.0) for each in steps[-_LATEST:] for name in job.kl_names.values())
+    if (
+        sum(map(model.sentence_count, some)) < _FEW_SENTENCES * len(some)
+        and kl < _FEW_NATS * _LATEST
+    ):
+        yield (
+            f"These texts are single sentences, and their latents hold only {kl / _LATEST:z.1f} "
+            f"nats each, so they will hardly steer. {type(model).__name__} is made for documents. "
+            "For sentences use the model optimus (ppl.Optimus), or arae if you need no likelihood."
+        )
 
 
 def _topic_steps(job: TrainingJob) -> int:
