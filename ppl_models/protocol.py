@@ -91,6 +91,9 @@ class OptionalMethods(Protocol):
     def epoch(self, kept: Any, size: int, seed: int, /) -> Sequence[Sequence[Any]]:
         """The documents of each batch of one epoch, in place of random groups."""
 
+    def training_defaults(self) -> Mapping[str, Any]:
+        """Settings of `fit` that suit this very model, for those that the user does not give."""
+
     def training_plan(self, job: Any, /) -> Any:
         """Its stages, which the `TrainingJob` makes, in place of one stage of SVI."""
 

@@ -225,7 +225,9 @@ class Training:
         """`reading` is how the command read the data, kept so that it need not be told again."""
         run, stored = self.run, self.stored
         group = settings_of(run.model).training
-        config = as_launched(resuming.training_config(run.settings, stored, group))
+        defaults = optional_method(run.model, "training_defaults")
+        given = {**defaults(), **run.settings} if defaults and stored is None else run.settings
+        config = as_launched(resuming.training_config(given, stored, group))
         if config.track is not None:
             require_tracker(config.track, self.folder)
         reading = {**({} if stored is None else stored.settings["reading"]), **(reading or {})}

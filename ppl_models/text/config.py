@@ -17,6 +17,7 @@ from ppl_models.train.config import (
 
 DEFAULT_BERT = "google-bert/bert-base-uncased"
 DEFAULT_DECODER = "HuggingFaceTB/SmolLM2-135M"
+MODERN_LEARNING_RATE = 5e-5
 
 Name = Annotated[
     str,
@@ -122,7 +123,10 @@ class FineTuningConfig(NewWeights, TextSVIConfig):
     """For a model over a pretrained decoder."""
 
     learning_rate: float = Field(
-        2e-4, gt=0, description="the pretrained decoder's peak learning rate"
+        2e-4,
+        gt=0,
+        description="the pretrained decoder's peak learning rate; without LoRA, any decoder but "
+        f"GPT-2 has {MODERN_LEARNING_RATE} by default",
     )
     new_learning_rate: float = with_default(NewWeights, "new_learning_rate", 1e-3)
 

@@ -27,7 +27,12 @@ from ppl_models.run.job import TrainingJob, TrainingPlan
 from ppl_models.run.storage import stored_networks, stored_sources
 from ppl_models.seeding import seeded
 from ppl_models.text.batch import Batch, collate, marked
-from ppl_models.text.config import DEFAULT_DECODER, DecoderConfig, TokenizerConfig
+from ppl_models.text.config import (
+    DEFAULT_DECODER,
+    MODERN_LEARNING_RATE,
+    DecoderConfig,
+    TokenizerConfig,
+)
 from ppl_models.text.decoders.base import TokenDecoder
 from ppl_models.text.decoders.causal_lm import CausalLM
 from ppl_models.text.decoders.counts import CountDecoder
@@ -219,6 +224,13 @@ class TextModel(SelfRegistering):
     def _marker(self) -> int | None:
         return self.decoder.marker if self.decoder.has_markers else None
 
+    def training_defaults(self) -> Mapping[str, Any]:
+        """Fine-tuning at the learning rate that suits GPT-2 undoes much of a modern decoder."""
+        networks = (part for part in self.decoder.modules() if isinstance(part, CausalLM))
+        is_modern = any(each.config.model_type != "gpt2" for each in networks)
+        is_fine_tuned = is_modern and not self.options.get("lora_rank")
+        return {"learning_rate": MODERN_LEARNING_RATE} if is_fine_tuned else {}
+
     def training_plan(self, job: TrainingJob) -> TrainingPlan:
         stage = decoder_stage(job)
         if may_start_from_data(job):
@@ -249,12 +261,15 @@ class TextModel(SelfRegistering):
                 table.add_words(lexicon)
 
     def lexicon_of(self, kept: Corpus, width: int, seed: int) -> Lexicon:
-        def words(document: Document) -> np.ndarray:
-            tokens, title, *_ = self.decoder.tokenizer.encoding(document)
-            return np.append(title, tokens) if self.conditional else tokens
-
         with seeded(seed, torch.device("cpu")):
-            return make_lexicon(map(words, kept), len(kept), self.decoder.vocabulary, width)
+            return make_lexicon(
+                map(self.tokens_of, kept), len(kept), self.decoder.vocabulary, width
+            )
+
+    def tokens_of(self, document: Document) -> np.ndarray:
+        """The tokens that it reads of a document."""
+        tokens, title, *_ = self.decoder.tokenizer.encoding(document)
+        return np.append(title, tokens) if self.conditional else tokens
 
     def more_scores(
         self, guide: Any, kept: Corpus, table: pd.DataFrame, seed: int

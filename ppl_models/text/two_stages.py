@@ -14,6 +14,7 @@ from ppl_models.text.encoders.start import LOUDNESS, embeddings_among
 from ppl_models.text.encoders.summary import SummaryTransformer
 from ppl_models.text.layers import FewWeights
 from ppl_models.text.lexicon import WordTable
+from ppl_models.text.rare_words import HeldRows
 from ppl_models.text.stages import began_new, decoder_stage, may_start_from_data, pretrained_groups
 from ppl_models.train.optimizer import ParamGroup
 from ppl_models.train.state import Record, steps_in
@@ -27,7 +28,6 @@ _MOST_TOPIC_STEPS = 5000
 _MOST_WITHOUT_A_HEAD = 1000  # the paper's networks gain little from more
 _TOPIC_STEPS_A_STEP = 12  # so that a trial of a few steps stays quick
 _FEW_SENTENCES, _FEW_NATS, _LATEST = 1.5, 3.0, 20  # in a document; and steps to average over
-_SETTLED = 0.5  # of the decoder's learning rate, for the weights that the first stage trained
 
 
 def plan_two_stages(job: TrainingJob) -> TrainingPlan:
@@ -37,8 +37,9 @@ def plan_two_stages(job: TrainingJob) -> TrainingPlan:
     outside = {*joined(model, job.guide).parameters()} - {*model.decoder.parameters()}
     latent = outside | {table.weight}  # the weights that the first stage trains
 
-    # With the model frozen, the guide has a fixed aim, and can move faster.
-    settled = ParamGroup(_SETTLED * config.learning_rate)
+    # What the first stage has settled moves slowly. But with the model frozen, the guide has a
+    # fixed aim, and can move faster.
+    settled = ParamGroup(max(config.learning_rate / 2, config.new_learning_rate / 10))
     groups = {} if config.freeze_model else dict.fromkeys(latent, settled)
     groups |= _adapting(job) | pretrained_groups(job)
     last = decoder_stage(job, groups, warming=[], review=partial(_single_sentences, job))
@@ -64,9 +65,14 @@ def _topics_stage(
     def counts() -> CountDecoder:
         return model.count_decoder(job.split.training, bigrams=config.rate is None)
 
+    @cache
+    def rare_rows() -> HeldRows:
+        tables = [part for part in parts if isinstance(part, WordTable) and has_head]
+        return HeldRows(tables, model.rare_in(job.split.training))
+
     @contextmanager
     def without_decoder() -> Iterator[None]:
-        with model.scored_by(counts()), ExitStack() as stack:
+        with model.scored_by(counts()), rare_rows().without_gradient(), ExitStack() as stack:
             for reader in readers:
                 stack.enter_context(reader.skipping_idle_layers())
             yield

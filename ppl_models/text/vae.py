@@ -41,6 +41,7 @@ from ppl_models.text.likelihood import Tokens
 from ppl_models.text.model import TitledModel, pretrained_lm, usual_decoder
 from ppl_models.text.pretrained import Source
 from ppl_models.text.prior import blank_of
+from ppl_models.text.rare_words import from_embeddings, rare_tokens
 from ppl_models.text.two_stages import plan_two_stages
 
 _PAPER_ENCODER = {"encoder": "scratch", "encoder_width": 128}
@@ -270,6 +271,15 @@ class TextVAE(TitledModel):
             start_as_bags(parts, lexicon)
             markers = sum(map(self.sentence_count, kept)) - len(kept) + 1
             self.decoder.start_marker(markers / (markers + sum(map(self.token_count, kept))))
+
+    def lexicon_of(self, kept: Corpus, width: int, seed: int) -> Lexicon:
+        lexicon, embeddings = super().lexicon_of(kept, width, seed), self.decoder.lm.head.weight
+        if self.decoder.topics is None:  # the paper's networks have no vector for each word
+            return lexicon
+        return from_embeddings(lexicon, embeddings, self.rare_in(kept))
+
+    def rare_in(self, kept: Corpus) -> Tensor:
+        return rare_tokens(map(self.tokens_of, kept), len(kept), self.decoder.vocabulary)
 
     @torch.no_grad()
     def _start_gain(self, kept: Corpus, seed: int) -> None:

@@ -138,3 +138,31 @@ def test_a_long_text_keeps_few_activations_and_has_the_same_gradient(tmp_path, m
         model.zero_grad()
     torch.testing.assert_close(*found)
     assert kept[1] < 0.7 * kept[0]
+
+
+def test_guidance_multiplies_the_plans_term_alone(pair, monkeypatch):
+    run, drawn_from = ppl.Run(*pair), []
+
+    def draw(log_probs, *_):
+        drawn_from.append(log_probs[0, :-1])
+        return torch.tensor([run.model.decoder.tokenizer.end])
+
+    monkeypatch.setattr("ppl_models.text.generation.draw", draw)
+    for guidance in (0, 1, 2.5):
+        run.generate(1, seed=0, top_k=0, guidance=guidance)
+    run.generate(1, seed=0, top_k=0)
+    none, once, more, unset = (each - each.mean() for each in drawn_from)
+    torch.testing.assert_close(more - none, 2.5 * (once - none), atol=1e-4, rtol=0)
+    assert torch.equal(unset, once) and (once - none).abs().max() > 0.1
+    with pytest.raises(ppl.InputError, match="guidance"):
+        ppl.Run(ppl.LM(run.model.options["decoder"])).generate(1, guidance=2)
+
+
+def test_a_modern_decoder_is_fine_tuned_more_gently(decoder, llama):
+    def rate(network, given=None, **options):
+        model = ppl.LM(network, **options)
+        run = ppl.fit(model, None, stories(4), steps=1, learning_rate=given, progress=False)
+        return run.settings["learning_rate"]
+
+    assert (rate(decoder), rate(llama), rate(llama, lora_rank=2)) == (2e-4, 5e-5, 2e-4)
+    assert rate(llama, 2e-4) == 2e-4
