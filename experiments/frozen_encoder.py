@@ -27,7 +27,7 @@ def row(args: argparse.Namespace, encoder: str, train: ppl.Corpus, test: ppl.Cor
     run = ppl.fit(model, guide, train, topic_steps=args.steps, steps=0, valid_size=0, **frozen)
     seconds, steps = time.monotonic() - began, [record["seconds"] for record in run.history]
     labels = [each.fields[args.by] for each in test]
-    clusters = ppl.analysis.topics(run, test, k=args.k).probabilities.argmax(1)
+    clusters = ppl.analysis.topics(run, test, k=args.k).labels
     with model.count_likelihood(train, bigrams=True):
         own, refined = (
             run.evaluate(test[: args.scored], estimator="is", particles=16, refine=n).per_document

@@ -12,6 +12,7 @@ from typing import Any
 import latent_use
 import likelihood
 import numpy as np
+import topics
 
 from ppl_models.cli.printing import markdown
 from ppl_models.run.intervals import perplexity_ratio
@@ -86,6 +87,7 @@ def speed(name: str = "benchmark") -> str:
 
 
 MADE = {"annealing": annealing, "the paper's rows": papers_rows, "speed": speed}
+MADE["topics"] = lambda: topics.table(stored("topics"))
 MADE["many documents"] = lambda: speed("many-documents")
 
 

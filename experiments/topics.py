@@ -1,15 +1,22 @@
-"""A run's topics beside those of other methods, and how well its intervals and outliers hold.
+"""Our topics beside those of other methods, all from the same documents and with their times.
 
-    python experiments/topics.py RUN TEST --by category
+    python experiments/topics.py DATA --documents 2000 --out topics.json
 
-Every method is fitted to the test documents alone, for three seeds. Its clusters are compared with
-the field `--by`. BERTopic is measured if it is installed.
+Each method's clusters are compared with the field `--by`. BERTopic is measured if it is installed.
+A time is from the texts to the first seed's topics. Ours is that of the whole command, with its
+report. Further seeds reuse our training and BERTopic's embeddings. Run nothing else meanwhile.
 """
 
 import argparse
 import importlib.util
 import itertools
+import json
+import subprocess
+import sys
+import tempfile
 import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import numpy as np
 from sklearn.cluster import KMeans
@@ -19,21 +26,9 @@ from sklearn.metrics import normalized_mutual_info_score
 from sklearn.preprocessing import normalize
 
 import ppl_models as ppl
-from ppl_models import analysis
-from ppl_models.analysis.contrast import differences
 from ppl_models.cli.printing import markdown
 
-JUNK = {
-    "gibberish": "Hjkl qwer uiop zxcv. Mnbv poiu lkjh asdf gtre. Wsxc edcv rfvb. Yhnm ujik olpz.",
-    "spam": "Dear friend, you have been chosen! Order today and get two bottles free. Our pills "
-    "are the cheapest online, with fast delivery to your door. Reply now, this offer ends tonight!",
-    "another language": "Nous étudions le comportement de ces systèmes lorsque la température "
-    "baisse. Les résultats montrent un changement net. Nous en discutons les conséquences.",
-    "another genre": "Peel the apples and cut them into thin slices. Mix the flour with cold "
-    "butter and a spoon of sugar. Roll out the dough, lay the fruit on top, and bake until "
-    "golden. Serve the tart warm, with cream.",
-    "one sentence repeated": " ".join(["Our results show that the model is accurate."] * 10),
-}
+Method = Callable[[int], tuple[list[int], list[list[str]]]]  # a seed -> clusters, and their terms
 
 
 class Counts:
@@ -64,12 +59,25 @@ class Counts:
         return float(np.mean(found))
 
 
-def methods(run: ppl.Run, corpus: ppl.Corpus, counts: Counts, k: int) -> dict:
-    """Each gives the documents' clusters and each cluster's ten terms, for a seed."""
+def ours(texts: list[str], k: int, flags: list[str]) -> dict[str, Method]:
+    folder = tempfile.TemporaryDirectory()
 
-    def ours(seed):
-        found = analysis.topics(run, corpus, k, seed=seed)
-        return found.probabilities.argmax(1), found.table.words.tolist()
+    def command(seed):
+        data, first = Path(folder.name, "texts.jsonl"), Path(folder.name, "0")
+        if seed:
+            found = ppl.analysis.topics(ppl.load(first / "run"), texts, k, seed=seed)
+            return found.labels, found.table.words.tolist()
+        data.write_text("\n".join(json.dumps({"text": each}) for each in texts), encoding="utf-8")
+        words = ["topics", data, "--topics", k, "--out", first, *flags, "--json"]
+        printed = subprocess.check_output([sys.executable, "-m", "ppl_models", *map(str, words)])
+        found = json.loads(printed)
+        return [e["topic"] for e in found["documents"]], [e["words"] for e in found["topics"]]
+
+    return {"ours": command}
+
+
+def classical(texts: list[str], k: int) -> dict[str, Method]:
+    counts = Counts(texts)
 
     def lsa(seed):
         size = min(64, counts.counts.shape[1] - 1)
@@ -81,115 +89,98 @@ def methods(run: ppl.Run, corpus: ppl.Corpus, counts: Counts, k: int) -> dict:
         return model.fit_transform(matrix).argmax(1), counts.top(model.components_)
 
     def lda(seed):
-        return factored(LatentDirichletAllocation(k, max_iter=20, random_state=seed), counts.counts)
+        return factored(
+            LatentDirichletAllocation(k, max_iter=20, n_jobs=-1, random_state=seed), counts.counts
+        )
 
     def nmf(seed):
         return factored(NMF(k, max_iter=400, random_state=seed), counts.tf_idf)
 
-    found = {"ours": ours, "LSA with k-means": lsa, "LDA": lda, "NMF": nmf}
-    return found | (bertopics(counts, k) if importlib.util.find_spec("bertopic") else {})
+    return {"LSA with k-means": lsa, "LDA": lda, "NMF": nmf}
 
 
-def bertopics(counts: Counts, k: int) -> dict:
+def bertopics(texts: list[str], k: int) -> dict[str, Method]:
     """With k-means in place of HDBSCAN, it has k topics and leaves no document out."""
     from bertopic import BERTopic
     from sentence_transformers import SentenceTransformer
     from umap import UMAP
 
-    vectors = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2").encode(counts.texts)
+    vectors = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2").encode(texts)
 
-    def fitted(seed, **options):
-        reduced = UMAP(n_components=5, min_dist=0.0, metric="cosine", random_state=seed)
+    def fitted(**options):
+        reduced = UMAP(n_components=5, min_dist=0.0, metric="cosine")  # a seed would slow it
         words = CountVectorizer(stop_words="english")
         model = BERTopic(umap_model=reduced, vectorizer_model=words, **options)
-        labels, _ = model.fit_transform(counts.texts, vectors)
+        labels, _ = model.fit_transform(texts, vectors)
         return labels, [[w for w, _ in model.get_topic(at)] for at in sorted({*labels} - {-1})]
 
     return {
-        "BERTopic": lambda seed: fitted(seed, nr_topics=k + 1),
         "BERTopic with k-means": lambda seed: fitted(
-            seed, hdbscan_model=KMeans(k, n_init=10, random_state=seed)
+            hdbscan_model=KMeans(k, n_init=10, random_state=seed)
         ),
+        "BERTopic": lambda _: fitted(nr_topics=k + 1),
     }
 
 
-def coverage(probabilities: np.ndarray, labels: np.ndarray, size: int, rounds: int = 200) -> float:
-    """Each group is drawn from half of the labels, and its true shares are those of that half."""
-    random, held = np.random.default_rng(0), []
-    halves = [np.flatnonzero(np.isin(labels, np.unique(labels)[at::2])) for at in range(2)]
-    true = probabilities[halves[0]].mean(0) - probabilities[halves[1]].mean(0)
-    is_first = np.arange(2 * size) < size
-    for _ in range(rounds):
-        drawn = np.concatenate([random.choice(each, size) for each in halves])
-        table = differences(probabilities[drawn], is_first, ~is_first)
-        held.append((table.low <= true) & (true <= table.high))
-    return float(np.mean(held))
-
-
-def odd_documents(run: ppl.Run, corpus: ppl.Corpus) -> dict[str, str]:
-    texts, began = [*corpus.texts[:300], *JUNK.values()], time.perf_counter()
-    table, rows = analysis.outliers(run, texts).table, {}
-    rows["documents a second"] = f"{len(texts) / (time.perf_counter() - began):.0f}"
-    coherence = analysis.surprise(run, texts).coherence.groupby(level=0).mean().rank()
-    ranks = table.score.rank(ascending=False)
-    for at, name in enumerate(JUNK, len(texts) - len(JUNK)):
-        rows[name] = (
-            f"oddness {ranks[at]:.0f} of {len(texts)}, for its {table.reason[at]}; "
-            f"coherence {coherence[at]:.0f} from the lowest"
+def measured(
+    prepare: Callable[[], dict[str, Method]], counts: Counts, labels: list[str], seeds: int
+) -> Iterator[tuple[str, dict]]:
+    began = time.perf_counter()
+    methods = prepare()
+    shared = time.perf_counter() - began
+    for name, method in methods.items():
+        began = time.perf_counter()
+        fits = [method(0)]
+        seconds = shared + time.perf_counter() - began
+        fits += map(method, range(1, seeds))
+        figures = {
+            "NMI": [normalized_mutual_info_score(labels, clusters) for clusters, _ in fits],
+            "NPMI": [counts.npmi(terms) for _, terms in fits],
+            "diversity": [len({*itertools.chain(*e)}) / sum(map(len, e)) for _, e in fits],
+        }
+        yield (
+            name,
+            {key: np.round(each, 4).tolist() for key, each in figures.items()}
+            | {"seconds": round(seconds)},
         )
-    return rows
 
 
-def planted_sentences(run: ppl.Run, corpus: ppl.Corpus) -> dict[str, str]:
-    """A sentence of another document replaces any but the first."""
-    random, planted, places = np.random.default_rng(0), [], []
-    sentences = [each for each in run.model.collate(corpus[:600]).sentences if len(each) > 2]
-    half = len(sentences) // 2
-    for own, other in zip(sentences[:half], sentences[half:], strict=False):
-        places.append(at := random.integers(1, len(own)))
-        planted.append([*own[:at], other[random.integers(len(other))], *own[at + 1 :]])
-    if len(planted) < 2:
-        return {}
-    found = analysis.outliers(run, planted).sentences.groupby(level=0).score.agg(np.argmax)
-    return {"a planted sentence is found": f"{(found == places).mean():.0%} of {len(places)}"}
+def table(results: dict[str, dict[str, dict]]) -> str:
+    """`results` are by the number of documents, and then by the method."""
+
+    def spread(values: list[float]) -> str:
+        return f"{np.mean(values):.3f}" + (f" ± {np.std(values, ddof=1):.3f}" if values[1:] else "")
+
+    names = ["NMI", "NPMI", "diversity"]
+    rows = (
+        [f"{int(size):,}", method, *(spread(own[name]) for name in names), own["seconds"]]
+        for size, methods in results.items()
+        for method, own in methods.items()
+    )
+    return markdown(["documents", "method", *names, "seconds"], rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("run")
-    parser.add_argument("test")
+    parser.add_argument("data")
+    parser.add_argument("--documents", type=int, default=2000, help="the first so many")
+    parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--by", default="category")
     parser.add_argument("-k", type=int, default=20)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--min-tokens", type=int, default=150)
-    parser.add_argument("--max-tokens", type=int, default=300)
-    args = parser.parse_args()
-    run, lengths = (
-        ppl.load(args.run),
-        {"min_tokens": args.min_tokens, "max_tokens": args.max_tokens},
-    )
-    corpus = run.model.keep(ppl.Corpus.read(args.test), **lengths)[:]
-    labels, counts = np.array([each.fields[args.by] for each in corpus]), Counts(corpus.texts)
-    rows = []
-    for name, method in methods(run, corpus, counts, args.k).items():
-        figures = [
-            (
-                normalized_mutual_info_score(labels, clusters),
-                counts.npmi(terms),
-                len({term for each in terms for term in each}) / sum(map(len, terms)),
-            )
-            for clusters, terms in map(method, range(args.seeds))
-        ]
-        spreads = zip(np.mean(figures, 0), np.std(figures, 0), strict=True)
-        rows.append([name, *(f"{mean:.3f} ± {spread:.3f}" for mean, spread in spreads)])
-    print(markdown(["method", "NMI", "NPMI", "diversity"], rows), flush=True)
-    found = analysis.topics(run, corpus, args.k)
-    others = {
-        f"coverage, groups of {n}": f"{coverage(found.probabilities, labels, n):.1%}"
-        for n in (50, 200, 800)
-    }
-    others |= odd_documents(run, corpus) | planted_sentences(run, corpus)
-    print(markdown(["", ""], others.items()), found, sep="\n")
+    args, flags = parser.parse_known_args()  # any others are for our command
+    corpus = ppl.Corpus.read(args.data)[: args.documents]
+    texts, labels = corpus.texts, [each.fields[args.by] for each in corpus]
+    kinds = {"ours": lambda: ours(texts, args.k, flags), "NMF": lambda: classical(texts, args.k)}
+    if importlib.util.find_spec("bertopic"):
+        kinds["BERTopic"] = lambda: bertopics(texts, args.k)
+    results = json.loads(args.out.read_text(encoding="utf-8")) if args.out.exists() else {}
+    own, counts = results.setdefault(str(len(texts)), {}), Counts(texts)
+    for prepare in [each for last, each in kinds.items() if last not in own]:
+        for name, figures in measured(prepare, counts, labels, args.seeds):
+            own[name] = figures
+            args.out.write_text(json.dumps(results) + "\n", encoding="utf-8")
+    print(table(results))
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from unittest import mock
 
 import pyro
 import torch
+from pyro.distributions import Normal
 from tokenizers import (
     Tokenizer,
     decoders,
@@ -215,3 +216,17 @@ def first_gradient(model, guide, data, **settings):
         (record,) = ppl.fit(model, guide, data, progress=False, **settings).history
     assert found
     return found, {name: value for name, value in record.items() if name not in NOT_FIGURES}
+
+
+def reader(batch):
+    """z_t is at the corner of a text's topic, and says nothing of a text that has none."""
+    words = [each.text.split() for each in batch.documents]
+    counts = [[sum(map(own.count, nouns)) for nouns in TOPICS.values()] for own in words]
+    jitter = [
+        [each.digest % prime / prime - 0.5 for prime in (97, 89, 83)] for each in batch.documents
+    ]
+    size = (counts := torch.tensor(counts).float()).sum(1, keepdim=True)
+    loc = (2 * counts / size.clamp(min=1) - 2 / 3 + 0.2 * torch.tensor(jitter)) * (size > 0)
+    with pyro.plate("documents", len(batch)):
+        pyro.sample("z_t", Normal(loc, (1 + size).rsqrt()).to_event(1))
+        pyro.sample("z", Normal(torch.zeros(*batch.sentence_mask.shape, 2), 1.0).to_event(2))

@@ -30,6 +30,7 @@ SHORTER = {
     r"(ppl-models (generate|interpolate|rewrite) \S+)": r"\1 --max-length 8",
     r"--m(in|ax)-tokens \d+": "",
     r"\[:(8|20|100|200)\]": "[:2]",
+    r"(ppl-models analyze \S+)": r"\1 --decoded 2",
     r"split\(0.95, 0.05\)": "split(0.6, 0.4)",
 }
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

@@ -154,9 +154,15 @@ def probe(posterior: Posterior, field: str, *, seed: int = 0) -> Probe:
         2
     """
     posterior = posterior.whole()
-    labels = as_labels(field_values(posterior, field))
-    about, (site, means) = posterior.labels(), global_means(posterior)
-    used = ((labels != MISSING) & ~about.text.duplicated()).to_numpy()
+    values, (site, means) = field_values(posterior, field), global_means(posterior)
+    return probe_of(site, field, means, values, posterior.labels().text.tolist(), seed)
+
+
+def probe_of(
+    site: str, field: str, means: np.ndarray, values: pd.Series, texts: list[str], seed: int
+) -> Probe:
+    labels = as_labels(values)
+    used = (labels != MISSING).to_numpy() & ~pd.Series(texts, dtype=object).duplicated().to_numpy()
     x, y = means[used], labels[used].to_numpy(dtype=str)
     counts = labels[used].value_counts()
     if (counts >= _FOLDS).sum() < 2 or len(y) < 4 * _FOLDS or len(counts) > len(y) / 2:

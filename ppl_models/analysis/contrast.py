@@ -6,20 +6,21 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.sparse import csr_array
 
-from ppl_models.analysis.reading import Texts, excerpt, read_texts
-from ppl_models.analysis.topics import Z_95, Topics, adjusted, topics_of
-from ppl_models.analysis.words import joined
+from ppl_models.analysis.group_shares import Shares
+from ppl_models.analysis.reading import Texts, excerpt
+from ppl_models.analysis.topics import Topics, given_or_found
+from ppl_models.analysis.vocabulary import joined
 from ppl_models.data.fields import label_of
 from ppl_models.errors import InputError
 from ppl_models.run.run import Run
 from ppl_models.run.views import Shown
 
-_WORDS = 10  # for each group
-_SHOWN = 4  # topics at each end
+_WORDS, _CANDIDATES = 10, 100  # for each group
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, eq=False)
 class Contrast(Shown):
     """Each `difference` is a share in group a less that in b, with a 95% interval.
 
@@ -41,16 +42,20 @@ class Contrast(Shown):
         return f"How does {self.names[0]} differ from {self.names[1]}?"
 
     @property
+    def clear(self) -> pd.DataFrame:
+        """The rows of `table` whose intervals exclude zero, from the largest difference down."""
+        return self.table.query("low > 0 or high < 0").sort_values("difference", ascending=False)
+
+    @property
     def verdict(self) -> str:
-        table, parts = self.table, []
-        sure = {"more": table[table.low > 0].nlargest(2, "difference")}
-        sure["less"] = table[table.high < 0].nsmallest(2, "difference")
-        for how, own in sure.items():
-            each = (
+        clear, parts = self.clear, []
+        for how, own in (("more", clear[clear.low > 0]), ("less", clear[clear.high < 0][::-1])):
+            each = [
                 f"{self.topics.names[e.Index]} ({e.share_a:.0%} against {e.share_b:.0%})"
-                for e in own.itertuples()
-            )
-            parts += [f"It has {how} of: {'; '.join(each)}."] * bool(len(own))
+                for e in own.head(2).itertuples()
+            ]
+            if each:
+                parts.append(f"It has {how} of: {'; '.join(each)}.")
         return " ".join(parts) or "No topic's share clearly differs."
 
     def figures(self) -> dict[str, str]:
@@ -63,18 +68,17 @@ class Contrast(Shown):
         return rows
 
     def tables(self) -> dict[str, pd.DataFrame]:
-        ordered = self.table.sort_values("difference", ascending=False)
-        ends = ordered.loc[[*dict.fromkeys([*ordered.index[:_SHOWN], *ordered.index[-_SHOWN:]])]]
+        clear = self.clear
         shown = {
-            "topic": [f"{at}: {self.topics.names[at]}" for at in ends.index],
-            "share in the first": ends.share_a.map("{:.1%}".format),
-            "in the second": ends.share_b.map("{:.1%}".format),
+            "topic": [f"{at}: {self.topics.names[at]}" for at in clear.index],
+            "share in the first": clear.share_a.map("{:.1%}".format),
+            "in the second": clear.share_b.map("{:.1%}".format),
             "difference in points, with its 95% interval": [
                 f"{100 * e.difference:+.1f} ({100 * e.low:+.1f} to {100 * e.high:+.1f})"
-                for e in ends.itertuples()
+                for e in clear.itertuples()
             ],
         }
-        return {"The topics that differ most": pd.DataFrame(shown)}
+        return {"The topics that clearly differ": pd.DataFrame(shown)} if len(clear) else {}
 
 
 def contrast(
@@ -85,38 +89,44 @@ def contrast(
     b: Any = None,
     k: int | None = None,
     *,
+    topics: Topics | None = None,
+    cluster: str | None = None,
     seed: int = 0,
 ) -> Contrast:
     """Compare two groups of documents by their shares of each topic, and by their words.
 
     Args:
         run: As for `topics`.
-        corpus: Its topics are found over all documents, whichever group they are in.
+        corpus: Unless `topics` are given, they are found over all of its documents.
         by: The field that tells the groups.
-        a: Its value in the first group, or a list of values.
+        a: Its value in the first group, or a list or an array of values.
         b: The same for the second. If it is not given, that is all other documents with a value.
+        topics: Existing ones, which are not fitted again.
+        cluster: A field whose groups are the independent units, such as the author. Without it,
+            each document is one.
         k, seed: As for `topics`.
 
     Returns:
         A `table` with each topic's `words`, its `difference` in share, and that one's 95% interval
-        from `low` to `high`. The intervals cover the sampling of documents and their posteriors.
+        from `low` to `high`. The intervals cover the sampling of units and their posteriors.
 
     Examples:
         >>> found = ppl.analysis.contrast(run, labelled, by="kind", a="a", b="b", k=2)
         >>> bool((found.table.low < found.table.high).all())
         True
     """
-    texts = read_texts(run, corpus, seed)
-    groups = groups_of(texts, by, a, b)  # before the topics, since a value may be mistyped
-    return contrast_of(topics_of(texts, k, seed), groups)
+    if topics is not None and not (isinstance(topics, Topics) and k in (None, topics.k)):
+        raise InputError("Give either k, a number, or topics, the result of analysis.topics.")
+    found = given_or_found(run, corpus, k if topics is None else topics, seed)
+    return contrast_of(found, groups_of(found.texts, by, a, b), cluster)
 
 
 def groups_of(texts: Texts, by: str, a: Any, b: Any) -> dict[str, np.ndarray]:
     """Each group's documents, by its name."""
-    labels = np.array([*map(label_of, texts.values(by))], dtype=object)
+    labels = texts.labels(by)
     counts, groups = Counter(labels[labels != ""]), {}
     for value in (a, b) if b is not None else (a,):
-        wanted = [*map(label_of, value if isinstance(value, list | tuple | set) else [value])]
+        wanted = [*map(label_of, value if pd.api.types.is_list_like(value) else [value])]
         for label in (each for each in wanted or [""] if each not in counts):
             some = ", ".join(name for name, _ in counts.most_common(20))
             more = ", ..." if len(counts) > 20 else ""
@@ -130,33 +140,35 @@ def groups_of(texts: Texts, by: str, a: Any, b: Any) -> dict[str, np.ndarray]:
     return groups
 
 
-def contrast_of(topics: Topics, groups: dict[str, np.ndarray]) -> Contrast:
+def contrast_of(topics: Topics, groups: dict[str, np.ndarray], cluster: str | None) -> Contrast:
     (name_a, a), (name_b, b) = groups.items()
-    table = differences(topics.probabilities, a, b)
+    shares = Shares.of(topics.texts, topics.by_passage, cluster)
+    table = differences(shares, a, b).rename_axis("topic")
     table.insert(0, "words", topics.table.words.to_numpy())
-    vocabulary = topics.vocabulary
-    words = differences(vocabulary.matrix, a, b)
-    sureness, chosen = (words.difference / (words.high - words.low)).to_numpy(), []
-    for sign, shares, is_sure in (
-        (1, words.share_a, words.low > 0),
-        (-1, words.share_b, words.high < 0),
-    ):
-        order = np.argsort(-sign * sureness, kind="stable")
-        chosen += vocabulary.distinct(order[is_sure.to_numpy()[order]], shares.to_numpy(), _WORDS)
-    words = words.iloc[chosen].reset_index(drop=True)
-    words.insert(0, "word", [joined(vocabulary.terms[at]) for at in chosen])
-    sizes = (int(a.sum()), int(b.sum()))
-    return Contrast(table.rename_axis("topic"), words, topics, (name_a, name_b), sizes)
+    words = _differing_words(topics.texts, shares, a, b)
+    return Contrast(table, words, topics, (name_a, name_b), (int(a.sum()), int(b.sum())))
 
 
-def differences(probabilities: Any, a: np.ndarray, b: np.ndarray) -> pd.DataFrame:
-    """For each column, with the interval of Agresti and Caffo (2000)."""
-    share_a, share_b = (probabilities.T @ (group / group.sum()) for group in (a, b))
-    (one, variance), (other, more) = adjusted(share_a, a.sum(), 1), adjusted(share_b, b.sum(), 1)
-    half, difference = Z_95 * np.sqrt(variance + more), share_a - share_b
-    low, high = (
-        np.minimum(one - other - half, difference),
-        np.maximum(one - other + half, difference),
-    )
-    columns = {"share_a": share_a, "share_b": share_b, "difference": difference}
-    return pd.DataFrame(columns | {"low": low.clip(min=-1), "high": high.clip(max=1)})
+def differences(shares: Shares, a: np.ndarray, b: np.ndarray) -> pd.DataFrame:
+    each = pd.DataFrame({"share_a": shares.mean[a].mean(0), "share_b": shares.mean[b].mean(0)})
+    return each.join(shares.estimate([a, b], [1, -1]).rename(columns={"estimate": "difference"}))
+
+
+def _differing_words(texts: Texts, shares: Shares, a: np.ndarray, b: np.ndarray) -> pd.DataFrame:
+    vocabulary = texts.vocabulary
+    shape = len(texts.documents), len(texts.distinct)
+    owning = csr_array((np.ones(len(texts.owners)), (texts.owners, texts.originals)), shape)
+    has = (owning @ vocabulary.matrix).sign()  # [documents, terms]
+    in_a, in_b = ((has.T @ group + 1) / (group.sum() + 2) for group in (a, b))
+    z = (in_a - in_b) / np.sqrt(in_a * (1 - in_a) / a.sum() + in_b * (1 - in_b) / b.sum())
+    tables = []
+    for sign, uses in ((1, in_a), (-1, in_b)):
+        best = np.argsort(-sign * z, kind="stable")[:_CANDIDATES]
+        present = has[:, best].toarray()
+        own = shares._replace(mean=present, variance=np.zeros_like(present))
+        table = differences(own, a, b).set_axis(best)
+        sure = best[(table.low > 0) if sign > 0 else (table.high < 0)]
+        tables.append(table.loc[vocabulary.distinct(sure, uses, _WORDS)])
+    words = pd.concat(tables)
+    words.insert(0, "word", [joined(vocabulary.terms[at]) for at in words.index])
+    return words.reset_index(drop=True)

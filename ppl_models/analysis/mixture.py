@@ -9,43 +9,52 @@ import warnings
 from typing import NamedTuple, Self
 
 import numpy as np
-from scipy.special import logsumexp, softmax
+from scipy.special import softmax
 from sklearn.cluster import KMeans
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.neighbors import NearestNeighbors
 from sklearn.preprocessing import normalize
 
-from ppl_models.seeding import sample_places
-
-_FITTED, _CHOOSING = 10_000, 2_000  # the most documents to fit to, and to choose k by
-_NEIGHBOURS = 10
-_FOLDS, _PATIENCE = 3, 3
-_SIZES = (*range(2, 11), 12, 14, 17, 20, 25, 30, 40, 50)
-_LEAST_EACH = 10  # documents for a topic, when k is chosen
+_NEIGHBOURS, _ROUNDS = 15, 6  # of smoothing
+_STEPS = 25  # of EM
 
 
 class Readings(NamedTuple):
-    """Each document's x = z + noise, in units where that noise is N(0, I / precision)."""
+    """Each passage's x = z + noise, in units where that noise is N(0, I / precision)."""
 
-    x: np.ndarray  # [documents, dimensions]
-    precision: np.ndarray  # [documents, 1]
-    centre: np.ndarray  # a latent is centre + unit * z
-    unit: np.ndarray
-
-    @classmethod
-    def of(cls, mean: np.ndarray, variance: np.ndarray) -> Self:
-        centre, spread = mean.mean(0), mean.var(0) + variance.mean(0) + 1e-12
-        typical = np.clip(spread / (variance.mean(0) + 1e-12) - 1, 1e-3, 1e3)
-        own = np.clip(spread / (variance + 1e-12) - 1, 0, 1e3)
-        precision = (own.sum(1, keepdims=True) / typical.sum()).clip(min=1e-3)
-        unit = np.sqrt(spread / typical)
-        # The posterior mean has been shrunk towards the centre, which this undoes.
-        shrunk = precision * typical / (1 + precision * typical)
-        x = (mean - centre) / unit / np.maximum(shrunk, typical / (1 + typical) / 2)
-        return cls(x, precision, centre, unit)
+    x: np.ndarray  # [passages, dimensions]
+    precision: np.ndarray  # [passages, 1]
+    unit: np.ndarray  # its size in the latent's own units
 
     def take(self, places: np.ndarray) -> "Readings":
         return self._replace(x=self.x[places], precision=self.precision[places])
+
+
+class Scale(NamedTuple):
+    """For each dimension of a corpus's latents. A latent is centre + unit * z."""
+
+    centre: np.ndarray
+    spread: np.ndarray  # the variance over the corpus
+    typical: np.ndarray  # how much a typical text says: the ratio of signal to noise
+
+    @classmethod
+    def of(cls, mean: np.ndarray, variance: np.ndarray) -> Self:
+        spread = mean.var(0) + variance.mean(0) + 1e-12
+        typical = np.clip(spread / (variance.mean(0) + 1e-12) - 1, 1e-3, 1e3)
+        return cls(mean.mean(0), spread, typical)
+
+    @property
+    def unit(self) -> np.ndarray:
+        return np.sqrt(self.spread / self.typical)
+
+    def readings(self, mean: np.ndarray, variance: np.ndarray) -> Readings:
+        centre, spread, typical = self
+        own = np.clip(spread / (variance + 1e-12) - 1, 0, 1e3)
+        precision = (own.sum(1, keepdims=True) / typical.sum()).clip(min=1e-3)
+        # The posterior mean has been shrunk towards the centre, which this undoes.
+        shrunk = precision * typical / (1 + precision * typical)
+        x = (mean - centre) / self.unit / np.maximum(shrunk, typical / (1 + typical) / 2)
+        return Readings(x, precision, self.unit)
 
 
 class Mixture(NamedTuple):
@@ -56,18 +65,18 @@ class Mixture(NamedTuple):
     covariance: np.ndarray
 
     def log_joint(self, readings: Readings) -> np.ndarray:
-        """log p(x, component), [documents, k], up to a constant."""
+        """log p(x, component), [passages, k], up to a constant."""
         x, means, weights, _ = self._turned(readings)
-        distances = (weights * x * x).sum(1, keepdims=True) - 2 * (weights * x) @ means.T
-        distances += weights @ (means * means).T
-        return np.log(self.shares) + (np.log(weights).sum(1, keepdims=True) - distances) / 2
+        shared = (np.log(weights) - weights * x * x).sum(1, keepdims=True) / 2
+        return self._logits(x, means, weights) + shared
 
     def probabilities(self, readings: Readings) -> np.ndarray:
         return softmax(self.log_joint(readings), 1)
 
     def improved(self, readings: Readings) -> "Mixture":
         """One step of EM."""
-        r, (x, means, weights, axes) = self.probabilities(readings), self._turned(readings)
+        x, means, weights, axes = self._turned(readings)
+        r = softmax(self._logits(x, means, weights), 1)
         means = (r.T @ (weights * x) + 1e-6 * means) / (r.T @ weights + 1e-6)
         # E[(z - mean)(z - mean)^T], with each document's spread over the means kept as diagonal.
         gain, expected = 1 - weights / readings.precision, r @ means
@@ -80,6 +89,9 @@ class Mixture(NamedTuple):
         covariance = (covariance + prior / size * np.diag(covariance.diagonal())) / (size + prior)
         return Mixture((r.sum(0) + 0.1) / (size + 0.1 * len(means)), means @ axes.T, covariance)
 
+    def _logits(self, x: np.ndarray, means: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        return np.log(self.shares) + (weights * x) @ means.T - weights @ (means * means).T / 2
+
     def _turned(self, readings: Readings) -> tuple[np.ndarray, ...]:
         """On the covariance's own axes, where each document's precision is diagonal."""
         variances, axes = np.linalg.eigh(self.covariance)
@@ -87,46 +99,16 @@ class Mixture(NamedTuple):
         return readings.x @ axes, self.means @ axes, weights, axes
 
 
-def fit_mixture(readings: Readings, k: int, seed: int) -> Mixture:
-    some = readings.take(sample_places(len(readings.x), _FITTED, seed))
-    return _fitted(some, _smoothed(some, k), k, seed, starts=10, steps=30)
-
-
-def choose_k(readings: Readings, seed: int) -> tuple[int, dict[int, float]]:
-    """The fewest topics whose held-out log-likelihood is within a standard error of the best.
-
-    It also gives that of each k that was tried, for one document and less that of two topics. The
-    search stops once a few sizes in a row have gained nothing.
-    """
-    some = readings.take(sample_places(len(readings.x), _CHOOSING, seed))
-    if (size := len(some.x)) < 2 * _LEAST_EACH:
-        return 2, {}
-    folds = np.random.default_rng(seed % 2**63).permutation(size) % _FOLDS
-    parts = [(some.take(folds != f), some.take(folds == f)) for f in range(_FOLDS)]
-    starts, scores = [_smoothed(fit, 2) for fit, _ in parts], dict[int, np.ndarray]()
-    for k in (k for k in _SIZES if k * _LEAST_EACH <= size):
-        held_out = (
-            _fitted(fit, start, k, seed, starts=2, steps=12).log_joint(test)
-            for (fit, test), start in zip(parts, starts, strict=True)
-        )
-        scores[k] = np.concatenate([logsumexp(each, 1) for each in held_out])
-        if (best := max(scores, key=lambda each: scores[each].mean())) not in [*scores][
-            -_PATIENCE:
-        ]:
-            break
-    behind = {k: scores[best] - each for k, each in scores.items()}
-    chosen = min(k for k, each in behind.items() if each.mean() <= each.std() / size**0.5)
-    return chosen, {k: float((each - scores[2]).mean()) for k, each in scores.items()}
-
-
-def _smoothed(readings: Readings, k: int) -> np.ndarray:
+def smoothed(readings: Readings, k: int) -> np.ndarray:
     """Each direction, averaged with its neighbours'. k-means then follows where they are dense."""
+    if readings.x.shape[1] <= 8:  # in a few dimensions, length matters too
+        return readings.x
     directions = normalize(readings.x * readings.unit * _signal(readings))
     count = max(1, min(_NEIGHBOURS, len(directions) // (4 * k)))
-    nearest = NearestNeighbors(n_neighbors=count).fit(directions).kneighbors(directions)[1]
-    for _ in range(2):
-        directions = normalize(directions[nearest].mean(1))
-    return directions if readings.x.shape[1] > 8 else readings.x  # in a few, length matters too
+    nearest = NearestNeighbors(n_neighbors=count).fit(directions).kneighbors_graph(directions)
+    for _ in range(_ROUNDS):
+        directions = normalize(nearest @ directions)
+    return directions
 
 
 def _signal(readings: Readings) -> np.ndarray:
@@ -134,15 +116,17 @@ def _signal(readings: Readings) -> np.ndarray:
     return (1 - 1 / np.maximum(readings.x.var(0), 1.001)).clip(min=0)
 
 
-def _fitted(
-    readings: Readings, start: np.ndarray, k: int, seed: int, starts: int, steps: int
-) -> Mixture:
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # copies of a text
-        labels = KMeans(k, n_init=starts, random_state=seed % 2**32).fit_predict(start)
+def clustered(points: np.ndarray, k: int, seed: int, starts: int = 4) -> np.ndarray:
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # equal points
+        return KMeans(k, n_init=starts, random_state=seed % 2**32).fit_predict(points)
+
+
+def fitted_from(readings: Readings, labels: np.ndarray, k: int) -> Mixture:
+    """By EM, from a first component for each reading."""
     weights = np.eye(k)[labels] * readings.precision.clip(max=1)
     means = weights.T @ readings.x / (weights.sum(0)[:, None] + 1e-6)
     variances = np.maximum((readings.x - means[labels]).var(0) - 1, 0.1 * readings.x.var(0) + 1e-6)
     mixture = Mixture((weights.sum(0) + 0.1) / (weights.sum() + 0.1 * k), means, np.diag(variances))
-    for _ in range(steps):
+    for _ in range(_STEPS):
         mixture = mixture.improved(readings)
     return mixture

@@ -1,4 +1,4 @@
-"""Which documents do not belong, and why? Four signs, each measured against the whole corpus."""
+"""Which documents do not belong, and why? Four signs, each measured against the others."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -9,12 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 from scipy.sparse import csr_array
+from sklearn import config_context
+from sklearn.feature_extraction.text import TfidfTransformer
 from sklearn.neighbors import NearestNeighbors
 from sklearn.preprocessing import normalize
 
-from ppl_models.analysis.reading import Texts, excerpt, read_texts
-from ppl_models.analysis.words import is_content, presence, words_of
+from ppl_models.analysis.reading import Texts, copy_numbers, excerpt, read_texts
+from ppl_models.analysis.vocabulary import occurrences, presence
+from ppl_models.analysis.words import content_words, words_of
 from ppl_models.data.config import DEFAULT_SPLITTER
+from ppl_models.data.corpus import Corpus, listed
 from ppl_models.data.document import Document
 from ppl_models.errors import counted
 from ppl_models.run.run import Run
@@ -25,19 +29,21 @@ from ppl_models.text.model import TextModel, word_table_of
 
 ODD = 4.0  # the score from which a document is called odd
 _SHOWN, _WORDS = 10, 6
-_NEIGHBOURS, _COMPARED = 5, 5000
+_BY_WORDS, _BY_LATENTS = 15, 5  # nearest neighbours
+_COMPARED = 10_000  # documents
 _LEAST_SENTENCES = 3  # of two, neither is the odd one
 _SHARED_WORDS = 3.0  # how much a sentence's very words count, beside their vectors
 
 
 @dataclass(frozen=True, repr=False)
 class Outliers(Shown):
-    """A score counts deviations from the corpus's median, so it compares within one corpus alone.
+    """A score counts deviations from the median of the reference, or else of the corpus itself.
 
     Attributes:
         table: A row for each document that was given: its `row`, its `score`, the `reason`, the
             words or the sentence responsible as `evidence`, and its `text`.
-        scores: The same rows, with the score for each reason. `score` is the highest of them.
+        scores: The same rows, with the score for each reason. `score` is the highest of them if
+            that is 4 or more, and else two thirds of `subject` plus a third of `wording`.
         sentences: Each sentence's `row`, `position`, `text` and `score`, which is high if it has
             little in common with the rest of its document. The index is the document's place.
     """
@@ -83,154 +89,230 @@ class _Sign(NamedTuple):
     evidence: list[str]
 
 
-def outliers(run: Run, corpus: Any, *, seed: int = 0) -> Outliers:
+def outliers(run: Run, corpus: Any, *, reference: Any = None, seed: int = 0) -> Outliers:
     """Score each document by how little it is like the others. No decoder runs.
 
-    The reason is "subject" if its z_t has no near neighbours, "wording" if the others do not use
-    its words, "repetition" if it repeats itself, and "sentence" if one of its sentences has little
-    in common with the rest.
+    The reason is "subject" if it has no near neighbours by its words or its z_t, "wording" if the
+    others do not use its words, "repetition" if it repeats itself, and "sentence" if one of its
+    sentences has little in common with the rest.
 
     Args:
         run: Of any model of text with a latent for each document.
-        corpus: A corpus or strings, most of which are ordinary.
+        corpus: A corpus or strings. Without a `reference`, most of them must be ordinary.
+        reference: The ordinary documents to measure against, such as the training set. A random
+            10,000 of them are read. A score then does not depend on the rest of `corpus`.
         seed: Of every random draw.
 
     Returns:
         A `table` with a row for each document, in their order. A higher `score` is odder.
 
     Examples:
-        >>> table = ppl.analysis.outliers(run, [*corpus.texts, "Qwfp zxcv arst neio."]).table
-        >>> table.reason.iloc[-1], table.evidence.iloc[-1]
+        >>> table = ppl.analysis.outliers(run, ["Qwfp zxcv arst neio."], reference=corpus).table
+        >>> table.reason[0], table.evidence[0]
         ('wording', 'qwfp, zxcv, arst, neio')
     """
-    return outliers_of(read_texts(run, corpus, seed), seed)
+    texts, usual = read_texts(run, corpus, seed), None
+    if isinstance(corpus, Corpus):  # its empty rows are no documents
+        texts = texts.take(np.flatnonzero([*map(bool, texts.texts)]))
+    if reference is not None:
+        usual = read_texts(run, _sampled(reference, seed), seed)
+        usual = usual.take(np.flatnonzero(usual.is_read))
+    return outliers_of(texts, usual, seed)
 
 
-def outliers_of(texts: Texts, seed: int) -> Outliers:
+def _sampled(reference: Any, seed: int) -> Any:
+    if isinstance(reference, Corpus):
+        return reference.sample(_COMPARED, seed)
+    texts = listed(reference, "reference texts")
+    return [texts[at] for at in sample_places(len(texts), _COMPARED, seed)]
+
+
+class _Pool:
+    """The documents to score, and after them those of any reference."""
+
+    def __init__(self, texts: Texts, reference: Texts | None) -> None:
+        (reference or texts).require_documents(2)
+        texts.require_documents(1)
+        self.parts, self.model = [texts, *filter(None, [reference])], texts.run.model
+        self.texts = [text for part in self.parts for text in part.texts]
+        self.is_read = np.concatenate([part.is_read for part in self.parts])
+        self.means = np.concatenate([part.weights @ part.mean for part in self.parts])
+        first = 0 if reference is None else len(texts.texts)
+        self.is_usual = self.is_read & (np.arange(len(self.texts)) >= first)
+        places = np.flatnonzero(self.is_usual)
+        _, firsts = np.unique(copy_numbers(self.texts[at] for at in places), return_index=True)
+        self.distinct = places[firsts]  # the usual documents, with each copy once
+
+    def passages(self) -> Iterator[tuple[int, Document]]:
+        """Each with its document's place."""
+        first = 0
+        for part in self.parts:
+            for owner, each in zip(part.owners.tolist(), part.kept, strict=True):
+                yield first + owner, each if isinstance(each, Document) else Document(each)
+            first += len(part.texts)
+
+    def uses(self, has: csr_array) -> np.ndarray:
+        """For each term, how many of the distinct usual documents have it."""
+        return has[self.distinct].sum(0)
+
+
+def outliers_of(texts: Texts, reference: Texts | None, seed: int) -> Outliers:
+    pool, size = _Pool(texts, reference), len(texts.texts)
     # A text of marks alone has no word, and those marks are what is odd about it.
-    words = [words_of(text) or text.split() for text in texts.texts]
-    counts = Counter(
-        w for own, new in zip(words, texts.is_first_copy, strict=True) if new for w in {*own}
-    )
-    size = int(texts.is_first_copy.sum())
-    sentences, by_sentence = _sentences(texts, counts, size)
+    words = [words_of(text) or text.split() for text in pool.texts]
+    # Stop words are a larger share of a short text's distinct words, and would hide its rare ones.
+    content = [
+        [*filter(None, own)] or every
+        for own, every in zip(content_words(pool.texts), words, strict=True)
+    ]
+    sentences, by_sentence = _sentences(pool, words)
     signs = {
-        "subject": _subject(texts, words, counts, seed),
-        "wording": _wording(texts, words, counts, size),
-        "repetition": _repetition(words),
+        "subject": _subject(pool, content, seed),
+        "wording": _wording(pool, content),
+        "repetition": _repetition(pool, words),
         "sentence": by_sentence,
     }
-    scores = pd.DataFrame({name: sign.scores for name, sign in signs.items()})
-    scores.loc[~texts.codes.is_read, "wording"] = max(ODD, scores.max(axis=None))
+    scores = pd.DataFrame({name: sign.scores[:size] for name, sign in signs.items()})
+    scores.loc[~texts.is_read, "wording"] = max(ODD, scores.max(axis=None))
+    # Below ODD, the other two signs only tell ordinary documents from one another.
+    foreign, is_odd = scores[["subject", "wording"]], scores.max(axis=1) >= ODD
+    reasons = scores.idxmax(axis=1).where(is_odd, foreign.idxmax(axis=1))
     # Strange words also make a strange subject and strange sentences, so they are the cause.
-    reasons = scores.assign(wording=scores.wording + ODD * (scores.wording >= ODD)).idxmax(axis=1)
+    reasons[scores.wording >= ODD] = "wording"
     reasons[scores.repetition >= np.maximum(ODD, scores.wording)] = "repetition"
     table = {
         "row": texts.rows,
-        "score": scores.max(axis=1),
+        "score": scores.max(axis=1).where(is_odd, (2 * scores.subject + scores.wording) / 3),
         "reason": reasons,
         "evidence": [signs[reason].evidence[at] for at, reason in enumerate(reasons)],
         "text": texts.texts,
     }
+    sentences = sentences[sentences.index < size]
+    sentences.insert(0, "row", texts.rows[sentences.index])
     return Outliers(pd.DataFrame(table), scores.set_axis(texts.rows).rename_axis("row"), sentences)
 
 
-def _deviations(values: np.ndarray, least: float, noise: Any = 0.0) -> np.ndarray:
-    """From the median, in a standard deviation that the outliers themselves do not widen.
+def _deviations(pool: _Pool, values: np.ndarray, least: float, noise: Any = 0.0) -> np.ndarray:
+    """From the usual median, in a standard deviation that the outliers themselves do not widen.
 
     `noise` is the part of each value's variance that is known, such as from its text's length.
     """
-    offsets = values - np.median(values)
-    spread = (1.4826 * np.median(np.abs(offsets))) ** 2
-    typical = np.median(noise)
+    offsets, noise = values - np.median(values[pool.is_usual]), noise + np.zeros(len(values))
+    spread = (1.4826 * np.median(np.abs(offsets[pool.is_usual]))) ** 2
     # Of a variance that `noise` would more than explain, each value has its share.
-    scaled = noise * min(1.0, spread / typical) if typical else noise
-    return offsets / np.sqrt(np.maximum(spread - np.median(scaled) + scaled, least**2))
+    if typical := np.median(noise[pool.is_usual]):
+        noise = (noise - typical) * min(1.0, spread / typical)
+    return offsets / np.sqrt(np.maximum(spread + noise, least**2))
 
 
-def _subject(texts: Texts, words: list[list[str]], counts: Counter[str], seed: int) -> _Sign:
-    others = np.flatnonzero(texts.is_first_copy)
-    others = texts.directions[others[sample_places(len(others), _COMPARED, seed)]]
-    search = NearestNeighbors(n_neighbors=min(_NEIGHBOURS + 1, len(others))).fit(others)
-    distances = search.kneighbors(texts.directions)[0][:, -_NEIGHBOURS:]  # not to itself
+def _subject(pool: _Pool, content: list[list[str]], seed: int) -> _Sign:
+    """By its words. Its z_t counts only if that stands out, since the latents have no direction
+    for a subject that is new to them, and put it beside the nearest that they know."""
+    others = pool.distinct[sample_places(len(pool.distinct), _COMPARED, seed)]
+    counts, terms = occurrences(
+        [[part for word in own for part in word.split("-")] for own in content]
+    )
+    uses = pool.uses(counts.sign())
+    tf_idf = TfidfTransformer(sublinear_tf=True).fit(counts[pool.distinct]).transform(counts)
+    by_words = _likeness(pool, tf_idf, others, _BY_WORDS)
+    by_words = _deviations(pool, -np.log(by_words + 0.1 * np.median(by_words[others]) + 1e-6), 0.1)
+    by_latents = _likeness(pool, pool.means - pool.means[others].mean(0), others, _BY_LATENTS)
+    by_latents = _deviations(pool, -by_latents, least=0.03)
+    known = dict(zip(terms, uses + 1, strict=True))
 
     def own_words(each: list[str]) -> str:
-        uses = Counter(filter(is_content, each))
-        return ", ".join(sorted(uses, key=lambda word: counts[word] / uses[word] ** 2)[:_WORDS])
+        own = Counter(each)
+        return ", ".join(sorted(own, key=lambda w: known.get(w, 1) / own[w] ** 2)[:_WORDS])
 
-    # One less the cosine, in which a loose group has no more spread than a tight one.
-    return _Sign(_deviations(distances.mean(1) ** 2 / 2, least=0.03), [*map(own_words, words)])
+    scores = np.where(by_latents >= ODD, np.maximum(by_words, by_latents), by_words)
+    return _Sign(scores, [*map(own_words, content)])
 
 
-def _wording(texts: Texts, words: list[list[str]], counts: Counter[str], size: int) -> _Sign:
+def _likeness(pool: _Pool, vectors: Any, others: np.ndarray, neighbours: int) -> np.ndarray:
+    """Each document's mean cosine with its nearest neighbours among `others`."""
+    search = NearestNeighbors(n_neighbors=min(neighbours + 1, len(others)), metric="cosine")
+    with config_context(working_memory=128):
+        cosines = 1 - search.fit(vectors[others]).kneighbors(vectors)[0]
+    is_own = pool.is_usual & (cosines[:, 0] > 1 - 1e-6)  # the nearest is itself, or its copy
+    return np.where(is_own, cosines[:, -neighbours:].mean(1), cosines[:, :neighbours].mean(1))
+
+
+def _wording(pool: _Pool, content: list[list[str]]) -> _Sign:
     """How rare its distinct words are in the other documents, and in the training data."""
-    # Stop words are a larger share of a short text's distinct words, and would hide its rare ones.
-    distinct = [[*dict.fromkeys([*filter(is_content, each)] or each)] for each in words]
-    surprises = [np.log(size / (np.array([counts[w] for w in each]) - 0.9)) for each in distinct]
-    means = np.array([each.mean() if len(each) else np.log(10 * size) for each in surprises])
-    noise = np.concatenate(surprises).var() / np.maximum([*map(len, distinct)], 1)
+    has, terms = presence(content)
+    counts, size = dict(zip(terms, pool.uses(has), strict=True)), len(pool.distinct)
+    distinct = [[*dict.fromkeys(each)] for each in content]
+    surprises = [
+        np.log(size / (np.array([counts[w] - is_usual for w in each]).clip(min=0) + 0.1))
+        for each, is_usual in zip(distinct, pool.is_usual.tolist(), strict=True)
+    ]
+    scores = _mean_deviations(pool, surprises, otherwise=np.log(10 * size))
+    if (table := word_table_of(pool.model)) is not None:
+        scores = _deviations(pool, scores + _rarity_in_training(pool, table), least=1.0)
     rarest = (sorted(each, key=counts.__getitem__)[:_WORDS] for each in distinct)
-    evidence = [", ".join(each) or "(no words)" for each in rarest]
-    scores = _deviations(means, least=0.1, noise=noise)
-    if (table := word_table_of(texts.run.model)) is not None:
-        scores = _deviations(scores + _rarity_in_training(texts, table), least=1.0)
-    return _Sign(scores, evidence)
+    return _Sign(scores, [", ".join(each) or "(no words)" for each in rarest])
 
 
-def _rarity_in_training(texts: Texts, table: WordTable) -> np.ndarray:
+def _rarity_in_training(pool: _Pool, table: WordTable) -> np.ndarray:
     """By Zipf's law, from each token's row. Row 0 has all that are too rare for a row."""
-    rows, encoding = table.rows.cpu().numpy(), texts.run.model.decoder.tokenizer.encoding
+    rows, encoding = table.rows.cpu().numpy(), pool.model.decoder.tokenizer.encoding
     surprises = np.log(np.where(rows > 0, rows + 2, 10 * rows.max() + 10))
-    tokens: list[set[int]] = [set() for _ in texts.texts]
-    for owner, document in zip(texts.inputs.owners, texts.inputs.kept, strict=True):
-        tokens[owner].update(encoding(document).tokens.tolist())
-    each = [surprises[[*own]] if own else surprises.max(keepdims=True) for own in tokens]
-    noise = np.concatenate(each).var() / np.array([*map(len, each)])
-    return _deviations(np.array([*map(np.mean, each)]), least=0.1, noise=noise)
+    tokens: list[set[int]] = [set() for _ in pool.texts]
+    for owner, passage in pool.passages():
+        tokens[owner].update(encoding(passage).tokens.tolist())
+    return _mean_deviations(pool, [surprises[[*own]] for own in tokens], otherwise=surprises.max())
 
 
-def _repetition(words: list[list[str]]) -> _Sign:
+def _mean_deviations(pool: _Pool, values: list[np.ndarray], otherwise: float) -> np.ndarray:
+    """Of each document's mean value, which is the noisier the fewer it has."""
+    means = np.array([each.mean() if len(each) else otherwise for each in values])
+    variance = np.concatenate([values[at] for at in pool.distinct]).var()
+    return _deviations(pool, means, least=0.1, noise=variance / np.maximum([*map(len, values)], 1))
+
+
+def _repetition(pool: _Pool, words: list[list[str]]) -> _Sign:
     """The share of its runs of three words that it has had before."""
     triples = [Counter(zip(each, each[1:], each[2:], strict=False)) for each in words]
     shares = np.array([(each.total() - len(each)) / (each.total() + 2) for each in triples])
     commonest = (each.most_common(1) for each in triples)
     evidence = ["".join(f'"{" ".join(run)}", {n} times' for run, n in each) for each in commonest]
-    return _Sign(_deviations(shares, least=0.05), evidence)
+    return _Sign(_deviations(pool, shares, least=0.05), evidence)
 
 
-def _sentences(texts: Texts, counts: Counter[str], size: int) -> tuple[pd.DataFrame, _Sign]:
-    owners, parts, tokens = map(list, zip(*_split(texts), strict=True))
+def _sentences(pool: _Pool, words: list[list[str]]) -> tuple[pd.DataFrame, _Sign]:
+    owners, parts, tokens = map(list, zip(*_split(pool), strict=True))
+    counts, size = Counter(w for at in pool.distinct for w in {*words[at]}), len(pool.distinct)
+    is_usual = pool.is_usual[owners]
     matrix, terms = presence([words_of(each) for each in parts])
     rarity = np.log((size + 1) / (np.array([counts[each] for each in terms]) + 1))
-    lexical = csr_array(matrix) * rarity
+    lexical = matrix * rarity
     alike = _SHARED_WORDS * _like_the_rest(csr_array(lexical), np.array(owners))
-    if (table := word_table_of(texts.run.model)) is not None:
-        vectors = _vectors(table, tokens)
+    if (table := word_table_of(pool.model)) is not None:
+        vectors = _vectors(table, tokens, is_usual)
         alike += _like_the_rest(vectors, np.array(owners))
-    lengths = np.bincount(owners, minlength=len(texts.texts))
+    lengths = np.bincount(owners, minlength=len(pool.texts))
     is_judged = lengths[owners] >= _LEAST_SENTENCES
     # A sentence with more rare words would have had more chances to share one.
     weights = np.sqrt(np.asarray((lexical * lexical).sum(1)).ravel())
-    usual = np.quantile(alike[is_judged], 0.2) if is_judged.any() else 0.0
+    usual = np.quantile(alike[is_judged & is_usual], 0.2) if any(is_judged & is_usual) else 0.0
     oddness = (usual - alike) * weights * is_judged
-    found = pd.DataFrame({"row": texts.rows[owners], "text": parts, "score": oddness}, owners)
-    found.insert(1, "position", found.groupby(level=0).cumcount())
+    found = pd.DataFrame({"text": parts, "score": oddness}, owners)
+    found.insert(0, "position", found.groupby(level=0).cumcount())
     worst = found[is_judged].sort_values("score").groupby(level=0).tail(1)
     scores, evidence = np.zeros(len(lengths)), np.full(len(lengths), "", dtype=object)
-    if len(worst):
+    if len(known := worst.score[pool.is_usual[worst.index]]):
         # The worst of several has a long tail, so its spread is that of the upper half.
-        middle, upper = worst.score.quantile([0.5, 0.9])
-        spread = max((upper - middle) / 1.28, 0.1 * np.median(weights), 1e-9)
+        middle, upper = known.quantile([0.5, 0.9])
+        spread = max((upper - middle) / 1.28, 0.1 * np.median(weights[is_usual]), 1e-9)
         found["score"] = (found.score - middle) / spread * is_judged
         scores[worst.index], evidence[worst.index] = (worst.score - middle) / spread, worst.text
     return found, _Sign(np.where(lengths >= _LEAST_SENTENCES, scores, np.nan), [*evidence])
 
 
-def _split(texts: Texts) -> Iterator[tuple[int, str, Any]]:
+def _split(pool: _Pool) -> Iterator[tuple[int, str, Any]]:
     """Each sentence's input, text and tokens. Only a model of ours gives the last."""
-    model = texts.run.model
-    for owner, document in zip(texts.inputs.owners.tolist(), texts.inputs.kept, strict=True):
-        document = document if isinstance(document, Document) else Document(document)
+    model = pool.model
+    for owner, document in pool.passages():
         if isinstance(model, TextModel):
             encoding = model.decoder.tokenizer.encoding(document)
             breaks, tokens = encoding.text_breaks, np.split(encoding.tokens, encoding.token_breaks)
@@ -241,12 +323,12 @@ def _split(texts: Texts) -> Iterator[tuple[int, str, Any]]:
             yield owner, document.text[start:end].strip(), own
 
 
-def _vectors(table: WordTable, sentences: list[np.ndarray]) -> np.ndarray:
+def _vectors(table: WordTable, sentences: list[np.ndarray], is_usual: np.ndarray) -> np.ndarray:
     """Each sentence as a sum of the model's word vectors, with more weight on rarer words."""
     rows, vectors = table.rows.cpu().numpy(), table.weight.detach().cpu().float().numpy()
     matrix, used = presence([rows[each].tolist() for each in sentences])
-    uses = matrix.T @ np.ones(len(sentences))
-    rarity = np.log((len(sentences) + 1) / (uses + 1)) * (np.array(used) > 0)  # row 0 is no word
+    uses = matrix[is_usual].sum(0)
+    rarity = np.log((is_usual.sum() + 1) / (uses + 1)) * (np.array(used) > 0)  # row 0 is no word
     own = vectors[used] - uses @ vectors[used] / uses.sum()
     return matrix @ (rarity[:, None] * normalize(own))
 

@@ -1,7 +1,6 @@
 """Each plot draws on `ax`, or on a new figure of pyplot's, and returns the axes."""
 
 import textwrap
-from collections.abc import Sequence
 from itertools import cycle
 from typing import Any
 
@@ -9,7 +8,6 @@ import numpy as np
 import pandas as pd
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
-from matplotlib.dates import ConciseDateFormatter
 from matplotlib.ticker import MaxNLocator
 from sklearn.decomposition import PCA
 
@@ -24,20 +22,16 @@ from ppl_models.analysis.contents import (
     local_site,
     place_of,
 )
-from ppl_models.analysis.contrast import Contrast
+from ppl_models.analysis.drawing import COLOURS, GREY, LINES, MARKERS, axes_or_new, plain_legend
 from ppl_models.analysis.guide_quality import GuideQuality
 from ppl_models.analysis.history import figures_in, history_of
 from ppl_models.analysis.reading import excerpt
-from ppl_models.analysis.topics import Topics
 from ppl_models.errors import InputError
 from ppl_models.models.gmvae.model import GMVAE
 from ppl_models.protocol import offered
 from ppl_models.run.posterior import Posterior
 from ppl_models.run.run import Run
 
-# Okabe and Ito's colours. Each has its own marker and line too.
-_COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000")
-_MARKERS, _LINES, _GREY = "os^Dv<P", ("-", "--", ":", "-."), "#BBBBBB"
 _MANY = 12  # values, above which numbers are shown on a scale
 
 
@@ -68,9 +62,9 @@ def plot_training(
     if not (names := curves_of(own, metric)):
         has = ", ".join(figures_in(own)) or "none"
         raise InputError(f'The stage {stage} has no metric "{metric}". It has: {has}.')
-    ax, is_training, handles, labels = _axes(ax), own.split == "train", [], []
+    ax, is_training, handles, labels = axes_or_new(ax), own.split == "train", [], []
     window = max(1, int(own[names[0]][is_training].count()) // 20)
-    for name, colour, marker, line in zip(names, _COLOURS, _MARKERS, cycle(_LINES)):
+    for name, colour, marker, line in zip(names, COLOURS, MARKERS, cycle(LINES)):
         level = "" if name == metric else f"{excerpt(name.removeprefix('kl_'), 24)}, "
         train, valid = (own[rows].dropna(subset=name) for rows in (is_training, ~is_training))
         if len(train):
@@ -84,10 +78,10 @@ def plot_training(
             labels.append(f"{level}validation")
     averaged = f" (training: means of {window})" if window > 1 else ""
     ax.set_xlabel(f'step in "{excerpt(stage, 30)}"{averaged}', parse_math=False)
-    some = f" (the {len(_COLOURS)} largest)" if len(names) > len(_COLOURS) else ""
+    some = f" (the {len(COLOURS)} largest)" if len(names) > len(COLOURS) else ""
     ax.set_ylabel(_with_its_unit(metric, run, own) + some, parse_math=False)
     ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
-    _legend(
+    plain_legend(
         ax, handles, labels, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, frameon=False
     )
     return ax
@@ -99,7 +93,7 @@ def curves_of(records: pd.DataFrame, metric: str) -> list[str]:
     if metric in figures:
         return [metric]
     names = [name for name in figures if metric == "kl" and name.startswith("kl_")]
-    return names if len(names) <= len(_COLOURS) else sorted(names, key=lambda k: -records[k].mean())
+    return names if len(names) <= len(COLOURS) else sorted(names, key=lambda k: -records[k].mean())
 
 
 def _with_its_unit(metric: str, run: Run, records: pd.DataFrame) -> str:
@@ -132,15 +126,15 @@ def plot_kl_by_dimension(result: Collapse, *, ax: Axes | None = None) -> Axes:
     levels = [level for level in result.levels.values() if len(level.kl_by_dimension)]
     if not levels:
         raise InputError("No site has a KL for each dimension. That takes a continuous latent.")
-    ax, handles = _axes(ax), []
-    styles = cycle(zip(_COLOURS, _MARKERS, cycle(_LINES)))
+    ax, handles = axes_or_new(ax), []
+    styles = cycle(zip(COLOURS, MARKERS, cycle(LINES)))
     for level, (colour, marker, line) in zip(levels, styles, strict=False):
         kl = level.kl_by_dimension.sort(descending=True).values
         handles += ax.plot(range(1, len(kl) + 1), kl, line, color=colour, marker=marker, ms=3)
     ax.set(xlabel="dimension, in order of its KL", ylabel=f"KL, nats a {result.noun}")
     ax.set_ylim(0, 1.05 * ax.get_ylim()[1])
     ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
-    _legend(ax, handles, [level.label.replace("the ", "all ") for level in levels])
+    plain_legend(ax, handles, [level.label.replace("the ", "all ") for level in levels])
     return ax
 
 
@@ -159,8 +153,8 @@ def plot_kl_by_position(result: Collapse, *, ax: Axes | None = None) -> Axes:
     """
     if (table := result.by_position.dropna()).empty:
         raise InputError("This takes a site with a term for each sentence or step.")
-    ax = _axes(ax)
-    ax.errorbar(table.index + 1, table.kl, table.se, color=_COLOURS[0], marker="o", capsize=3)
+    ax = axes_or_new(ax)
+    ax.errorbar(table.index + 1, table.kl, table.se, color=COLOURS[0], marker="o", capsize=3)
     ax.set(xlabel=f"sentence or step of the {result.noun}", ylabel="KL of its latent, nats")
     ax.set_ylim(min(0, ax.get_ylim()[0]))
     ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
@@ -180,11 +174,11 @@ def plot_weights(result: GuideQuality, *, ax: Axes | None = None) -> Axes:
     Examples:
         >>> ax = ppl.analysis.plot_weights(ppl.analysis.guide_quality(run, corpus[:2], refine=1))
     """
-    ax, table = _axes(ax), result.per_document
+    ax, table = axes_or_new(ax), result.per_document
     if not table.pareto_k.count():
         raise InputError("There is no Pareto k to plot: it takes over 20 particles.")
     for at, (label, lead) in enumerate((("the guide", ""), ("refined", "refined_"))):
-        style: Any = {"color": _COLOURS[at], "marker": _MARKERS[at], "label": label}
+        style: Any = {"color": COLOURS[at], "marker": MARKERS[at], "label": label}
         ax.scatter(table[f"{lead}ess"], table[f"{lead}pareto_k"], **style)
     ax.axhline(0.7, color="grey", linestyle=":", label="unreliable above")
     ax.set(xlabel=f"effective sample size, of {result.particles} particles", ylabel="Pareto k")
@@ -227,13 +221,13 @@ def plot_calibration(
         if dimension not in ranks.dimensions:
             raise InputError(f'"{site}" has the dimensions 0 to {ranks.dimensions.max()}.')
         ranks, title = ranks.take(dimension), f"{excerpt(site, 40)}, dimension {dimension}"
-    ax, bins = _axes(ax), 100 * ranks.histogram()
+    ax, bins = axes_or_new(ax), 100 * ranks.histogram()
     edges = np.linspace(0, 1, len(bins) + 1)
-    ax.stairs(bins.high, edges, baseline=bins.low, fill=True, color=_GREY, label="95% band")
-    ax.stairs(bins.share, edges, baseline=None, color=_COLOURS[0], linewidth=2, label="ranks")
+    ax.stairs(bins.high, edges, baseline=bins.low, fill=True, color=GREY, label="95% band")
+    ax.stairs(bins.share, edges, baseline=None, color=COLOURS[0], linewidth=2, label="ranks")
     if verdict == "biased" and np.ptp(ranks.dimensions):
         worst = 100 * ranks.take(ranks.most_biased).histogram().share
-        style: Any = {"color": _COLOURS[1], "linestyle": "--", "linewidth": 1.5, "baseline": None}
+        style: Any = {"color": COLOURS[1], "linestyle": "--", "linewidth": 1.5, "baseline": None}
         ax.stairs(worst, edges, label=f"dimension {ranks.most_biased}", **style)
     ax.set_title(title, parse_math=False)
     ax.set(xlabel="rank of the true value among the guide's draws", xlim=(0, 1))
@@ -261,98 +255,27 @@ def plot_map(posterior: Posterior, by: str | None = None, *, ax: Axes | None = N
     site, means = global_means(posterior)
     ax, points = _project(means, site, ax)
     if values is None:
-        ax.scatter(**_xy(points), s=14, color=_COLOURS[0])
+        ax.scatter(**_xy(points), s=14, color=COLOURS[0])
         return ax
     labels = as_labels(values)
     numbers = pd.to_numeric(labels, errors="coerce")
     if numbers.nunique() > _MANY and numbers.count() == (labels != MISSING).sum():
-        ax.scatter(**_xy(points[numbers.isna()]), s=8, color=_GREY)
+        ax.scatter(**_xy(points[numbers.isna()]), s=8, color=GREY)
         drawn = ax.scatter(**_xy(points), s=14, c=numbers, cmap="viridis")
         ax.figure.colorbar(drawn, ax=ax).set_label(_short(str(by)), parse_math=False)
         return ax
-    common = labels.value_counts().index[: len(_COLOURS)]
+    common = labels.value_counts().index[: len(COLOURS)]
     others = points[~labels.isin(common)]
     handles: list[Artist] = [
         ax.scatter(**_xy(points[labels == label]), s=16, color=colour, marker=marker, zorder=2)
-        for label, colour, marker in zip(common, _COLOURS, _MARKERS, strict=False)
+        for label, colour, marker in zip(common, COLOURS, MARKERS, strict=False)
     ]
     names = [_short(label) for label in common]
     if len(others):
-        handles.append(ax.scatter(**_xy(others), s=8, color=_GREY, zorder=1))
+        handles.append(ax.scatter(**_xy(others), s=8, color=GREY, zorder=1))
         names.append("all others")
     place: Any = {"loc": "upper left", "bbox_to_anchor": (1, 1), "frameon": False}
-    _legend(ax, handles, names, title=_short(str(by)), fontsize="small", **place)
-    return ax
-
-
-def plot_contrast(result: Contrast, *, most: int = 8, ax: Axes | None = None) -> Axes:
-    """The topics whose shares differ most between two groups, with their 95% intervals.
-
-    Args:
-        result: Of `contrast`.
-        most: How many topics to show.
-        ax: The axes to draw on, if not those of a new figure.
-
-    Returns:
-        The axes.
-
-    Examples:
-        >>> ax = ppl.analysis.plot_contrast(ppl.analysis.contrast(run, labelled, "kind", "a", k=2))
-    """
-    table = result.table.loc[result.table.difference.abs().nlargest(most).index]
-    ax, table, places = _axes(ax), table.sort_values("difference"), range(len(table))
-    ax.axvline(0, color="grey", linestyle=":")
-    ax.hlines(places, 100 * table.low, 100 * table.high, color=_COLOURS[0])
-    ax.plot(100 * table.difference, places, "o", color=_COLOURS[0])
-    names = [excerpt(result.topics.names[at], 32) for at in table.index]
-    ax.set_yticks(places, names, fontsize="small", parse_math=False)
-    first, second = (excerpt(name, 28) for name in result.names)
-    ax.set_xlabel(f"share in {first}\nless that in {second}, in points", parse_math=False)
-    return ax
-
-
-def plot_shares(
-    result: Topics,
-    along: str,
-    *,
-    topics: Sequence[int] | None = None,
-    bins: int = 8,
-    ax: Axes | None = None,
-) -> Axes:
-    """Topics' shares along a date or a number, with their 95% intervals.
-
-    Args:
-        result: Of `topics`.
-        along: The field that holds the dates or numbers.
-        topics: Their numbers. If not given, the four whose shares move most.
-        bins: Into how many ranges the field is cut.
-        ax: The axes to draw on, if not those of a new figure.
-
-    Returns:
-        The axes.
-
-    Examples:
-        >>> import pandas as pd
-        >>> dated = ppl.Corpus.from_pandas(pd.DataFrame({"text": corpus.texts, "day": range(20)}))
-        >>> ax = ppl.analysis.plot_shares(ppl.analysis.topics(run, dated, k=2), "day", bins=2)
-    """
-    by_topic = result.shares(along, bins=bins).groupby("topic")
-    topics = by_topic.share.std().nlargest(4).index.tolist() if topics is None else topics
-    if not {*topics} <= {*range(result.k)}:
-        raise InputError(f"The topics are numbered from 0 to {result.k - 1}.")
-    ax, styles = _axes(ax), cycle(zip(_COLOURS, _MARKERS, cycle(_LINES)))
-    handles = []
-    for topic, (colour, marker, line) in zip(topics, styles, strict=False):
-        own = by_topic.get_group(topic)
-        ax.fill_between(own["at"], 100 * own.low, 100 * own.high, color=colour, alpha=0.12, lw=0)
-        handles += ax.plot(own["at"], 100 * own.share, line, color=colour, marker=marker)
-    if pd.api.types.is_datetime64_any_dtype(by_topic.obj["at"]):
-        ax.xaxis.set_major_formatter(ConciseDateFormatter(ax.xaxis.get_major_locator()))
-    ax.set_xlabel(excerpt(str(along), 40), parse_math=False)
-    ax.set(ylabel="share of the documents, %", ylim=0)
-    names = [excerpt(result.names[at], 28) for at in topics]
-    place: Any = {"loc": "lower center", "bbox_to_anchor": (0.5, 1), "frameon": False}
-    _legend(ax, handles, names, ncols=2, fontsize="small", **place)
+    plain_legend(ax, handles, names, title=_short(str(by)), fontsize="small", **place)
     return ax
 
 
@@ -380,9 +303,9 @@ def plot_path(posterior: Posterior, row: int | None = None, *, ax: Axes | None =
     means = posterior.joined(site).mean
     ax, points = _project(means.reshape(len(means), -1).numpy(), f"{site}_i", ax)
     own = points[(labels := posterior.labels(site)).index == at]
-    ax.scatter(**_xy(points), s=5, color=_GREY, label="all sentences")
+    ax.scatter(**_xy(points), s=5, color=GREY, label="all sentences")
     ax.plot(
-        *own.T, color=_COLOURS[0], marker="o", markersize=4, label=f"row {labels.row[[at]].iloc[0]}"
+        *own.T, color=COLOURS[0], marker="o", markersize=4, label=f"row {labels.row[[at]].iloc[0]}"
     )
     for number, point in enumerate(own, 1):
         ax.annotate(str(number), point, xytext=(4, 4), textcoords="offset points")
@@ -442,15 +365,15 @@ def plot_posterior(
     )
     # Both scales choose, since a few draws alone would choose where they are too narrow by chance.
     shown = (ours.scale[at] * theirs.scale[other]).flatten().argsort()[:dimensions].sort().values
-    ax, places = _axes(ax), np.arange(len(shown))
+    ax, places = axes_or_new(ax), np.arange(len(shown))
     if draws.shape[1:] == shape:
         dots = draws.reshape(len(draws), -1)[:, shown]
-        ax.scatter(np.tile(places - 0.15, len(dots)), dots.flatten(), s=6, color=_GREY)
+        ax.scatter(np.tile(places - 0.15, len(dots)), dots.flatten(), s=6, color=GREY)
     for n, (label, latent, place) in enumerate(
         (("true posterior", ours, at), ("guide", theirs, other))
     ):
         mean, scale = (each[place].flatten()[shown] for each in latent[:2])
-        style: Any = {"color": _COLOURS[n], "marker": _MARKERS[n], "linestyle": "", "capsize": 2}
+        style: Any = {"color": COLOURS[n], "marker": MARKERS[n], "linestyle": "", "capsize": 2}
         ax.errorbar(places + 0.3 * n - 0.15, mean, scale, label=label, **style)
     names = (",".join(map(str, np.unravel_index(each, shape))) for each in shown.tolist())
     ax.set_xticks(places, [*names], fontsize="small")
@@ -474,8 +397,8 @@ def plot_components(result: Components, *, ax: Axes | None = None) -> Axes:
     Examples:
         >>> ax = ppl.analysis.plot_components(ppl.analysis.components(gmvae_run, vectors))
     """
-    ax, table = _axes(ax), result.components.sort_index()
-    ax.bar(table.index, 100 * table.share, color=_COLOURS[0])
+    ax, table = axes_or_new(ax), result.components.sort_index()
+    ax.bar(table.index, 100 * table.share, color=COLOURS[0])
     ax.axhline(100 / len(table), color="grey", linestyle=":", label="the prior's share")
     ax.set(xlabel="component", ylabel="share of the responsibility, %")
     ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
@@ -499,10 +422,10 @@ def plot_noise(result: Components, *, ax: Axes | None = None) -> Axes:
     """
     if (tokens := result.tokens) is None:
         raise InputError("These vectors have no tokens. Pass tokens= to components.")
-    ax = _axes(ax)
+    ax = axes_or_new(ax)
     bins = tokens.groupby(np.log2(tokens["count"]).astype(int)).mean()
-    ax.scatter(tokens["count"], tokens.noise, s=5, color=_GREY, label="a token")
-    ax.plot(bins["count"], bins.noise, color=_COLOURS[0], marker="o", label="mean")
+    ax.scatter(tokens["count"], tokens.noise, s=5, color=GREY, label="a token")
+    ax.plot(bins["count"], bins.noise, color=COLOURS[0], marker="o", label="mean")
     ax.set(xscale="log", xlabel="occurrences of the token in this data", ylim=0)
     ax.set(ylabel="noise: squared error over the variance")
     ax.legend()
@@ -514,23 +437,15 @@ def plot_samples(data: Any, samples: Any, *, ax: Axes | None = None) -> Axes:
     ax, points = _project(np.vstack([data, samples]), "x", ax)
     parts = zip(("data", "samples"), np.split(points, [len(data)]), strict=True)
     for at, (label, own) in enumerate(parts):
-        ax.scatter(**_xy(own), s=6, alpha=0.6, color=_COLOURS[at], marker=_MARKERS[at], label=label)
+        ax.scatter(**_xy(own), s=6, alpha=0.6, color=COLOURS[at], marker=MARKERS[at], label=label)
     ax.legend()
     return ax
-
-
-def _axes(ax: Axes | None) -> Axes:
-    if ax is not None:
-        return ax
-    from matplotlib import pyplot  # only here, since it chooses a backend
-
-    return pyplot.subplots(layout="constrained")[1]
 
 
 def _project(vectors: np.ndarray, name: str, ax: Axes | None) -> tuple[Axes, np.ndarray]:
     if len(vectors) < 2:
         raise InputError("A map takes two vectors or more.")
-    ax, name = _axes(ax), excerpt(name, 30)
+    ax, name = axes_or_new(ax), excerpt(name, 30)
     if vectors.shape[1] == 1:
         ax.set_xlabel("place in the data")
         ax.set_ylabel(name, parse_math=False)
@@ -542,13 +457,6 @@ def _project(vectors: np.ndarray, name: str, ax: Axes | None) -> tuple[Axes, np.
     ax.set_xlabel(f"{name}, axis 1 ({first:.0%} of the variance)", parse_math=False)
     ax.set_ylabel(f"axis 2 ({second:.0%})")
     return ax, points
-
-
-def _legend(ax: Axes, handles: Sequence[Artist], names: Sequence[str], **options: Any) -> None:
-    """Whose names stay text, even with a dollar sign."""
-    legend = ax.legend(handles, names, **options)
-    for text in (*legend.get_texts(), legend.get_title()):
-        text.set_parse_math(False)
 
 
 def _xy(points: np.ndarray) -> dict[str, Any]:

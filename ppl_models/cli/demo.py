@@ -72,7 +72,7 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
 
 def _topics(trained: Run, corpus: Corpus, seed: int) -> dict[str, Any]:
     topics = analysis.topics(trained, corpus, _TOPICS, seed=seed)
-    contrast = contrast_of(topics, groups_of(topics.texts, "package", *_CONTRASTED))
+    contrast = contrast_of(topics, groups_of(topics.texts, "package", *_CONTRASTED), None)
     return {"topics": records(topics.table), "contrast": records(contrast.table)}
 
 

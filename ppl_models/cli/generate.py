@@ -17,7 +17,7 @@ from ppl_models.train.config import TrainConfig
 _DIRECTION = ("groups", "by", "to")
 _STEERING = ("like", "opening", "groups")
 _NEEDS = {"limit": "like", "keep": "like", "strength": "groups", "overwrite": "out"}
-_NEEDS |= {"topic": "topics_of", "topics_of": "topic", "topics": "topic"}
+_NEEDS |= {"using": "topic", "topics_of": "topic", "topics": "topics_of"}
 
 
 def run(given: dict[str, Any]) -> dict[str, Any]:
@@ -28,6 +28,8 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
     for flag, needed in _NEEDS.items():
         if flag in given and needed not in given:
             raise InputError(f"--{flag} goes with --{needed}.".replace("_", "-"))
+    if "topic" in given and len(given.keys() & {"using", "topics_of"}) != 1:
+        raise InputError("--topic goes with --topics-of, or else with --using.")
     if given.keys() & {*_DIRECTION, "from"} and not given.keys() >= {*_DIRECTION}:
         raise InputError("A direction takes all of --groups, --by and --to.")
     for flag in (flag for flag in _STEERING if flag in given and "topic" in given):
@@ -39,10 +41,13 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
     like = read_for([loaded], given["like"], given) if "like" in given else None
     sampling |= {"title": given.get("title"), "fields": fields_of(given), "seed": seed}
     if "topic" in given:
-        from ppl_models.analysis import topics  # it imports scikit-learn and matplotlib
+        from ppl_models.analysis import Topics, topics  # it imports scikit-learn and matplotlib
 
-        corpus = read_for([loaded], given["topics_of"], given)
-        found = topics(loaded, corpus, ReportConfig.pick(given).topics, seed=seed)
+        if "using" in given:
+            found = Topics.load(given["using"], loaded)
+        else:
+            corpus = read_for([loaded], given["topics_of"], given)
+            found = topics(loaded, corpus, ReportConfig.pick(given).topics, seed=seed)
         texts = found.generate(given["topic"], given.get("n", 3), **sampling)
         print(f"Topic {given['topic']} of {found.k}: {printable(found.names[given['topic']])}")
     else:

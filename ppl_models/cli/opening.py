@@ -31,6 +31,7 @@ _READ = (
     "like",
     "groups",
     "topics_of",
+    "using",
     "condition",
     "config",
     "decoder",

@@ -9,10 +9,16 @@ from typing import Any, NoReturn, get_args
 from ppl_models.cli.settings import training_groups
 from ppl_models.data.config import LengthConfig, MatrixConfig, ReadConfig
 from ppl_models.models.norbert.config import ImputeConfig, MaskEvalConfig
-from ppl_models.run.config import EvalConfig, GenerationConfig, ReportConfig, SamplingConfig
+from ppl_models.run.config import (
+    EvalConfig,
+    GenerationConfig,
+    NewTopicsConfig,
+    ReportConfig,
+    SamplingConfig,
+)
 from ppl_models.run.registry import find_class, installed_names
 from ppl_models.settings import Settings
-from ppl_models.text.config import DecoderConfig
+from ppl_models.text.config import DecoderConfig, FirstStage
 from ppl_models.train.config import TrainConfig
 
 SCORING_FLAGS = ("particles", "estimator", "temperatures", "refine", "seed", "masking", "output")
@@ -21,6 +27,7 @@ _DATA = (
     "prepared corpus"
 )
 _RUN = "a run's folder, or user/name[@revision] on the Hugging Face Hub"
+_USING = "take the saved topics of this folder or file, and do not fit them again"
 _CLASS = "FILE.py:Class"
 
 
@@ -66,7 +73,7 @@ def build_parser(model: str | None = None, is_positional: bool = True) -> Argume
     parser = _Parser(prog="ppl-models", description="Latent-variable models of text, in Pyro.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     writing = (_generate, _interpolate, _rewrite)
-    others = (_encode, _analyze, _impute, _bleu)
+    others = (_topics, _encode, _analyze, _impute, _bleu)
     for add_flags in (_demo, _prepare, _train, _evaluate, _compare, *writing, *others):
         command = commands.add_parser(
             add_flags.__name__[1:],
@@ -211,12 +218,15 @@ def _generate(command: ArgumentParser) -> None:
         help="take all of each document's latents (default), or with global only z_t",
     )
     like.add_argument("--limit", type=_count, metavar="N", help="use only the first N documents")
-    topic = command.add_argument_group("from a topic, as `analyze` numbers it with the same --seed")
+    topic = command.add_argument_group("from a topic")
     topic.add_argument(
         "--topic", type=int, metavar="NUMBER", help="generate from the topic of this number"
     )
+    topic.add_argument("--using", metavar="DIR", help=_USING)
     topic.add_argument(
-        "--topics-of", metavar="DATA", help="the documents in which to find the topics"
+        "--topics-of",
+        metavar="DATA",
+        help="or find them in these documents, as `analyze` does with the same --seed",
     )
     _add(topic, ReportConfig, only=["topics"])
     along = command.add_argument_group("moving z_t from one group of documents towards another")
@@ -263,6 +273,31 @@ def _rewrite(command: ArgumentParser) -> None:
     _add_writing(command)
 
 
+def _topics(command: ArgumentParser) -> None:
+    """find and save the topics of a file, or give new documents saved topics"""
+    command.add_argument("data", metavar="DATA", help=_DATA)
+    command.add_argument(
+        "--out",
+        metavar="DIR",
+        help="the folder for the topics, their tables and the report; with --using it may also be "
+        "a .csv file, and without it the documents' topics are printed",
+    )
+    command.add_argument("--overwrite", action="store_true", help="replace what --out holds")
+    command.add_argument("--using", metavar="DIR", help=_USING)
+    _add(command, NewTopicsConfig, only=NewTopicsConfig.model_fields.keys() - {"progress"})
+    model = command.add_argument_group("the model")
+    model.add_argument("--run", metavar="RUN", help="take this run's latents, and train nothing")
+    _add_custom_code(model)
+    _add(model, FirstStage)
+    _add(model, DecoderConfig, only=["decoder"])
+    _add(model, TrainConfig, only=["device"])
+    _add(
+        command.add_argument_group("reading DATA"),
+        ReadConfig,
+        only=ReadConfig.model_fields.keys() - {"title_field"},
+    )
+
+
 def _encode(command: ArgumentParser) -> None:
     """write the posterior of each document and sentence to HDF5"""
     _add_studying(command, "FILE.h5", "only the first N documents")
@@ -280,6 +315,7 @@ def _analyze(command: ArgumentParser) -> None:
         metavar="RUN",
         help="a run of the plain decoder that was trained for as long, to compare with",
     )
+    command.add_argument("--using", metavar="DIR", help=_USING)
     _add(command, ReportConfig, only=ReportConfig.model_fields.keys() - {"progress"})
     _add(command.add_argument_group("reading a matrix"), MatrixConfig)
 

@@ -16,6 +16,8 @@ from ppl_models.data.sentences import sentence_breaks
 
 T = TypeVar("T")
 
+EMPTY = "empty"  # the reason for skipping a record with no text
+
 
 class Encoding(NamedTuple):
     """A document under one tokenizer. It has no markers: a batch adds them."""

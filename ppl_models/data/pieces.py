@@ -1,16 +1,18 @@
-"""Split a document that is too long into pieces that fit."""
+"""Split a long document into pieces that fit a model, or into passages of one subject."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 import regex
 from numpy.typing import ArrayLike
 
-from ppl_models.data.config import Splitter
+from ppl_models.data.config import DEFAULT_SPLITTER, Splitter
 from ppl_models.data.document import Document, Piece
 
 _WORD_END, _CHARACTER = regex.compile(r"\S(?=\s)"), regex.compile(r"\X")
+_LINE_END = regex.compile(r"\S(?=[^\S\n]*\n)")
+PASSAGE_BYTES = 2000  # of UTF-8, so that a passage says about as much in any script
 
 
 def first_pieces(rows: ArrayLike) -> np.ndarray:
@@ -19,17 +21,34 @@ def first_pieces(rows: ArrayLike) -> np.ndarray:
     return np.flatnonzero(starts)[starts.cumsum() - 1]
 
 
+def passages_of(whole: Document) -> list[tuple[int, Document]]:
+    """Each passage's start, and the passage as a document of its own. An empty text has none."""
+
+    def too_long(each: Document) -> bool:
+        return len(each.text.encode()) > PASSAGE_BYTES
+
+    whole = whole if whole.piece is None else replace(whole, piece=None)
+    if not too_long(whole):
+        return [(0, whole)] if whole.text else []
+    lines = [found.end() for found in _LINE_END.finditer(whole.text)]
+    cut = pieces(whole, too_long, DEFAULT_SPLITTER, inside_sentences=True, seams=lines)
+    return [(each.piece.start, replace(each, piece=None)) for each in cut if each.piece]
+
+
 def pieces(
     whole: Document,
     too_long: Callable[[Document], bool],
     splitter: Splitter,
     inside_sentences: bool,
+    seams: Sequence[int] = (),
 ) -> Iterator[Document]:
     """Halve a document until each piece fits. Each knows its source, and where it lies there.
 
     It is cut between sentences where it can be. With `inside_sentences`, a sentence that is too
-    long by itself is cut between words, and such a word between characters.
+    long by itself is cut between words, and such a word between characters. A cut at one
+    of the `seams` comes first, if it leaves each side a quarter of the text.
     """
+    preferred = np.array(seams, dtype=int)
 
     def halve(begin: int, breaks: np.ndarray, end: int) -> Iterator[Document]:
         text = whole.text[begin:end].lstrip()
@@ -42,7 +61,9 @@ def pieces(
         elif inside_sentences and not len(breaks):
             cuts = start + _cuts_in_a_sentence(piece.text)
         if len(cuts):
-            cut = cuts[np.abs(cuts - (begin + end) / 2).argmin()]
+            away = np.abs(cuts - (begin + end) / 2)
+            is_preferred = np.isin(cuts, preferred) & (away <= (end - begin) / 4)
+            cut = cuts[np.lexsort((away, ~is_preferred))[0]]
             yield from halve(begin, breaks[breaks < cut], cut)
             yield from halve(cut, breaks[breaks > cut], end)
         elif piece.text:

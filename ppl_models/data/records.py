@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ppl_models.data.document import Document, Origin, Skip, normalise
+from ppl_models.data.document import EMPTY, Document, Origin, Skip, normalise
 from ppl_models.data.headers import find_column
 from ppl_models.data.sources import Record
 from ppl_models.errors import InputError
@@ -31,7 +31,7 @@ def to_documents(
         text, breaks = _text_and_breaks(*taken.get(text_field, ("", place)))
         title = _text(*taken.get(title_field, ("", place)))
         if not text:
-            yield Skip(row, "empty")
+            yield Skip(row, EMPTY)
         elif _SURROGATE.search(text + title):
             yield Skip(row, "not valid Unicode")
         else:

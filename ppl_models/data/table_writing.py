@@ -3,6 +3,7 @@
 import csv
 import json
 from collections.abc import Iterable, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,22 @@ def json_lines(records: Iterable[object]) -> str:
     return "".join(json.dumps(each, ensure_ascii=False, default=str) + "\n" for each in records)
 
 
+def records_of(
+    source: Path, reading: ReadConfig, corpus: Corpus, rows: Iterable[int]
+) -> dict[int, dict[Any, Any]]:
+    """These rows of the source that `corpus` was read from, with their own columns in order."""
+    if is_prepared(source):
+        return {
+            each.row: {reading.text_field: each.text}
+            | ({} if each.title is None else {"title": each.title})
+            | {**each.fields}
+            for each in corpus.whole()
+        }
+    wanted = {*rows}
+    records = islice(read_records(source, reading), max(wanted, default=-1) + 1)
+    return {row: record.cells for row, record in enumerate(records) if row in wanted}
+
+
 class TableCopy:
     """`corpus` was read from `source` by `reading`. Make one before the work: it checks `out`."""
 
@@ -33,20 +50,7 @@ class TableCopy:
         self.suffix = self.path.suffix.lower()
         if self.suffix not in _SUFFIXES:
             raise InputError(f"{self.path} must end in one of: {', '.join(_SUFFIXES)}.")
-        self.records = {
-            each.row: {reading.text_field: each.text}
-            | ({} if each.title is None else {"title": each.title})
-            | {**each.fields}
-            for each in corpus
-        }
-        if not is_prepared(source):  # the file has the columns' own names and order
-            for row, record in zip(
-                range(max(self.records, default=-1) + 1),
-                read_records(source, reading),
-                strict=False,
-            ):
-                if row in self.records:
-                    self.records[row] = record.cells
+        self.records = records_of(source, reading, corpus, corpus.rows)
         columns = [name for each in corpus for name in each.fields] + ["title"] * corpus.has_titles
         if self.suffix == ".txt" and (columns or any("\n" in text for text in corpus.texts)):
             lost = f"the column {columns[0]}" if columns else "a text of several lines"

@@ -39,19 +39,13 @@ class Inputs(NamedTuple):
         """Those of `kept`, which are the inputs that have something to read."""
         return Sources(np.unique(self.owners, return_inverse=True)[1], np.arange(len(self.owners)))
 
-    @property
-    def rows(self) -> np.ndarray:
-        return np.array([getattr(each, "row", at) for at, each in enumerate(self.documents)])
-
 
 class Codes(NamedTuple):
-    """A site's moments, [inputs, dimensions]. Where nothing `is_read`, they are the prior's."""
+    """A site's moments, [inputs, dimensions]. Where nothing is read, they are the prior's."""
 
     site: str
     mean: np.ndarray
     variance: np.ndarray
-    is_read: np.ndarray
-    piece_means: np.ndarray  # [kept, dimensions]
 
 
 def inputs_of(model: Model, data: Any) -> Inputs:
@@ -59,7 +53,7 @@ def inputs_of(model: Model, data: Any) -> Inputs:
     filter_by_length = optional_method(model, "filter_by_length")
     if settings_of(model).reading is not MatrixConfig and not isinstance(data, Corpus):
         data = listed(data, "texts") if filter_by_length or isinstance(data, str) else list(data)
-    if not _takes_documents(model, data):
+    if not takes_documents(model, data):
         kept = kept_by(model, data)
         return Inputs(
             list(range(len(kept)) if isinstance(kept, Vectors) else kept),
@@ -86,7 +80,7 @@ def inputs_of(model: Model, data: Any) -> Inputs:
     return Inputs(documents, numbered, numbered.rows)
 
 
-def _takes_documents(model: Model, data: Any) -> bool:
+def takes_documents(model: Model, data: Any) -> bool:
     """A model of one's own may be written for strings, or for other items."""
     if settings_of(model).reading is MatrixConfig:
         return False
@@ -135,7 +129,7 @@ def codes_of(model: Model, guide: Any, inputs: Inputs, seed: int) -> Codes:
             f"{unread:,} of {counted(size, 'text')} had nothing that the model can read. Such a "
             "text keeps its row, with the prior in place of a posterior."
         )
-    return Codes(site, mean, variance, is_read, moments[0])
+    return Codes(site, mean, variance)
 
 
 def embed(model: Model, guide: Any, data: Any, seed: int) -> np.ndarray:

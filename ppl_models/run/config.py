@@ -69,13 +69,25 @@ class PosteriorConfig(WithProgress, SamplingConfig):
     method: Literal["guide", "ais"] = "guide"
 
 
-class ReportConfig(WithProgress):
+class TopicsConfig(WithProgress):
     by: str | None = Field(
         None, description="the field to contrast; if not set, the first whose values repeat"
     )
     topics: int | None = Field(
-        None, ge=1, description="how many topics; if not set, held-out likelihood chooses"
+        None, ge=1, description="how many topics; if not set, as many as recur in refits"
     )
+    cluster: str | None = Field(
+        None, description="a field whose groups are the independent units of the intervals"
+    )
+
+
+class NewTopicsConfig(TopicsConfig):
+    stop_words: list[str] | None = Field(
+        None, description="a word that is not to name a topic; repeat for more"
+    )
+
+
+class ReportConfig(TopicsConfig):
     decoded: int = Field(
         32, ge=2, description="documents that the decoder reads, to see whether it uses the latents"
     )

@@ -20,11 +20,10 @@ _EPSILON = 0.1  # stands for no matches, in smoothing method 1
 _UNSPACED = "".join(
     rf"\p{{scx={name}}}" for name in ("Han", "Hira", "Kana", "Thai", "Laoo", "Khmr", "Mymr", "Tibt")
 )
-UNSPACED_CHARACTER = regex.compile(rf"[[{_UNSPACED}]&&\p{{L}}]\p{{M}}*", regex.V1)
+UNSPACED_LETTER = rf"[[{_UNSPACED}]&&\p{{L}}]"
+UNSPACED_CHARACTER = regex.compile(rf"{UNSPACED_LETTER}\p{{M}}*", regex.V1)
 # Unlike that of `re`, this \w has the marks that some scripts need.
-_WORD = regex.compile(
-    rf"{UNSPACED_CHARACTER.pattern}|[\w--[[{_UNSPACED}]&&\p{{L}}]]+|[^\w\s]", regex.V1
-)
+_WORD = regex.compile(rf"{UNSPACED_CHARACTER.pattern}|[\w--{UNSPACED_LETTER}]+|[^\w\s]", regex.V1)
 
 
 def bleu(candidates: Texts, references: Texts) -> dict[str, float | None]:

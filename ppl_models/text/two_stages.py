@@ -139,10 +139,14 @@ def _single_sentences(job: TrainingJob, history: Sequence[Record]) -> Iterator[s
         )
 
 
+def usual_topic_steps(documents: int) -> int:
+    return min(_TOPIC_EPOCHS * -(-documents // _TOPIC_BATCH_SIZE), _MOST_TOPIC_STEPS)
+
+
 def _topic_steps(job: TrainingJob) -> int:
-    config, documents = job.config, len(job.split.training)
-    most = _MOST_TOPIC_STEPS if job.model.decoder.topics else _MOST_WITHOUT_A_HEAD
+    config, steps = job.config, usual_topic_steps(len(job.split.training))
     if config.topic_steps is not None:
         return config.topic_steps
-    steps = min(_TOPIC_EPOCHS * -(-documents // _TOPIC_BATCH_SIZE), most)
+    if job.model.decoder.topics is None:
+        steps = min(steps, _MOST_WITHOUT_A_HEAD)
     return steps if config.steps is None else min(steps, _TOPIC_STEPS_A_STEP * config.steps)

@@ -14,7 +14,7 @@ import ppl_models as ppl
 from helpers import SMALL, SMALL_GUIDE, TOPICS, planted, shake, stories, topic_of
 from ppl_models import analysis
 from ppl_models.analysis.collapse import _donors
-from ppl_models.analysis.contrast import differences
+from ppl_models.analysis.contrast import contrast_of
 from ppl_models.analysis.sampling import Mean
 from ppl_models.cli.main import main
 from ppl_models.data.config import LengthConfig
@@ -284,8 +284,8 @@ def test_a_coin_flip_seldom_differs_after_keep(make_pair, speeches):
     run, excluded = ppl.Run(make_pair()[0], reader), []
     found = analysis.topics(run, speeches, 3)
     for seed in range(100):
-        heads = (np.random.default_rng(seed).random(45) < 0.5)[found.texts.rows]
-        table = differences(found.probabilities, heads, ~heads)
+        heads = (np.random.default_rng(seed).random(45) < 0.5)[found.rows]
+        table = contrast_of(found, {"heads": heads, "tails": ~heads}, None).table
         excluded += [*((table.low > 0) | (table.high < 0))]
     assert len(speeches) > 5 * 45 and np.mean(excluded) < 0.09
 
@@ -307,4 +307,4 @@ def test_the_commands_and_the_report_count_documents(run, tmp_path, command):
     assert compared["documents"] == 4
     found = command("analyze", folder, data, "--decoded", 3, "--out", tmp_path / "a.html")
     assert found["documents"] == len(found["outliers"]) == 12
-    assert "On 12 documents in " in (tmp_path / "a.html").read_text(encoding="utf-8")
+    assert "on 12 documents in " in (tmp_path / "a.html").read_text(encoding="utf-8")

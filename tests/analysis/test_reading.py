@@ -2,38 +2,23 @@
 
 import numpy as np
 import pandas as pd
-import pyro
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from matplotlib.figure import Figure
-from pyro.distributions import Normal
 from scipy import stats
 from sklearn.metrics import adjusted_rand_score
 
 import ppl_models as ppl
-from helpers import TOPICS, planted
+from helpers import TOPICS, planted, reader
 from ppl_models import analysis
 from ppl_models.analysis.contrast import differences
-from ppl_models.analysis.mixture import Mixture, Readings, choose_k, fit_mixture
-from ppl_models.analysis.words import Vocabulary
+from ppl_models.analysis.group_shares import Shares
+from ppl_models.analysis.mixture import Mixture, Readings
+from ppl_models.analysis.stability import choose_k, fit_mixture
+from ppl_models.analysis.vocabulary import Vocabulary
 
 TEXTS, NAMES = planted(150)
-
-
-def reader(batch):
-    """z_t is at the corner of a text's topic, and says nothing of a text that has none."""
-    words = [each.text.split() for each in batch.documents]
-    counts = [[sum(map(own.count, nouns)) for nouns in TOPICS.values()] for own in words]
-    jitter = [
-        [each.digest % prime / prime - 0.5 for prime in (97, 89, 83)] for each in batch.documents
-    ]
-    size = (counts := torch.tensor(counts).float()).sum(1, keepdim=True)
-    loc = (2 * counts / size.clamp(min=1) - 2 / 3 + 0.2 * torch.tensor(jitter)) * (size > 0)
-    with pyro.plate("documents", len(batch)):
-        pyro.sample("z_t", Normal(loc, (1 + size).rsqrt()).to_event(1))
-        pyro.sample("z", Normal(torch.zeros(*batch.sentence_mask.shape, 2), 1.0).to_event(2))
 
 
 @pytest.fixture
@@ -45,25 +30,31 @@ def test_the_planted_topics_are_found_counted_and_named(run):
     with pytest.warns(UserWarning, match="1 of 153 texts had nothing"):
         found = analysis.topics(run, [*TEXTS, "", "Nothing of note.", " ".join([TEXTS[0]] * 9)])
     assert found.k == 3
-    labels = found.probabilities.argmax(1)
+    labels = found.labels
+    assert labels[150] == -1 and np.isnan(found.probabilities[150]).all()
+    assert (found.table.stability > 0.9).all()
     assert adjusted_rand_score(NAMES, labels[:150]) == 1
     assert labels[-1] == labels[0]
     for topic, row in found.table.iterrows():
         (name,) = {NAMES[at] for at in row.examples if at < 150}
         assert sorted(row.words[:4]) == sorted(TOPICS[name])
         assert row.share == pytest.approx(NAMES.count(name) / 150, abs=0.02)
-        assert found.probabilities[150:152, topic] == pytest.approx(row.share, abs=0.1)
-        corner = found.components(topic).mean.argmax()
+        assert found.probabilities[151, topic] == pytest.approx(row.share, abs=0.1)
+        corner = found.model.component(topic).mean.argmax()
         assert corner == [*TOPICS].index(name)
     assert len(found.generate(0, 2, seed=0, max_length=3)) == 2
     with pytest.raises(ppl.InputError, match="k is a whole number"):
         analysis.topics(run, TEXTS[:3], 4)
 
 
-def test_a_mixture_prior_gives_its_own_components(make_pair):
+def test_a_mixture_prior_gives_its_own_components(make_pair, tmp_path):
     run = ppl.Run(make_pair(clusters=4)[0], reader)
     found = analysis.topics(run, TEXTS[:6])
     assert found.probabilities == pytest.approx(run.clusters(TEXTS[:6]).numpy(), abs=1e-5)
+    found.save(tmp_path / "a.json")
+    kept = analysis.Topics.load(tmp_path / "a.json", run)
+    assert kept.assign(TEXTS[2:6]) == pytest.approx(found.probabilities[2:])
+    assert len(kept.generate(3, max_length=2)) == 1
     assert analysis.topics(run, TEXTS[:6], 2).k == 2
 
 
@@ -75,8 +66,8 @@ def test_the_mixture_is_that_of_the_latents_and_not_of_their_noisy_readings():
     )
     precision = random.choice([0.2, 3.0], (size, 1))
     x = z + random.normal(size=z.shape) / np.sqrt(precision)
-    readings = Readings(x, precision, np.zeros(2), np.ones(2))
-    found = fit_mixture(readings, 2, seed=0)
+    readings = Readings(x, precision, np.ones(2))
+    found, _ = fit_mixture(readings, 2, seed=0)
     order = found.means[:, 0].argsort()
     assert found.means[order] == pytest.approx(means, abs=0.12)
     assert found.covariance == pytest.approx(covariance, abs=0.12)
@@ -132,7 +123,8 @@ def test_intervals_cover_the_difference_between_the_documents_own_topics(sharpne
     centres = np.array([[0.5, 0.3, 0.2], [0.3, 0.3, 0.4]])
     for _ in range(300):
         each = np.concatenate([random.dirichlet(sharpness * c, 80) for c in centres])
-        table, own = differences(each, is_a, ~is_a), random.multinomial(1, each)
+        shares = Shares(each, each * (1 - each), np.arange(160))
+        table, own = differences(shares, is_a, ~is_a), random.multinomial(1, each)
         true, realised = centres[0] - centres[1], own[is_a].mean(0) - own[~is_a].mean(0)
         held.append([(table.low <= t) & (t <= table.high) for t in (true, realised)])
     of_the_population, of_these_documents = np.mean(held, (0, 2))

@@ -45,7 +45,7 @@ def test_the_report_of_a_text_model(folder, command):
         page.index("<h2>What does not belong?")
         < page.index("Is it collapsed?")
         < page.index("<h2>Training")
-        < page.index("<h2>Samples")
+        < page.index("<h2>Texts that the model generated")
     )
     assert "gain over lm" in page and "The run trained on" in page
     assert "<script" not in page and "<kind>" not in page
@@ -57,7 +57,11 @@ def test_the_report_of_a_text_model(folder, command):
     assert "has no latents. Leave out topics" in command(*plain, "--topics", 2, fails=True)
     assert [*command(*plain)["verdicts"]] == ["What next?"]
     page = (folder / "b.html").read_text()
-    assert "lm has no latents" in page and "From the prior." in page and "<img alt=" in page
+    assert (
+        "lm has no latents" in page
+        and 'class="generated"><b>Generated from the prior.' in page
+        and "<img alt=" in page
+    )
 
 
 @pytest.mark.skipif(BROWSER is None, reason="needs Chromium")
@@ -71,7 +75,7 @@ def test_the_page_asks_for_nothing_and_fits_a_narrow_window(folder, command):
         page.on("request", lambda request: asked.append(request.url))
         page.goto(address)
         assert [url for url in asked if not url.startswith("data:")] == [address]
-        assert page.title() == "A run of ht-hvae"
+        assert page.title() == "data.csv"
         page.locator(".dot").first.focus()
         assert page.locator(".read:visible").first.inner_text().endswith(MARKUP)
         page.locator(".dot").first.blur()

@@ -140,7 +140,7 @@ def test_coherence_is_scored_by_every_judge(
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_the_likelihood_topics_and_sampling_are_measured(decoder, tmp_path, monkeypatch, capsys):
+def test_the_likelihood_and_sampling_are_measured(decoder, tmp_path, monkeypatch, capsys):
     def script(name, words):
         monkeypatch.setattr(sys, "argv", ["", *words.split(), "--min-tokens", "1"])
         runpy.run_path(str(EXPERIMENTS / f"{name}.py"), run_name="__main__")
@@ -154,13 +154,36 @@ def test_the_likelihood_topics_and_sampling_are_measured(decoder, tmp_path, monk
     words = "run data.jsonl --out a.json --limit 2 --particles 2 --parts ais is laplace"
     assert "| gain over 2 particles |" in (table := script("likelihood", words))
     assert script("likelihood", words) == table
-    plain = ppl.HTHVAE(decoder, **SMALL)
-    ppl.Run(plain, MeanField(plain)).save("plain")
-    assert "| NMF |" in script("topics", "plain data.jsonl -k 2 --seeds 1")
     words = (
         "run data.jsonl --covariate-run run --train data.jsonl --limit 2 --max-length 5 --each 1"
     )
     assert "| real | " in script("sampling", words)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_topics_are_compared_and_checked(decoder, tmp_path, command, monkeypatch, capsys):
+    def script(name, words):
+        monkeypatch.setattr(sys, "argv", ["", *words.split(), "-k", "2", "--seeds", "2"])
+        runpy.run_path(str(EXPERIMENTS / f"{name}.py"), run_name="__main__")
+        return capsys.readouterr().out
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(EXPERIMENTS)
+    monkeypatch.setattr(subprocess, "check_output", lambda words: json.dumps(command(*words[3:-1])))
+    frame = pd.DataFrame({"text": stories(36), "category": [*"abc"] * 12, "year": range(36)})
+    frame = frame.assign(president=frame.year // 3, party=[*"xxxxxxyyyyyyzzzxxx"] * 2)
+    frame["sections"] = [[[0, "a"], [at, "b"]] for at in range(1, 37)]
+    frame.to_json("data.jsonl", orient="records", lines=True)
+    frame[frame.category != "c"].to_json("train.jsonl", orient="records", lines=True)
+    words = f"data.jsonl --out a.json --decoder {decoder} --topic-steps 2"
+    assert "| 36 | ours |" in (table := script("topics", words)) and "| 36 | NMF |" in table
+    assert script("topics", words) == table
+    model = ppl.HTHVAE(decoder, **SMALL)
+    ppl.Run(model, MeanField(model)).save("run")
+    rows = {"sections": "LDA", "intervals": "`effects`", "novelty": "TF-IDF", "junk": "spam"}
+    for check, row in rows.items():
+        words = f"{check} run data.jsonl --train train.jsonl --rounds 2"
+        assert f"| {row} |" in script("topic_checks", words)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
