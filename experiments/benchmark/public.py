@@ -7,6 +7,7 @@ import io
 import json
 import random
 import re
+import warnings
 from argparse import Namespace
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -50,6 +51,21 @@ def first_stage(args: Namespace) -> dict[str, float]:
     timed_steps = ppl.fit(*default_pair(args.decoder), texts, **settings).history[WARM_UP:]
     tokens, seconds = (sum(each[key] for each in timed_steps) for key in ("tokens", "seconds"))
     return {SPEED: tokens / seconds, MS: 1000 * seconds / len(timed_steps)}
+
+
+def likelihood(args: Namespace, **options: Any) -> dict[str, float]:
+    """Of the default pair after a short first stage, so that its latents matter."""
+    if not (folder := args.out.with_suffix(f".started-{args.is_before}")).exists():
+        settings = {"topic_steps": 2 * FIRST_STEPS * args.steps, "steps": 0, "valid_size": 0}
+        texts = first_texts(args, args.corpus // 10)
+        ppl.fit(*default_pair(args.decoder), texts, out=folder, progress=False, **settings)
+    run, (first, *texts) = (
+        ppl.load(folder, device=args.device),
+        first_texts(args, 1 + 2 * args.scored),
+    )
+    with warnings.catch_warnings(action="ignore"):
+        run.evaluate([first[:40]], estimator="is", particles=1, progress=False)
+        return {SECONDS: timed(args, lambda: run.evaluate(texts, progress=False, **options))[1]}
 
 
 def prepare(args: Namespace, times: int) -> dict[str, float]:

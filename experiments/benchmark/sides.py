@@ -40,6 +40,7 @@ FIRST = Side("HT-HVAE's first stage", "public.first_stage", {}, True)
 SCORE = Side("the command, 32 particles", "scoring.ours", {}, True)
 GENERATE = Side("HT-HVAE by the command", "generating.ours", {}, True)
 ANNEAL = Side("200 documents of a small model", "small.annealing")
+LIKELIHOOD = Side("annealing two abstracts", "public.likelihood", {}, True)
 PREPARE = Side("`prepare`", "public.prepare", {"times": 1})
 LIMIT = Side("`evaluate --limit 1`", "public.limit", {"times": 1})
 POSTERIOR = Side("`posterior` of 5,000 documents", "public.posterior")
@@ -66,6 +67,12 @@ BENCHMARKS = {
         "importance": Side("`pyro.infer.Importance`, 32 particles", "scoring.pyros"),
         "evaluate": SCORE,
         "evaluate before": before(SCORE),
+    },
+    "likelihood": {
+        "text": LIKELIHOOD,
+        "text before": before(LIKELIHOOD),
+        "one": Side("one particle", "public.likelihood", {"estimator": "is", "particles": 1}, True),
+        "many": Side("1,024", "public.likelihood", {"estimator": "is", "particles": 1024}, True),
     },
     "generating": {
         "theirs": Side("transformers' `generate`", "generating.theirs"),
@@ -110,6 +117,8 @@ RATIOS = [
     Ratio("A step without the decoder", "bare", "bare plain", "plain torch", MS),
     Ratio("A step of ProdLDA", "prodlda", "prodlda svi", "stock `SVI`", MS),
     Ratio("Annealing a small model", "anneal", "anneal before", BEFORE, SECONDS),
+    Ratio("Annealing two abstracts", "text", "text before", BEFORE, SECONDS),
+    Ratio("1,024 particles for the same", "many", "one", "one particle", SECONDS),
     Ratio("Importance sampling", "evaluate", "importance", "Pyro's `Importance`"),
     Ratio("Importance sampling", "evaluate", "evaluate before", BEFORE),
     Ratio("Generating in float32", "float32", "theirs", "transformers' `generate`"),

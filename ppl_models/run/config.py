@@ -42,12 +42,7 @@ class GenerationConfig(Settings):
         description="true or false: guard against loops; if not set, true unless another option "
         "of sampling is set",
     )
-    guidance: float | None = Field(
-        None,
-        ge=0,
-        description="multiplies the latents' term in the logits; if not set, 1 without guards, and "
-        "1.5 with them",
-    )
+    guidance: float = Field(1.0, ge=0, description="multiplies the latents' term in the logits")
     precision: Literal["auto", "float32", "bfloat16"] = Field(
         "auto", description="auto, float32 or bfloat16; auto is bfloat16 on a CPU that has it"
     )

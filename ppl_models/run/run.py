@@ -265,10 +265,11 @@ class Run:
             repetition_penalty: Multiplies the log-probability of each token that has been used.
             no_repeat_ngram_size: Never repeat this many tokens in a row.
             guards: Against loops: the latents push less for a word each time that it is used, and
-                no four tokens repeat. A sentence also ends only after a closing mark. If not given,
-                they are on unless one of the six options before this one is given.
+                no four tokens repeat. A sentence also ends only after a closing mark, and `like`
+                takes a posterior's centre. If not given, they are on unless one of the six options
+                before this one is given.
             guidance: Multiplies the latents' term in the logits, so that texts follow them more
-                closely. If not given, it is 1 without guards, and 1.5 with them.
+                closely. It is 1 if not given.
             precision: Of the decoder's matrix products. "auto" is bfloat16 on a CPU that has it.
             max_length: Stop a text at this many tokens and markers.
             batch_size: How many texts are generated at once.

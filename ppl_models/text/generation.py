@@ -51,7 +51,8 @@ def generate_tokens(
     One that ended by itself ends in end-of-text, or in a marker if one sentence was asked for.
     """
     guarded, against_repeats = sampling.is_guarded, _against_repeats(decoder, sampling)
-    guidance = decoder.guidance(sampling)
+    if sampling.guidance != 1 and not decoder.has_topic_head:
+        raise InputError("guidance multiplies a topic head's term, and this model has none.")
     room = decoder.tokenizer.context - len(prompt) + 1 - len(constraints.opening)
     if room < 1:
         given = "opening" if constraints.opening else "title"
@@ -65,7 +66,7 @@ def generate_tokens(
     cache, said = None, prompt.new_zeros(rows, 0)  # the second has the opening too
     for at in range(-len(constraints.opening), min(sampling.max_length, room)):
         every = plans(int(sentence.max()) + 1)
-        plan = None if every is None else guidance * every[active, sentence]
+        plan = None if every is None else sampling.guidance * every[active, sentence]
         log_probs, cache = decoder.next_log_probs(new, plan, cache, said if guarded else None)
         if at < 0:
             new = torch.full_like(new[:, :1], constraints.opening[at])

@@ -19,6 +19,7 @@ from ppl_models.infer.precision import computing_in
 from ppl_models.run.config import GenerationConfig
 from ppl_models.run.run import Fields, Title
 from ppl_models.run.storage import describe
+from ppl_models.text.centres import centred_draws
 from ppl_models.text.generation import UNCONSTRAINED, Constraints, generate_tokens
 from ppl_models.text.prior import GivenLatents, require_fields_above_latents
 
@@ -62,7 +63,8 @@ class Steering:
                 sources = self._blanks(1 if n is None else n, title, fields)
             if like is None and opening is not None and self.model.has_latents:
                 sources = [replace(each, text=normalise(opening)) for each in sources]
-            given = self._posterior_draws(sources) if sources[0].text else {}
+            is_centred = like is not None and self.config.is_guarded
+            given = self._posterior_draws(sources, is_centred) if sources[0].text else {}
             if keep == "global":
                 self._require_code(given)
                 given = dict([*given.items()][: [*given].index(self.model.code_site) + 1])
@@ -243,10 +245,16 @@ class Steering:
             for old, new, more in zip(documents, titles, each, strict=True)
         ]
 
-    def _posterior_draws(self, documents: Sequence[Document]) -> dict[str, list[Tensor]]:
+    def _posterior_draws(
+        self, documents: Sequence[Document], is_centred: bool = False
+    ) -> dict[str, list[Tensor]]:
         """Each is drawn alone, so a guide need not know padding."""
         whole = (_with_fields(d, self.model.completed_fields(d.fields)) for d in documents)
-        draws = [self.model.posterior_draw(self.guide, self.model.collate([d])) for d in whole]
+        batches = [self.model.collate([each]) for each in whole]
+        if is_centred and self.model.decoder.has_topic_head:
+            draws = [*centred_draws(self.model, self.guide, batches)]
+        else:
+            draws = [self.model.posterior_draw(self.guide, batch) for batch in batches]
         shared = [name for name in draws[0] if all(name in each for each in draws)]
         return {name: [each[name][0] for each in draws] for name in shared}
 

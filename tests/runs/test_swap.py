@@ -146,8 +146,13 @@ def test_the_mixture_priors_density_and_clusters_written_out():
 
 def test_the_mixture_prior_finds_planted_topics(tmp_path):
     decoder = helpers.save_network(tmp_path / "gpt2", "gpt2", helpers.planted_tokenizer())
-    model, (texts, _) = ppl.HTHVAE(decoder, clusters=3, **SMALL), helpers.planted(400)
-    guide = MeanField(model, **SMALL_GUIDE)
-    ppl.fit(model, guide, texts, steps=0, topic_steps=300, out=tmp_path / "run", **QUIET)
+    texts, losses = helpers.planted(400)[0], {}
+    for seed in range(3):  # a mixture has local optima, and the loss tells which start was best
+        torch.manual_seed(seed)
+        model = ppl.HTHVAE(decoder, clusters=3, **SMALL)
+        settings = {"steps": 0, "topic_steps": 300, "out": tmp_path / str(seed), "seed": seed}
+        run = ppl.fit(model, MeanField(model, **SMALL_GUIDE), texts, **settings, **QUIET)
+        losses[run.folder] = sum([e["loss"] for e in run.history if e["split"] == "train"][-50:])
+    best = ppl.load(min(losses, key=losses.get))
     texts, topics = helpers.planted(90, seed=1)
-    assert adjusted_rand_score(topics, ppl.load(tmp_path / "run").clusters(texts).argmax(1)) > 0.9
+    assert adjusted_rand_score(topics, best.clusters(texts).argmax(1)) > 0.9

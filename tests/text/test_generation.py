@@ -49,7 +49,8 @@ def test_writing_and_scoring_give_the_same_logits(request, monkeypatch, network,
 @pytest.mark.parametrize("network", ["decoder", "llama"])
 @torch.no_grad()
 def test_a_text_does_not_depend_on_those_that_end_beside_it(request, network):
-    model = ppl.HTHVAE(request.getfixturevalue(network), **SMALL)
+    # There the plan also decides where a sentence ends.
+    model = ppl.HTHVAE(request.getfixturevalue(network), plan_enters="everywhere", **SMALL)
     shake(model)
     model.decoder.planning.marker_logit.bias.fill_(-2)
     plans, script = 3 * torch.randn(12, 2, 8), generation.Constraints(one_sentence=True, noise=1)

@@ -166,3 +166,23 @@ def test_a_modern_decoder_is_fine_tuned_more_gently(decoder, llama):
 
     assert (rate(decoder), rate(llama), rate(llama, lora_rank=2)) == (2e-4, 5e-5, 2e-4)
     assert rate(llama, 2e-4) == 2e-4
+
+
+@pytest.mark.parametrize(("scale", "stretch"), [(0.75, 1.25), (9.0, 2.0)])
+def test_like_takes_the_mean_at_the_length_of_a_draw(pair, monkeypatch, scale, stretch):
+    def guide(batch):
+        each = torch.ones(*batch.sentence_mask.shape, model.local_dim)
+        with pyro.plate("documents", len(batch)):
+            code = pyro.distributions.Normal(torch.ones(model.global_dim), scale).to_event(1)
+            pyro.sample("z_t", code)
+            pyro.sample("z", pyro.distributions.Normal(-each, 1.0).to_event(2))
+
+    (model, _), seen = pair, []
+    plan_source = model.plan_source
+    monkeypatch.setattr(model, "plan_source", lambda *a: seen.append(a[1]) or plan_source(*a))
+    for guards in (True, False):
+        ppl.Run(model, guide).generate(like=TEXTS[:1], guards=guards, max_length=2, seed=0)
+    centred, drawn = seen
+    assert centred["z_t"][0].numpy() == pytest.approx(stretch, abs=1e-4)
+    assert centred["z"][0].numpy() == pytest.approx(-stretch, abs=1e-4)
+    assert drawn["z_t"][0].std() > 0.1

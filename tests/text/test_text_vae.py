@@ -118,7 +118,7 @@ def test_its_likelihood_is_that_of_simple_monte_carlo(decoder, latents):
     model = Mine(decoder, latents).eval()
     run, texts = ppl.Run(model, Iterative(model, **SMALL_GUIDE)), ["A dog. A cat."]
     wanted = by_the_prior(model, model.collate(texts), 1500)
-    sampled = run.evaluate(texts, estimator="is", particles=2000).log_likelihood
+    sampled = run.evaluate(texts, estimator="is", particles=40_000).log_likelihood
     assert sampled == pytest.approx(wanted, abs=0.2)
     if latents in ("dirichlet", "gamma"):
         assert (scores := run.evaluate(texts, particles=64)).estimator == "ais"

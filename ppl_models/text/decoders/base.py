@@ -6,8 +6,6 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ppl_models.errors import InputError
-from ppl_models.run.config import GenerationConfig
 from ppl_models.text.batch import UNCOUNTED, Counts
 from ppl_models.text.tokenizer import Tokenizer
 
@@ -44,11 +42,10 @@ class TokenDecoder(nn.Module, ABC):
         """Take over those options of a stored run that its weights do not show. Returns them."""
         return {}
 
-    def guidance(self, sampling: GenerationConfig) -> float:
-        """What generation multiplies each plan by."""
-        if sampling.guidance not in (None, 1):
-            raise InputError("guidance multiplies a topic head's term, and this model has none.")
-        return 1.0
+    @property
+    def has_topic_head(self) -> bool:
+        """Whether a plan has a term of its own in the logits, which grows with its size."""
+        return False
 
     @abstractmethod
     def token_log_probs(self, tokens: Tensor, plans: Tensor | None, given: Given) -> Tensor:

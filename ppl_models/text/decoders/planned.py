@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import logsigmoid, normalize
 
-from ppl_models.run.config import GenerationConfig
 from ppl_models.text.decoders.base import Given, TokenDecoder, count_before, select
 from ppl_models.text.decoders.causal_lm import CausalLM
 from ppl_models.text.decoders.cross_entropy import Added
@@ -18,7 +17,6 @@ from ppl_models.text.tokenizer import Tokenizer
 _FIRST_MARKER_LOGIT = -3.2  # one marker in 25 tokens
 _FIRST_GATE_LOGIT = -0.6  # a gate of 0.7
 _GATE_SPEED = 10.0  # so that one number can go as far in a few steps as a layer's many would
-_GUARDED_GUIDANCE = 1.0
 
 
 class Planning(nn.Module):
@@ -67,12 +65,9 @@ class Decoder(TokenDecoder):
         states = self.states(tokens, self.bounded(plan), given)
         return self.scored(states, plan, tokens, given.counts.tokens, given.evenly_weighted)
 
-    def guidance(self, sampling: GenerationConfig) -> float:
-        """With a topic head, the network gets only a plan's direction, and the logits its size."""
-        if self.topics is None:
-            return super().guidance(sampling)
-        usual = _GUARDED_GUIDANCE if sampling.is_guarded and not self.reads_plan else 1.0
-        return usual if sampling.guidance is None else sampling.guidance
+    @property
+    def has_topic_head(self) -> bool:
+        return self.topics is not None
 
     def by_token(self, plans: Tensor, tokens: Tensor) -> Tensor:
         """Only earlier markers choose a position's plan, or the plan would give the token away."""
