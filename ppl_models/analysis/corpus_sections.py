@@ -10,7 +10,7 @@ import numpy as np
 from ppl_models.analysis.contrast import Contrast, contrast_of, groups_of
 from ppl_models.analysis.corpus_map import MOST_POINTS, corpus_map
 from ppl_models.analysis.group_shares import units_of
-from ppl_models.analysis.outliers import ODD, outliers_of
+from ppl_models.analysis.outliers import ODD, Outliers, outliers_of
 from ppl_models.analysis.reading import Texts, copy_numbers, excerpt
 from ppl_models.analysis.sections import Section, if_possible, of_a_sample
 from ppl_models.analysis.topic_plots import plot_contrast, plot_shares
@@ -117,8 +117,8 @@ def _outliers(texts: Texts, seed: int) -> Section:
     read = np.flatnonzero(texts.is_read)
     most = max(2, len(read) * _SEARCHED // len(texts.passages))
     some = texts.take(read[sample_places(len(read), most, seed)])
-    section = if_possible("What does not belong?", lambda: outliers_of(some, None, seed))
-    if section.result is not None:
+    section = if_possible(Outliers.title, lambda: outliers_of(some, None, seed))
+    if isinstance(section.result, Outliers):
         section.data = {"outliers": section.result.table.drop(columns="text")}
         section.note = (
             f"A typical document scores about 0, and from {ODD:g} one stands out."

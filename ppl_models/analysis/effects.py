@@ -1,5 +1,6 @@
 """What goes with a topic? A regression of its share on the documents' fields."""
 
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -110,11 +111,15 @@ def _design(texts: Texts, formula: str) -> pd.DataFrame:
 
     if not isinstance(formula, str) or "~" in (right := formula.strip().removeprefix("~")):
         raise InputError('The formula is only the right side, such as "party + year".')
-    used = [name for name in texts.field_names if str(name) in right]
+    used = [
+        name
+        for name in texts.field_names
+        if re.search(rf"(?<!\w){re.escape(str(name))}(?!\w)", right)
+    ]
     frame = pd.DataFrame({str(name): _column(texts, name) for name in used}, range(len(texts.rows)))
     try:
         names = patsy.EvalEnvironment([{"np": np}])
-        design = patsy.dmatrix(right, frame[texts.is_read], names, return_type="dataframe")
+        design = patsy.dmatrix(right, frame[texts.is_read].dropna(), names, return_type="dataframe")
     except (patsy.PatsyError, SyntaxError, ValueError) as error:
         has = ", ".join(map(str, texts.field_names)) or "none"
         raise InputError(
@@ -139,7 +144,9 @@ def _column(texts: Texts, name: str) -> pd.Series:
     if not all(map(is_number_or_date, present)):
         return labels.where(labels != "", None)
     numbers = pd.Series(numbers_of(values, name))
-    return 1970 + numbers / _YEAR if any(map(is_date, present)) else numbers
+    if any(map(is_date, present)):
+        return 1970 + numbers / _YEAR
+    return numbers
 
 
 def _jackknife(x: np.ndarray, residuals: np.ndarray, units: np.ndarray) -> np.ndarray:

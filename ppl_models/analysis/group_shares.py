@@ -76,7 +76,7 @@ def units_of(texts: Texts, cluster: str | None) -> np.ndarray:
         )
     if len({*labels} - {""}) < 2:
         raise InputError(f'cluster takes a field with 2 values or more, and "{cluster}" has one.')
-    return pd.factorize(np.where(texts.is_read, labels, None))[0]
+    return pd.factorize(pd.Series(labels).where(texts.is_read))[0]
 
 
 def shares_along(

@@ -77,8 +77,8 @@ class Outliers(Shown):
 
 
 _FOR = {
-    "subject": "their subject",
-    "wording": "their wording",
+    "subject": "the subject",
+    "wording": "the wording",
     "repetition": "repetition",
     "sentence": "a sentence that does not belong",
 }

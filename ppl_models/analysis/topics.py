@@ -351,15 +351,19 @@ def _by_document(texts: Texts, by_passage: np.ndarray) -> np.ndarray:
 def _in_a_corpus(
     texts: Texts, by_passage: np.ndarray
 ) -> tuple[np.ndarray, list[list[int]], list[str]]:
-    """Each topic's share, and of its own passages that point most nearly where the whole topic
-    does: their documents' rows, and the text of the first."""
+    """Each topic's share, the rows of its most typical passages, and the text of the first.
+
+    A typical one points where the whole topic does, and is in a document that has much of it.
+    """
     places, examples, quotes = texts.distinct, [], []
     directions = normalize(texts.mean[places] - texts.mean[places].mean(0))
-    labels = by_passage[places].argmax(1)
+    labels, by_document = by_passage[places].argmax(1), _by_document(texts, by_passage)
     for topic, weights in enumerate(by_passage[places].T):
         heading = weights @ directions / max(weights.sum(), 1e-9)
-        order = np.argsort(-weights * (1 + directions @ heading), kind="stable")
+        in_its_document = by_document[texts.owners[places], topic]
+        scores = weights * (1 + directions @ heading) * (1 + in_its_document)
+        order = np.argsort(-scores, kind="stable")
         best = places[order[labels[order] == topic]]
         examples.append(texts.rows[pd.unique(texts.owners[best])[:_EXAMPLES]].tolist())
         quotes.append(texts.passage(best[0]) if len(best) else "")
-    return np.nanmean(_by_document(texts, by_passage), 0), examples, quotes
+    return np.nanmean(by_document, 0), examples, quotes

@@ -33,6 +33,7 @@ from ppl_models.seeding import seeded
 from ppl_models.text.config import FirstStage
 from ppl_models.text.two_stages import usual_topic_steps
 from ppl_models.train.snapshots import is_run
+from ppl_models.train.state import steps_in
 
 _RUN, _REPORT, _DOCUMENTS = "run", "report.html", "documents.csv"
 _TABLES = ("topics.csv", _DOCUMENTS, "passages.csv")
@@ -43,7 +44,8 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
     options, is_new = NewTopicsConfig.pick(given), "using" not in given
     _refuse_unused(given)
     if not is_new:
-        given.setdefault("run", str(Path(given["using"]).expanduser() / _RUN))
+        saved = Path(given["using"]).expanduser()
+        given.setdefault("run", str((saved.parent if saved.is_file() else saved) / _RUN))
     files = _files(given, [TOPICS_FILE] if is_new else [])
     if "run" in given:
         trained = open_run(given)
@@ -68,8 +70,10 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
     )
     documents = document_table(found, [cells.get(row, {}) for row in found.rows])
     if is_new:  # first, since they took the longest
-        trained.settings["reading"] = ReadConfig.pick(reading).model_dump()  # for --using
-        trained.save(files[TOPICS_FILE].path.with_name(_RUN), overwrite="overwrite" in given)
+        folder = files[TOPICS_FILE].path.with_name(_RUN)
+        if trained.folder is None or trained.folder.resolve() != folder.resolve():
+            trained.settings["reading"] = ReadConfig.pick(reading).model_dump()  # for --using
+            trained.save(folder, overwrite="overwrite" in given)
         found.save(files[TOPICS_FILE].path, overwrite="overwrite" in given)
     for name, table in zip(
         _TABLES, (topic_table(found), documents, passage_table(found)), strict=True
@@ -133,20 +137,24 @@ def _first_stage(corpus: Corpus, given: Mapping[str, Any], seed: int) -> Run:
     print(f"Learning from {counted(len(passages), 'different passage')}.")
     with seeded(seed, torch.device("cpu")):
         model, guide = build_pair(installed_class("model", "ht-hvae"), given, passages)
-    steps = FirstStage.pick(given).topic_steps
+    if (steps := FirstStage.pick(given).topic_steps) is None:
+        steps = usual_topic_steps(len(passages))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Split ")  # a short context's pieces are passages too
-        return fit(
+        trained = fit(
             model,
             guide,
             passages,
             steps=0,
-            topic_steps=usual_topic_steps(len(passages)) if steps is None else steps,
+            topic_steps=steps,
             valid_size=0,
             skip_check=True,  # which would run the decoder
             seed=seed,
             device=given.get("device"),
         )
+    if len(steps_in(trained.history)) < steps:  # `fit` has taken a Ctrl-C
+        raise KeyboardInterrupt
+    return trained
 
 
 def show(result: dict[str, Any]) -> str:

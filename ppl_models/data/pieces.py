@@ -27,7 +27,8 @@ def passages_of(whole: Document) -> list[tuple[int, Document]]:
     def too_long(each: Document) -> bool:
         return len(each.text.encode()) > PASSAGE_BYTES
 
-    whole = whole if whole.piece is None else replace(whole, piece=None)
+    if whole.piece or too_long(whole):  # no prepared corpus holds the tokens of its passages
+        whole = replace(whole, piece=None, origin=whole.origin._replace(splitter=None))
     if not too_long(whole):
         return [(0, whole)] if whole.text else []
     lines = [found.end() for found in _LINE_END.finditer(whole.text)]

@@ -85,6 +85,9 @@ def test_documents_without_a_value_are_counted(study):
     gaps = topics.on(ppl.Corpus.from_pandas(frame[:60].assign(party=frame.party[5:60])))
     with pytest.warns(UserWarning, match="Left out 5 documents"):
         assert analysis.effects(gaps, "party").documents == 55
+    undated = topics.on(ppl.Corpus.from_pandas(frame[:60].assign(year=frame.year[2:60])))
+    with pytest.warns(UserWarning, match="Left out 2 documents"):
+        assert np.isfinite(analysis.effects(undated, "bs(year, df=3)").table.low).all()
     with pytest.raises(ppl.InputError, match='Row 0 has no "party"'):
         analysis.effects(gaps, "year", cluster="party")
 

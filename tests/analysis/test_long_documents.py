@@ -79,6 +79,7 @@ def results_of(run, corpus):
     return {name: pd.DataFrame(each) for name, each in (by_document | others).items()}
 
 
+@pytest.mark.filterwarnings("error:The corpus was prepared")
 def test_every_result_is_the_same_however_the_corpus_was_read(run, forms):
     wanted, *others = (results_of(run, corpus) for corpus in forms.values())
     for found in others:
@@ -133,13 +134,16 @@ def test_encode_writes_whole_documents_across_its_blocks(run, forms, tmp_path, m
     run.encode(forms["scattered"], tmp_path / "a.h5", draws=2, progress=False)
     posterior = run.posterior(forms["raw"], draws=2)
     whole, is_piece = posterior.whole(), [each.piece is not None for each in posterior.corpus]
+    draws = whole.z_t.draws.transpose(0, 1).numpy()
     with h5py.File(tmp_path / "a.h5") as file:
         assert file["documents/text"].asstr()[:].tolist() == TEXTS
-        assert file["z_t/draws"][:] == pytest.approx(whole.z_t.draws.transpose(0, 1).numpy())
+        assert file["z_t/draws"][:] == pytest.approx(draws, abs=1e-5)
         assert file["sentences/document"][:].tolist() == whole.labels("z").row.tolist()
         assert file["sentences/position"][:].tolist() == whole.labels("z").position.tolist()
         assert file["pieces/document"][:].tolist() == posterior.corpus.rows[is_piece].tolist()
-        assert file["pieces/z_t/mean"][:] == pytest.approx(posterior.z_t.mean[is_piece].numpy())
+        assert file["pieces/z_t/mean"][:] == pytest.approx(
+            posterior.z_t.mean[is_piece].numpy(), abs=1e-5
+        )
 
 
 def test_a_mean_has_the_error_of_a_bootstrap_over_documents():

@@ -85,3 +85,26 @@ def test_mistakes_are_named_before_any_work(found, command):
         )
     assert before == {each: each.read_bytes() for each in Path("kept").glob("*.*")}
     assert not Path("other").exists()
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ["The same text."] * 30,
+        ["😀", "!!", "🎉 🎉"],
+        ["One cow.", " ".join(TEXTS)],
+        ["猫が好き。", "犬"],
+    ],
+)
+def test_tiny_and_odd_corpora_have_a_result(tmp_path, monkeypatch, command, decoder, texts):
+    monkeypatch.chdir(tmp_path)
+    pd.DataFrame({"text": texts}).to_json("a.jsonl", orient="records", lines=True)
+    found = command("topics", "a.jsonl", "--decoder", decoder, "--topic-steps", 2, "--out", "kept")
+    assert len(found["documents"]) == len(texts)
+    assert (len(found["topics"]) == 1) == (len({*texts}) == 1)
+    Path("one.txt").write_text("A single new text.")
+    assert command("topics", "one.txt", "--using", "kept/topics.json", "--out", "new")["files"]
+    again = command(
+        "topics", "a.jsonl", "--run", "kept/run", "--topics", 1, "--out", "kept", "--overwrite"
+    )
+    assert [each["share"] for each in again["topics"]] == [pytest.approx(1)]
