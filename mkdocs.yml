@@ -74,7 +74,7 @@ nav:
   - Results:
       - results/ht-hvae.md
       - results/norbert.md
-      - Topics: results/topics.md
+      - results/topics.md
       - results/pyro.md
       - results/speed.md
   - Reference:

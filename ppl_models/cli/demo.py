@@ -77,10 +77,9 @@ def _topics(trained: Run, corpus: Corpus, seed: int) -> dict[str, Any]:
 
 
 def _steered(trained: Run, seed: int) -> dict[str, Any]:
-    latents = trained.posterior(_SOURCES)  # so short a text leaves a draw far from the mean
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*had not ended")  # only their beginnings are shown
-        steered = trained.decode(latents.z_t.mean, latents.z.mean, seed=seed, **_SAMPLING)
+        steered = trained.generate(like=_SOURCES, seed=seed, **_SAMPLING)
         texts = trained.generate(2, seed=seed, **_SAMPLING)
     pairs = zip(_SOURCES, steered, strict=True)
     return {"texts": texts, "steered": [{"source": a, "text": b} for a, b in pairs]}
