@@ -64,7 +64,7 @@ def public_methods():
     """The reference lists them under their classes."""
     page = (ROOT / "docs/reference/python.md").read_text(encoding="utf-8")
     for owner, members in re.findall(r"^::: .*\.(\w+)\n(?: .*\n)* +members: \[(.*)\]", page, re.M):
-        for name in members.split(", "):
+        for name in members.replace('"', "").split(", "):
             if inspect.isroutine(method := getattr(PUBLIC[owner], name)):
                 yield f"{owner}.{name}", method
 

@@ -59,9 +59,9 @@ def test_it_agrees_with_many_particles_of_importance_sampling(make_pair, model_c
     model, guide = make_pair(model_class, **options)
     as_if_trained(model)
     batch = batch_of(model, TEXTS, ["A long title", "B"])
-    found = ppl.estimate(model, guide, batch, particles=100)
-    laplace = ppl.estimate(model, Laplace(model), batch, particles=2000, estimator="is")
-    plain = ppl.estimate(model, guide, batch, particles=4000, estimator="is")
+    found = ppl.estimate(model, guide, batch, particles=200)
+    laplace = ppl.estimate(model, Laplace(model), batch, particles=6000, estimator="is")
+    plain = ppl.estimate(model, guide, batch, particles=12_000, estimator="is")
     assert found.estimator == "ais"
     for other in (laplace, plain):
         assert found.log_likelihood.tolist() == pytest.approx(

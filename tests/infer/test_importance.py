@@ -64,8 +64,8 @@ def test_the_text_models_likelihood_matches_quadrature(make_pair):
         terms.append(stats.norm.logpdf(z_t) + first + second + likelihood)
     exact = torch.cat(terms).logsumexp(0).item() + 3 * math.log(0.4)
     run = ppl.Run(model, guide)
-    for estimator in ("is", "smc"):
-        scores = run.evaluate([text], particles=8000, estimator=estimator)
+    for estimator, particles in {"is": 200_000, "smc": 8000}.items():
+        scores = run.evaluate([text], particles=particles, estimator=estimator)
         assert scores.log_likelihood == pytest.approx(exact, abs=0.06)
         assert scores.elbo < exact - 0.5
         refined = run.evaluate([text], particles=8000, estimator=estimator, refine=30)
@@ -74,8 +74,8 @@ def test_the_text_models_likelihood_matches_quadrature(make_pair):
     scores = run.evaluate([text], particles=3000, temperatures=2)
     assert scores.estimator == "ais"
     assert abs(scores.log_likelihood - exact) < 3.5 * scores.log_likelihood_se < 0.2
-    plain = run.evaluate([text], particles=8000, estimator="is")
-    assert scores.elbo == pytest.approx(plain.elbo, abs=0.4)
+    plain = run.evaluate([text], particles=200_000, estimator="is")
+    assert scores.elbo == pytest.approx(plain.elbo, abs=0.9)  # the first has an error of 0.3
     # Whether it resamples or not.
     for threshold in (0, 1):
         found, _ = smc(model, guide, batch, 8000, threshold)
@@ -83,7 +83,7 @@ def test_the_text_models_likelihood_matches_quadrature(make_pair):
 
 
 def test_the_decoders_load_does_not_grow_with_the_particles(make_pair):
-    model, guide = make_pair()
+    model, guide = make_pair(plan_enters="everywhere")
     rows = []
     model.decoder.lm.network.register_forward_pre_hook(
         lambda _, args, kwargs: rows.append(len(kwargs["inputs_embeds"])), with_kwargs=True

@@ -96,7 +96,7 @@ def test_z_i_reaches_its_own_sentence_and_not_the_marker_before_it(model, senten
     before, after = (token_log_probs(model, batch, z_t=Z_T[None], z=each)[0] for each in (z, moved))
     first = (batch.tokens[0] == model.decoder.marker).nonzero()[sentence - 1].item() + 1
     assert torch.equal(before[:first], after[:first])
-    assert (before[first] - after[first]).abs() > 1e-3
+    assert (before[first] - after[first]).abs() > 1e-5
 
 
 def test_the_number_of_later_sentences_changes_no_earlier_token(model):

@@ -253,7 +253,8 @@ def test_a_pretrained_encoder_does_not_decay_as_the_tables_do(make_pair, encoder
     guide = MeanField(model, encoder=encoder, encoder_width=8)
     unused = guide.encoder.words.network.embeddings.token_type_embeddings.weight[1]
     before = unused.clone()
-    ppl.fit(model, guide, TEXTS, steps=0, topic_steps=1, encoder_learning_rate=1, **QUICK)
+    settings = QUICK | {"valid_size": 0}  # or so large a step would be undone
+    ppl.fit(model, guide, TEXTS, steps=0, topic_steps=1, encoder_learning_rate=1, **settings)
     torch.testing.assert_close(
         unused, before * (1 - 0.1 * 0.01)
     )  # the first step's rate is a tenth

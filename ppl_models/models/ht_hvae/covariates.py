@@ -46,7 +46,7 @@ class CovariatePrior(nn.Module):
 
     def forward(self, batch: Batch) -> Distribution:
         if not self.known:
-            raise InputError("The model has yet to see its covariates' values. Fit it first.")
+            raise MissingField("The model has yet to see its covariates' values. Fit it first.")
         features: Any = 0
         for name, table in zip(self.kinds, self.tables, strict=True):
             pairs = np.array([self._encoded(name, _value(d, name)) for d in batch.documents])
