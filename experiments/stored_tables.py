@@ -42,7 +42,7 @@ def annealing() -> str:
     }
     both = [likelihood.summary(stored(name), 32) for name in ("likelihood", "likelihood-rate-140")]
     cells = ([words, *(each[key] for each in both)] for key, words in rows.items())
-    return markdown(["", "default", "`--rate 140`"], cells)
+    return markdown(["", "`distilgpt2`", "`--rate 140`"], cells)
 
 
 def papers_rows() -> str:

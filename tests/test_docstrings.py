@@ -65,7 +65,7 @@ def public_methods():
     page = (ROOT / "docs/reference/python.md").read_text(encoding="utf-8")
     for owner, members in re.findall(r"^::: .*\.(\w+)\n(?: .*\n)* +members: \[(.*)\]", page, re.M):
         for name in members.replace('"', "").split(", "):
-            if inspect.isroutine(method := getattr(PUBLIC[owner], name)):
+            if callable(method := getattr(PUBLIC[owner], name)):
                 yield f"{owner}.{name}", method
 
 
@@ -127,4 +127,4 @@ def test_the_check_of_arguments_can_fail():
     assert faults_of(Sampler) == (["n", "seed"], ["seeds"])
     assert faults_of(Sampler.draw) == (["n", "top_k"], [])
     assert faults_of(lambda undocumented: None) == (["undocumented"], [])
-    assert {"fit", "HTHVAE", "Corpus.read", "HTHVAE.keep", "Run.evaluate"} <= CALLABLES.keys()
+    assert {"fit", "HTHVAE", "Corpus.read", "TextVAE.keep", "Run.evaluate"} <= CALLABLES.keys()

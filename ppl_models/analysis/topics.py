@@ -35,6 +35,9 @@ class Topics(Shown):
             most typical documents as `examples`, its `stability` from 0 to 1, and its `name`.
         quotes: For each topic, its most typical passage.
         held_out: If k was chosen, each size's held-out log-likelihood over that of two topics.
+        model: What gives a passage its topics.
+        run: The run whose latents it takes.
+        assigned: The documents, and each passage's probabilities. Loaded topics have none.
 
     Examples:
         >>> found = ppl.analysis.topics(run, corpus, k=2).rename({0: "pets"})
@@ -48,7 +51,7 @@ class Topics(Shown):
     held_out: dict[int, float]
     model: TopicModel
     run: Run
-    assigned: tuple[Texts, np.ndarray] | None  # with each passage's probabilities. None if loaded
+    assigned: tuple[Texts, np.ndarray] | None
 
     title = "What is it about?"
 

@@ -37,16 +37,22 @@ def _new_guide(model: Model, settings: Mapping[str, Any]) -> Any:
 def reopen(stored: StoredRun, choice: str, settings: Mapping[str, Any]) -> tuple[Any, Any]:
     """The stored pair, unless the flags describe another."""
     about_guide = stored.index["guide"] or {"options": {}}
-    asked = {**settings, **(settings.get("guide_options") or {})}
+    asked = _describing_the_pair(choice, settings) | (settings.get("guide_options") or {})
     if difference := next(_differences(stored, choice, asked, about_guide["options"]), None):
         raise changed(stored, *difference)
     guide = find_class("guide", settings["guide"]) if "guide" in settings else None
     return stored.build(_own_class(choice), guide, "cpu")
 
 
+def _describing_the_pair(choice: str, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Without those of training, such as `steps`, which a guide's option may be named like."""
+    training = settings_of(find_class("model", choice)).training.model_fields
+    return {name: value for name, value in settings.items() if name not in training}
+
+
 def start_from(origin: StoredRun, choice: str, settings: Mapping[str, Any]) -> tuple[Any, Any]:
     """The stored model, and a guide that starts from what it has in common with the stored one."""
-    changes = {}
+    changes, settings = {}, _describing_the_pair(choice, settings)
     for name, before, now in _differences(origin, choice, settings, {}):
         if name not in settings_of(find_class("model", choice)).changeable:
             raise InputError(

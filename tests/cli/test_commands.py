@@ -84,7 +84,14 @@ def test_a_prepared_corpus_is_data(command, train, decoder, monkeypatch):
     assert list(ppl.Corpus.read("corpus")) == list(
         ppl.Corpus.read("train.jsonl", title_field="title")
     )
-    monkeypatch.delattr(Tokenizer, "_encode")  # from here on, only the stored tokens can serve
+    encode = Tokenizer._encode
+
+    def only_blanks(tokenizer, documents):
+        """From here on, only the stored tokens can serve."""
+        assert not any(each.text for each in documents)
+        return encode(tokenizer, documents)
+
+    monkeypatch.setattr(Tokenizer, "_encode", only_blanks)
     again = command("prepare", "corpus", "--decoder", decoder)
     assert again == made
     trained = train(data="corpus")
@@ -242,7 +249,7 @@ def test_a_guide_from_a_file(command, train):
         ("train lm test.csv --out test.csv", "is a file"),
         (
             "train ht-hvae test.csv --out x --guide planar",
-            "one of: document, flow, gmvae, laplace, low-rank",
+            "one of: amortized, document, flow, gmvae, iterative",
         ),
         ("train ht-hvae test.csv --out x --guide no.py:Mine", "no.py does not exist"),
         ("prepare test.csv --out train.jsonl --overwrite", "exists already"),
