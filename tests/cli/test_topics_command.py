@@ -108,3 +108,18 @@ def test_tiny_and_odd_corpora_have_a_result(tmp_path, monkeypatch, command, deco
         "topics", "a.jsonl", "--run", "kept/run", "--topics", 1, "--out", "kept", "--overwrite"
     )
     assert [each["share"] for each in again["topics"]] == [pytest.approx(1)]
+
+
+def test_other_sources_give_the_same_topics(found, command, decoder):
+    frame = pd.DataFrame({"text": TEXTS[5:9], "id": [*"abcd"]})
+    frame.to_excel("a.xlsx", index=False, startrow=2)
+    frame.to_csv("a.csv", index=False, sep=";", encoding="utf-8-sig")
+    command("prepare", "a.csv", "--decoder", decoder, "--out", "a.h5")
+    Path("folder").mkdir()
+    for text, name in frame.to_numpy():
+        Path("folder", f"{name}.txt").write_text(text)
+    for source in ("a.xlsx", "a.csv", "a.h5", "folder"):
+        command("topics", source, "--using", "kept", "--out", "out.csv", "--overwrite")
+        table = pd.read_csv("out.csv")
+        assert table.topic.tolist() == [each["topic"] for each in found["documents"][5:9]]
+        assert table.text.tolist() == TEXTS[5:9]
