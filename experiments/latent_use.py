@@ -25,7 +25,7 @@ COLUMNS = {
     "minutes": "{minutes:.0f}",
     "perplexity": "{perplexity:.1f}",
     "bits per byte": "{bits_per_byte:.3f}",
-    "divided by `lm`'s": "{ratio[0]:.3f} ({ratio[1]:.3f} to {ratio[2]:.3f})",
+    "divided by `{}`'s": "{ratio[0]:.3f} ({ratio[1]:.3f} to {ratio[2]:.3f})",
     "KL": "{kl:.1f}",
     "guide from the posterior": "{gap}",
     "mutual information": "{information:.1f}",
@@ -91,7 +91,8 @@ def measure(run: ppl.Run, corpus: ppl.Corpus, args: argparse.Namespace) -> dict[
 
 def table(results: dict[str, dict[str, Any]]) -> str:
     """The ratio is to the first run's perplexity, with a paired 95% interval."""
-    plain = next((each["documents"] for each in results.values() if "documents" in each), None)
+    first = next((name for name, each in results.items() if "documents" in each), "")
+    plain = results[first]["documents"] if first else None
 
     def row(name: str, found: dict[str, Any]) -> list[str]:
         if (own := found.get("documents", plain)) is not plain and own["tokens"] == plain["tokens"]:
@@ -106,7 +107,11 @@ def table(results: dict[str, dict[str, Any]]) -> str:
 
         return [f"`{name}`", *map(cell, COLUMNS.values())]
 
-    columns = zip(["run", *COLUMNS], *(row(*each) for each in results.items()), strict=True)
+    columns = zip(
+        ["run", *(each.format(first) for each in COLUMNS)],
+        *(row(*each) for each in results.items()),
+        strict=True,
+    )
     header, *rows = zip(*(column for column in columns if any(column[1:])), strict=True)
     return markdown(header, rows)
 

@@ -88,6 +88,7 @@ def speed(name: str = "benchmark") -> str:
 
 MADE = {"annealing": annealing, "the paper's rows": papers_rows, "speed": speed}
 MADE["topics"] = lambda: topics.table(stored("topics"))
+MADE["one pass"] = lambda: speed("one-pass")
 MADE["many documents"] = lambda: speed("many-documents")
 
 

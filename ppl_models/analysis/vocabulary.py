@@ -58,8 +58,8 @@ class Vocabulary(NamedTuple):
         inside, everywhere = self.matrix.T @ weights, self.matrix.T @ np.ones(len(weights))
         here = inside / max(weights.sum(), 1e-9)
         there = (everywhere - inside + 1) / (len(weights) - weights.sum() + 2)
-        weak, strong = (here * np.log((here + 1e-12) / there / times) for times in (1, _TELLING))
-        order = np.lexsort((-inside, -weak.clip(min=0), -strong.clip(min=0)))
+        scores = (here * np.log((here + 1e-12) / there)).clip(min=0)
+        order = np.lexsort((-inside, -scores, here < _TELLING * there))
         return [joined(self.terms[at]) for at in self.distinct(order, inside, count)]
 
     def distinct(self, order: np.ndarray, uses: np.ndarray, count: int) -> list[int]:
