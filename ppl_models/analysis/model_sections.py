@@ -37,7 +37,7 @@ from ppl_models.seeding import sample_places
 from ppl_models.text.batch import MissingField
 
 _STUDIED, _SHADED, _PROBED = 200, 24, 2000  # documents or pieces
-_SAMPLES, _SAMPLE_TOKENS = 3, 120
+_SAMPLES, _SAMPLE_TOKENS = 3, 60
 _SHARED = 12  # numbers that are shown of a latent of the corpus
 
 

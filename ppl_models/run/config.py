@@ -84,7 +84,7 @@ class NewTopicsConfig(TopicsConfig):
 
 class ReportConfig(TopicsConfig):
     decoded: int = Field(
-        32, ge=2, description="documents that the decoder reads, to see whether it uses the latents"
+        16, ge=2, description="documents that the decoder reads, to see whether it uses the latents"
     )
     guide_documents: int = Field(
         0, ge=0, description="judge the guide on this many documents, which is slow"
