@@ -15,6 +15,7 @@ from ppl_models.text.encoders.summary import SummaryTransformer
 from ppl_models.text.layers import FewWeights
 from ppl_models.text.lexicon import WordTable
 from ppl_models.text.rare_words import HeldRows
+from ppl_models.text.sentence_ends import start_sentence_ends
 from ppl_models.text.stages import began_new, decoder_stage, may_start_from_data, pretrained_groups
 from ppl_models.train.optimizer import ParamGroup
 from ppl_models.train.state import Record, steps_in
@@ -42,7 +43,13 @@ def plan_two_stages(job: TrainingJob) -> TrainingPlan:
     settled = ParamGroup(max(config.learning_rate / 2, config.new_learning_rate / 10))
     groups = {} if config.freeze_model else dict.fromkeys(latent, settled)
     groups |= _adapting(job) | pretrained_groups(job)
-    last = decoder_stage(job, groups, warming=[], review=partial(_single_sentences, job))
+
+    def begin(step: int) -> None:
+        if step == 0 and is_new and topics is None and config.steps != 0:
+            start_sentence_ends(model, job.split.training, config.seed)
+
+    review = partial(_single_sentences, job)
+    last = decoder_stage(job, groups, warming=[], on_begin=begin, review=review)
     stages = [_topics_stage(job, steps, latent, is_new), last]
     if is_new and not steps and may_start_from_data(job):
         _start_words(job)

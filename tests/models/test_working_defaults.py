@@ -9,6 +9,7 @@ import pytest
 import torch
 from pyro.distributions import Normal
 from scipy.stats import multivariate_normal
+from sklearn.metrics import roc_auc_score
 from torch import nn
 
 import ppl_models as ppl
@@ -73,6 +74,18 @@ def test_the_papers_networks_learn_planted_topics_with_no_new_weight(tmp_path):
     plain = ppl.fit(model, MeanField(model, **SMALL_GUIDE), texts, topic_steps=0, steps=2, **QUIET)
     assert {record["stage"] for record in plain.history} == {"decoder"}
     assert plain.history[1]["beta_local"] == 0
+
+
+def test_the_papers_networks_know_where_sentences_end_after_one_step(decoder):
+    model, texts = ppl.HTHVAE(decoder, preset="paper", **SMALL), stories(60)
+    ppl.fit(model, MeanField(model, **SMALL_GUIDE), texts[:40], topic_steps=2, steps=1, **QUIET)
+    batch, logits = batch_of(model, texts[40:]), []
+    head = model.decoder.planning.marker_logit
+    with head.register_forward_hook(lambda *call: logits.append(call[-1][..., 0])):
+        pyro.poutine.trace(model).get_trace(batch).log_prob_sum()
+    is_marker = batch.tokens == model.decoder.marker
+    before_the_end = (batch.tokens == model.decoder.tokenizer.end).cumsum(1) == 0
+    assert roc_auc_score(is_marker[before_the_end], logits[0].detach()[before_the_end]) > 0.9
 
 
 def test_a_head_starts_as_the_principal_components():
