@@ -1,187 +1,151 @@
-"""Our topics beside those of other methods, all from the same documents and with their times.
+"""Our topics beside other methods', and checks of passages, intervals and outliers."""
 
-    python experiments/topics.py DATA --documents 2000 --out topics.json
-
-Each method's clusters are compared with the field `--by`. BERTopic is measured if it is installed.
-A time is from the texts to the first seed's topics. Ours is that of the whole command, with its
-report. Further seeds reuse our training and BERTopic's embeddings. Run nothing else meanwhile.
-"""
-
-import argparse
-import importlib.util
-import itertools
-import json
-import subprocess
-import sys
-import tempfile
 import time
-from collections.abc import Callable, Iterator
+from itertools import chain, pairwise
 from pathlib import Path
 
 import numpy as np
-from sklearn.cluster import KMeans
-from sklearn.decomposition import NMF, LatentDirichletAllocation, TruncatedSVD
-from sklearn.feature_extraction.text import CountVectorizer, TfidfTransformer
-from sklearn.metrics import normalized_mutual_info_score
-from sklearn.preprocessing import normalize
+import pandas as pd
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.metrics import normalized_mutual_info_score, roc_auc_score
+from sklearn.neighbors import NearestNeighbors
 
 import ppl_models as ppl
-from ppl_models.cli.printing import markdown
+from experiments import topic_methods
+from experiments.corpora import abstracts
+from experiments.study import Rows, Study, kept
+from experiments.topic_methods import CLASSICAL, Found
+from ppl_models import analysis
 
-Method = Callable[[int], tuple[list[int], list[list[str]]]]  # a seed -> clusters, and their terms
-
-
-class Counts:
-    """The words that the peers are given, and in which NPMI is counted."""
-
-    def __init__(self, texts: list[str]) -> None:
-        self.texts = texts
-        counter = CountVectorizer(stop_words="english", min_df=min(3, len(texts) // 20 + 1))
-        self.counts, self.words = counter.fit_transform(texts), counter.get_feature_names_out()
-        self.tf_idf = TfidfTransformer(sublinear_tf=True).fit_transform(self.counts)
-
-    def top(self, weights: np.ndarray) -> list[list[str]]:
-        return [self.words[np.argsort(-each)[:10]].tolist() for each in weights]
-
-    def npmi(self, topics: list[list[str]]) -> float:
-        """Over the pairs of each topic's terms, by the documents that have them."""
-        split = CountVectorizer().build_analyzer()
-        terms = sorted({" ".join(split(term)) for each in topics for term in each} - {""})
-        counter = CountVectorizer(vocabulary=terms, ngram_range=(1, 5), binary=True)
-        has = dict(zip(terms, counter.transform(self.texts).toarray().T, strict=True))
-        found = []
-        for each in topics:
-            columns = [has[key] for term in each if (key := " ".join(split(term)))]
-            for one, other in itertools.combinations(columns, 2):
-                both = (one * other).mean()
-                ratio = np.log(both / one.mean() / other.mean()) if both else 0
-                found.append(ratio / -np.log(both) if 0 < both < 1 else -1)
-        return float(np.mean(found))
+BERTOPICS = {"BERTopic": False, "BERTopic with k-means": True}
+HELD_OUT = ["cs.CL", "math.AP", "quant-ph", "cond-mat.mtrl-sci", "astro-ph.GA"]
 
 
-def ours(texts: list[str], k: int, flags: list[str]) -> dict[str, Method]:
-    folder = tempfile.TemporaryDirectory()
+def peers(study: Study) -> Rows:
+    rows, methods = [], ["ours", *CLASSICAL, *study.sized(BERTOPICS, trial={})]
+    for count, seeds in study.sized({2000: 2, 20_000: 1}, trial={40: 2}).items():
+        corpus = abstracts(study, "train")[:count]
+        categories = [each.fields["category"] for each in corpus]
+        for method in methods:
+            fits = [fitted(study, method, count, seed) for seed in range(seeds)]
+            nmi = [normalized_mutual_info_score(categories, labels) for (labels, _), _ in fits]
+            terms = [own for (_, own), _ in fits]
+            rows.append(
+                {
+                    "documents": f"{count:,}",
+                    "method": method,
+                    "NMI": _by_seed(nmi),
+                    "NPMI": _by_seed([topic_methods.npmi(corpus.texts, own) for own in terms]),
+                    "diversity": _by_seed([len({*chain(*e)}) / sum(map(len, e)) for e in terms]),
+                    "seconds": f"{fits[0][1]:.0f}",
+                }
+            )
+    return rows
 
-    def command(seed):
-        data, first = Path(folder.name, "texts.jsonl"), Path(folder.name, "0")
-        if seed:
-            found = ppl.analysis.topics(ppl.load(first / "run"), texts, k, seed=seed)
-            return found.labels, found.table.words.tolist()
-        data.write_text("\n".join(json.dumps({"text": each}) for each in texts), encoding="utf-8")
-        words = ["topics", data, "--topics", k, "--out", first, *flags, "--json"]
-        printed = subprocess.check_output([sys.executable, "-m", "ppl_models", *map(str, words)])
-        found = json.loads(printed)
-        return [e["topic"] for e in found["documents"]], [e["words"] for e in found["topics"]]
 
-    return {"ours": command}
+def passages(study: Study) -> Rows:
+    """A passage's label is that of the section which has most of its characters."""
+    corpus, seeds = ppl.Corpus.read(study.data / "cities/articles.jsonl.gz"), range(2)
+    run = _first_stage(study, "cities", corpus.texts)
+    fits = [analysis.topics(run, corpus, _k(study), seed=seed) for seed in seeds]
+    by_row, texts, labels = {each.row: each for each in corpus}, [], []
+    for row, start, end in fits[0].passages[["row", "start", "end"]].to_numpy():
+        sections = [*by_row[row].fields["sections"], [np.inf, None]]
+        overlaps = ((min(b[0], end) - max(a[0], start), a[1]) for a, b in pairwise(sections))
+        texts.append(by_row[row].text[start:end])
+        labels.append(max(overlaps)[1])
+    found = {"ours": [each.passages.topic for each in fits]}
+    for name, method in CLASSICAL.items():
+        found[name] = [method(texts, _k(study), seed)[0] for seed in seeds]
+    return [
+        {"method": name, "NMI": _by_seed([normalized_mutual_info_score(labels, e) for e in own])}
+        for name, own in found.items()
+    ]
 
 
-def classical(texts: list[str], k: int) -> dict[str, Method]:
-    counts = Counts(texts)
-
-    def lsa(seed):
-        size = min(64, counts.counts.shape[1] - 1)
-        vectors = normalize(TruncatedSVD(size, random_state=seed).fit_transform(counts.tf_idf))
-        labels = KMeans(k, n_init=10, random_state=seed).fit_predict(vectors)
-        return labels, counts.top(np.eye(k)[labels].T @ counts.tf_idf)
-
-    def factored(model, matrix):
-        return model.fit_transform(matrix).argmax(1), counts.top(model.components_)
-
-    def lda(seed):
-        return factored(
-            LatentDirichletAllocation(k, max_iter=20, n_jobs=-1, random_state=seed), counts.counts
+def intervals(study: Study) -> Rows:
+    """The party is shuffled among the presidents, so no difference is real."""
+    speeches = pd.read_json(study.data / "sotu/speeches.jsonl.gz", lines=True)
+    parties, random = speeches.groupby("president").party.first(), np.random.default_rng(0)
+    a, b = parties.value_counts().index[:2]
+    parties = parties.where(parties.isin([a, b]), "other")
+    fields = [f"shuffled_{at}" for at in range(study.sized(50, trial=2))]
+    for field in fields:
+        shuffled = pd.Series(random.permutation(parties), parties.index)
+        speeches[field] = speeches.president.map(shuffled)
+    # The intervals do not need the best topics, so the training is short.
+    run = _first_stage(study, "speeches", speeches.text.tolist(), steps=400)
+    topics, rows = analysis.topics(run, ppl.Corpus.from_pandas(speeches), _k(study)), []
+    for unit, cluster in {"a speech": None, "a president": "president"}.items():
+        formulas = (f"C({field}, Treatment({b!r})) + bs(year, df=5)" for field in fields)
+        table = pd.concat(analysis.effects(topics, e, cluster=cluster).table for e in formulas)
+        table = table[table.term.str.endswith(f"[T.{a}]")]
+        excluded = ((table.low > 0) | (table.high < 0)).mean()
+        rows.append(
+            {"the independent unit": unit, "intervals that exclude zero": f"{excluded:.1%}"}
         )
-
-    def nmf(seed):
-        return factored(NMF(k, max_iter=400, random_state=seed), counts.tf_idf)
-
-    return {"LSA with k-means": lsa, "LDA": lda, "NMF": nmf}
+    return rows
 
 
-def bertopics(texts: list[str], k: int) -> dict[str, Method]:
-    """With k-means in place of HDBSCAN, it has k topics and leaves no document out."""
-    from bertopic import BERTopic
-    from sentence_transformers import SentenceTransformer
-    from umap import UMAP
-
-    vectors = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2").encode(texts)
-
-    def fitted(**options):
-        reduced = UMAP(n_components=5, min_dist=0.0, metric="cosine")  # a seed would slow it
-        words = CountVectorizer(stop_words="english")
-        model = BERTopic(umap_model=reduced, vectorizer_model=words, **options)
-        labels, _ = model.fit_transform(texts, vectors)
-        return labels, [[w for w, _ in model.get_topic(at)] for at in sorted({*labels} - {-1})]
-
-    return {
-        "BERTopic with k-means": lambda seed: fitted(
-            hdbscan_model=KMeans(k, n_init=10, random_state=seed)
-        ),
-        "BERTopic": lambda _: fitted(nr_topics=k + 1),
+def outliers(study: Study) -> Rows:
+    """The AUROC of each category that the training data lacks, against those that it has."""
+    train = [e for e in abstracts(study, "train") if e.fields["category"] not in HELD_OUT]
+    train, test = ppl.Corpus(train[:1500]), abstracts(study, "test")
+    run = _first_stage(study, "fewer", train.texts)
+    words = TfidfVectorizer(sublinear_tf=True, stop_words="english").fit(train.texts)
+    search = NearestNeighbors(n_neighbors=5, metric="cosine").fit(words.transform(train.texts))
+    scores = {
+        "ours": analysis.outliers(run, test, reference=train).table.score.to_numpy(),
+        "TF-IDF": search.kneighbors(words.transform(test.texts))[0].mean(1),
     }
+    labels, rows = pd.Series(each.fields["category"] for each in test), []
+    is_known = labels.isin({each.fields["category"] for each in train})
+    for name, own in scores.items():
+        compared = {label: is_known | (labels == label) for label in HELD_OUT}
+        found = {label: roc_auc_score(~is_known[at], own[at]) for label, at in compared.items()}
+        found["mean"] = np.mean([*found.values()])
+        rows.append({"AUROC": name} | {label: f"{each:.2f}" for label, each in found.items()})
+    return rows
 
 
-def measured(
-    prepare: Callable[[], dict[str, Method]], counts: Counts, labels: list[str], seeds: int
-) -> Iterator[tuple[str, dict]]:
+@kept
+def fitted(study: Study, method: str, count: int, seed: int) -> tuple[Found, float]:
+    """With the seconds from the texts to the topics. Later seeds reuse our run, and embeddings."""
+    texts, k, out = abstracts(study, "train").texts[:count], _k(study), study.work / f"{count}"
+    vectors, seconds = embedded(study, count) if method in BERTOPICS else (None, 0.0)
     began = time.perf_counter()
-    methods = prepare()
-    shared = time.perf_counter() - began
-    for name, method in methods.items():
-        began = time.perf_counter()
-        fits = [method(0)]
-        seconds = shared + time.perf_counter() - began
-        fits += map(method, range(1, seeds))
-        figures = {
-            "NMI": [normalized_mutual_info_score(labels, clusters) for clusters, _ in fits],
-            "NPMI": [counts.npmi(terms) for _, terms in fits],
-            "diversity": [len({*itertools.chain(*e)}) / sum(map(len, e)) for _, e in fits],
-        }
-        yield (
-            name,
-            {key: np.round(each, 4).tolist() for key, each in figures.items()}
-            | {"seconds": round(seconds)},
-        )
+    if method in BERTOPICS:
+        found = topic_methods.bertopic(texts, k, seed, vectors, k_means=BERTOPICS[method])
+    elif method in CLASSICAL:
+        found = CLASSICAL[method](texts, k, seed)
+    elif seed == 0:
+        found = _by_command(study, texts, out)
+    else:
+        topics = analysis.topics(ppl.load(out / "run"), texts, k, seed=seed)
+        found = topics.labels, topics.table.words.tolist()
+    return found, seconds + time.perf_counter() - began
 
 
-def table(results: dict[str, dict[str, dict]]) -> str:
-    """`results` are by the number of documents, and then by the method."""
-
-    def spread(values: list[float]) -> str:
-        return f"{np.mean(values):.3f}" + (f" ± {np.std(values, ddof=1):.3f}" if values[1:] else "")
-
-    names = ["NMI", "NPMI", "diversity"]
-    rows = (
-        [f"{int(size):,}", method, *(spread(own[name]) for name in names), own["seconds"]]
-        for size, methods in results.items()
-        for method, own in methods.items()
-    )
-    return markdown(["documents", "method", *names, "seconds"], rows)
+@kept
+def embedded(study: Study, count: int) -> tuple[np.ndarray, float]:
+    texts, began = abstracts(study, "train").texts[:count], time.perf_counter()
+    return topic_methods.sentence_embeddings(texts), time.perf_counter() - began
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data")
-    parser.add_argument("--documents", type=int, default=2000, help="the first so many")
-    parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--by", default="category")
-    parser.add_argument("-k", type=int, default=20)
-    parser.add_argument("--seeds", type=int, default=3)
-    args, flags = parser.parse_known_args()  # any others are for our command
-    corpus = ppl.Corpus.read(args.data)[: args.documents]
-    texts, labels = corpus.texts, [each.fields[args.by] for each in corpus]
-    kinds = {"ours": lambda: ours(texts, args.k, flags), "NMF": lambda: classical(texts, args.k)}
-    if importlib.util.find_spec("bertopic"):
-        kinds["BERTopic"] = lambda: bertopics(texts, args.k)
-    results = json.loads(args.out.read_text(encoding="utf-8")) if args.out.exists() else {}
-    own, counts = results.setdefault(str(len(texts)), {}), Counts(texts)
-    for prepare in [each for last, each in kinds.items() if last not in own]:
-        for name, figures in measured(prepare, counts, labels, args.seeds):
-            own[name] = figures
-            args.out.write_text(json.dumps(results) + "\n", encoding="utf-8")
-    print(table(results))
+def _first_stage(study: Study, name: str, texts: list[str], steps: int | None = None) -> ppl.Run:
+    _by_command(study, texts, study.work / name, steps)
+    return ppl.load(study.work / name / "run")
 
 
-if __name__ == "__main__":
-    main()
+def _by_command(study: Study, texts: list[str], out: Path, steps: int | None = None) -> Found:
+    steps = study.sized(steps, trial=2)
+    flags = [] if steps is None else ["--topic-steps", str(steps)]
+    return topic_methods.by_command(texts, _k(study), out, *flags)
+
+
+def _k(study: Study) -> int:
+    return study.sized(20, trial=2)
+
+
+def _by_seed(values: list[float]) -> str:
+    return ", ".join(f"{each:.3f}" for each in values)

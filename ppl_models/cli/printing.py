@@ -3,7 +3,7 @@
 import json
 import re
 import textwrap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -33,9 +33,3 @@ def numbered(texts: Sequence[str], labels: Sequence[object] | None = None) -> st
 def verdicts(by_question: Mapping[str, str]) -> str:
     each = (printable(f"{question} {answer}") for question, answer in by_question.items())
     return "\n\n".join(textwrap.fill(text, 100) for text in each)
-
-
-def markdown(header: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
-    """A table, as the experiments print theirs for the docs."""
-    lines = (header, ["---"] * len(header), *rows)
-    return "".join(f"| {' | '.join(map(str, cells))} |\n" for cells in lines)
