@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 TESTS ?= not slow
+SIZE ?= cpu
 BIN := $(VENV)/bin
 
-.PHONY: install demo test test-slow test-all lint docs
+.PHONY: install demo test test-slow test-all lint docs results
 
 install: $(VENV)/.installed
 
@@ -26,7 +27,14 @@ test-all:
 	$(MAKE) test TESTS=
 
 docs: install
-	$(BIN)/mkdocs build --strict
+	$(BIN)/zensical build --strict
+
+# make results DATA=folder [TABLES="markov speed"] [SIZE=trial|cpu|paper]
+results: install
+	$(if $(DATA),,$(error Name the folder of data, as in: make results DATA=folder))
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt bertopic
+	$(BIN)/python -m experiments "$(DATA)" $(TABLES) --size $(SIZE)
+	$(BIN)/python tools/pages.py
 
 lint: install
 	$(BIN)/ruff check .

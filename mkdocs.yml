@@ -72,6 +72,7 @@ nav:
       - how-to/scale.md
       - how-to/sharing.md
   - Results:
+      - results/index.md
       - results/ht-hvae.md
       - results/norbert.md
       - results/topics.md

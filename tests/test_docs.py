@@ -76,7 +76,7 @@ def test_examples_run(page, tmp_path, monkeypatch, decoder, encoder, bert):
 
 
 def test_the_generated_parts_are_up_to_date(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "experiments")
+    monkeypatch.syspath_prepend(ROOT / "tools")
     pages = import_module("pages")
     for page in pages.pages():
         assert pages.renewed(text := page.read_text("utf-8")) == text, page
@@ -102,7 +102,7 @@ def test_every_tutorial_has_its_outputs():
 
 @pytest.mark.parametrize("page", ["README.md", "CHANGELOG.md"])
 def test_links_lead_to_headings(page):
-    """MkDocs checks those of the other pages."""
+    """The site's build checks those of the other pages."""
     for target, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)", PAGES[page]):
         headings = re.findall(r"^#+ (.*)", PAGES.get(target, "").lower(), re.MULTILINE)
         anchors = {re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings}

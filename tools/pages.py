@@ -1,7 +1,7 @@
 """Renew the generated parts of the manual, or run a tutorial and put its output into its page.
 
-    python experiments/pages.py
-    python experiments/pages.py --run docs/tutorials/first-model.md --data FOLDER
+    python tools/pages.py
+    python tools/pages.py --run docs/tutorials/first-model.md --data FOLDER
 
 A generated part lies between "<!-- kind: name -->" and "<!-- end -->". A tutorial runs in FOLDER,
 which holds its table and the runs of the earlier tutorials.
@@ -10,26 +10,26 @@ which holds its table and the runs of the earlier tutorials.
 import argparse
 import inspect
 import io
+import json
 import re
 import shutil
 import sys
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import chdir, redirect_stdout
 from pathlib import Path
 from typing import Any
 
-import stored_tables
-
 import ppl_models as ppl
 from ppl_models.cli.parser import build_parser
-from ppl_models.cli.printing import markdown
+from ppl_models.errors import counted
 from ppl_models.run.registry import installed_names
 
 ROOT = Path(__file__).parents[1]
 PART = re.compile(r"(<!-- (?!end)(\w+)(?:: (.*?))? -->\n).*?(<!-- end -->)", re.DOTALL)
 CODE = re.compile(r"(```python\n((?:(?!```).)*)```\n)(\n```text\n.*?```\n)?", re.DOTALL)
-READING = "reading DATA"
+
+Flag = tuple[str, str]  # as it is typed, and its meaning
 
 
 def forward(name: str) -> str:
@@ -40,48 +40,76 @@ def example(name: str) -> str:
     return f"```py\n{(ROOT / 'examples' / f'{name}.py').read_text(encoding='utf-8')}```\n"
 
 
+def table(name: str) -> str:
+    """A stored result, and where it comes from."""
+    result = json.loads((ROOT / "experiments/results" / f"{name}.json").read_text("utf-8"))
+    header = [*dict.fromkeys(column for row in result["rows"] for column in row)]
+    rows = ([row.get(column, "") for column in header] for row in result["rows"])
+    machine = result["gpu"] or f"{result['processor']}, {counted(result['threads'], 'thread')}"
+    about = f"Commit {result['commit']}; {machine}; {result['minutes']:.0f} min."
+    return f"{_markdown(header, rows)}\n*Table `{name}`. {about}*\n"
+
+
 def commands(_: None) -> str:
-    """The flags for reading stand once, and a model lists only those that ht-hvae lacks."""
-    parsers, usual = (
-        _commands(build_parser()),
-        [*_flags(_commands(build_parser("ht-hvae"))["train"])],
-    )
+    """A flag that three commands have alike stands once, and a model lists only what is new."""
+    parsers = _commands(build_parser("ht-hvae"))
+    flags = {name: [*_flags(parser)] for name, parser in parsers.items()}
+    users: dict[Flag, list[str]] = {}
+    for name, own in flags.items():
+        for flag in own:
+            users.setdefault(flag, []).append(name)
+    shared = {flag: names for flag, names in users.items() if names[2:] and flag[0][:2] == "--"}
     parts = []
-    for name, parser in parsers.items():
-        rows = [row for row in (usual if name == "train" else _flags(parser)) if row[0] != READING]
+    for name, parser in _commands(build_parser()).items():
         about = f"{parser.description[0].upper()}{parser.description[1:]}."
         about += " These are the flags of `ht-hvae` and `ht-vae`." * (name == "train")
-        parts += [f"## {name}\n\n{about}\n", _table(rows)]
-        for model in installed_names("model") if name == "train" else ():
-            own = [*_flags(_commands(build_parser(model))["train"])]
-            lacks = sorted({row[1] for row in usual if row[0] != READING} - {row[1] for row in own})
-            if own != usual and model != "linear-gaussian":  # the command cannot train that one
-                parts += [f"### train {model}\n\nIt does not take {', '.join(lacks)}.\n"]
-                parts += [_table(new)] if (new := [row for row in own if row not in usual]) else []
-    parts += ["## Reading data\n\nCommands that read texts also take these flags.\n"]
-    return "\n".join([*parts, _table([row for row in usual if row[0] == READING])])
+        parts += [f"## {name}\n\n{about}\n", _table(e for e in flags[name] if e not in shared)]
+        if name == "train":
+            parts += _other_models(flags[name])
+    parts += ["## Shared flags\n"]
+    for names in dict.fromkeys(map(tuple, shared.values())):
+        parts += [f"These are for {', '.join(f'`{name}`' for name in names)}.\n"]
+        parts += [_table(flag for flag, own in shared.items() if tuple(own) == names)]
+    return "\n".join(parts)
+
+
+def _other_models(usual: list[Flag]) -> Iterator[str]:
+    shown = {*usual}
+    for model in installed_names("model"):
+        own = [*_flags(_commands(build_parser(model))["train"])]
+        if own == usual or model == "linear-gaussian":  # the command cannot train that one
+            continue
+        lacks = sorted({name.split()[0] for name, _ in usual} - {e.split()[0] for e, _ in own})
+        yield f"### train {model}\n\nIt does not take {', '.join(f'`{e}`' for e in lacks)}.\n"
+        if above := [f"`{flag[0].split()[0]}`" for flag in own if flag in shown - {*usual}]:
+            yield f"It takes {', '.join(above)} as an earlier model here does.\n"
+        if new := [flag for flag in own if flag not in shown]:
+            yield _table(new)
+        shown |= {*own}
 
 
 def _commands(parser: Any) -> dict[str, Any]:
     return next(action.choices for action in parser._actions if action.dest == "command")
 
 
-def _flags(parser: Any) -> Iterator[tuple[str, str, str]]:
-    for group in parser._action_groups:
-        for action in group._group_actions:
-            if action.dest not in ("help", "json"):
-                words = [*action.option_strings, *[action.metavar] * bool(action.metavar)]
-                meaning = (
-                    (action.help or "").replace("%%", "%").replace("[", r"\[").replace("|", r"\|")
-                )
-                yield group.title, f"`{' '.join(words)}`", meaning
+def _flags(parser: Any) -> Iterator[Flag]:
+    for action in parser._actions:
+        if action.dest not in ("help", "json"):
+            words = [*action.option_strings, *[action.metavar] * bool(action.metavar)]
+            meaning = (action.help or "").replace("%%", "%").replace("[", r"\[").replace("|", r"\|")
+            yield " ".join(words), meaning
 
 
-def _table(rows: list[tuple[str, str, str]]) -> str:
-    return markdown(["argument", "meaning"], (row[1:] for row in rows))
+def _table(flags: Iterable[Flag]) -> str:
+    return _markdown(["argument", "meaning"], ((f"`{name}`", meaning) for name, meaning in flags))
 
 
-KINDS = {"forward": forward, "example": example, "commands": commands, "table": stored_tables.table}
+def _markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = (header, ["---"] * len(header), *rows)
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
+
+
+KINDS = {"forward": forward, "example": example, "commands": commands, "table": table}
 
 
 def renewed(text: str) -> str:

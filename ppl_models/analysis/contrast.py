@@ -27,7 +27,7 @@ class Contrast(Shown):
     Attributes:
         table: A row for each topic: its `words`, `share_a`, `share_b`, `difference`, `low`, `high`.
         words: The same for the words that differ most surely. A share is of the documents that have
-            the `word`. They are chosen among thousands, so their intervals are too hopeful.
+            the `word`. Their intervals allow for all the words among which they were chosen.
         names, sizes: Of the two groups.
     """
 
@@ -149,9 +149,10 @@ def contrast_of(topics: Topics, groups: dict[str, np.ndarray], cluster: str | No
     return Contrast(table, words, topics, (name_a, name_b), (int(a.sum()), int(b.sum())))
 
 
-def differences(shares: Shares, a: np.ndarray, b: np.ndarray) -> pd.DataFrame:
+def differences(shares: Shares, a: np.ndarray, b: np.ndarray, among: int = 1) -> pd.DataFrame:
     each = pd.DataFrame({"share_a": shares.mean[a].mean(0), "share_b": shares.mean[b].mean(0)})
-    return each.join(shares.estimate([a, b], [1, -1]).rename(columns={"estimate": "difference"}))
+    found = shares.estimate([a, b], [1, -1], among)
+    return each.join(found.rename(columns={"estimate": "difference"}))
 
 
 def _differing_words(texts: Texts, shares: Shares, a: np.ndarray, b: np.ndarray) -> pd.DataFrame:
@@ -166,7 +167,7 @@ def _differing_words(texts: Texts, shares: Shares, a: np.ndarray, b: np.ndarray)
         best = np.argsort(-sign * z, kind="stable")[:_CANDIDATES]
         present = has[:, best].toarray()
         own = shares._replace(mean=present, variance=np.zeros_like(present))
-        table = differences(own, a, b).set_axis(best)
+        table = differences(own, a, b, among=max(1, len(z))).set_axis(best)
         sure = best[(table.low > 0) if sign > 0 else (table.high < 0)]
         tables.append(table.loc[vocabulary.distinct(sure, uses, _WORDS)])
     words = pd.concat(tables)

@@ -28,11 +28,13 @@ class Shares(NamedTuple):
         variance = texts.weights.power(2) @ (by_passage * (1 - by_passage))
         return cls(texts.weights @ by_passage, variance, units_of(texts, cluster))
 
-    def estimate(self, groups: list[np.ndarray], signs: list[int]) -> pd.DataFrame:
+    def estimate(self, groups: list[np.ndarray], signs: list[int], among: int = 1) -> pd.DataFrame:
         """For each topic, the signed sum of these groups' shares, from `low` to `high`.
 
         Few units may show no spread by chance. So, after Agresti and Caffo (2000), each group gets
         two more: one with the lowest share that any unit has, and one with the highest.
+
+        If they were chosen `among` many for being extreme, the intervals are Bonferroni's.
         """
         size, is_read = self.units.max() + 1, self.units >= 0
         known = self._totals(is_read) / self._sizes(is_read)
@@ -50,7 +52,8 @@ class Shares(NamedTuple):
             variance += self.variance[group].sum(0) / group.sum() ** 2
             estimate += sign * totals.sum(0) / group.sum()
             centre, fewest = centre + sign * middle, min(fewest, units)
-        half = stats.t.ppf(0.975, fewest + 1) * np.sqrt(variance + np.square(moves).sum(0))
+        error = np.sqrt(variance + np.square(moves).sum(0))
+        half = stats.t.isf(0.025 / among, fewest + 1) * error
         low, high = np.minimum(centre - half, estimate), np.maximum(centre + half, estimate)
         least, most = sum(min(each, 0) for each in signs), sum(max(each, 0) for each in signs)
         return pd.DataFrame({"estimate": estimate, "low": low, "high": high}).clip(least, most)

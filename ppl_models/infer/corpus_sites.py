@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ppl_models.errors import InputError
 from ppl_models.infer.check.density import differ
 from ppl_models.infer.check.faults import Fault
 from ppl_models.infer.mode import modules_among
@@ -72,6 +73,7 @@ def weighed_by_the_pair(model: Program, guide: Guide, plate: Any, one: Any, othe
 
     Such a site is a factor that is computed from the batch. Or its `poutine.scale`, beside that of
     the model's documents, follows the batch's size, as in a script that subsamples by hand.
+    A constant scale may or may not stand for that share, and so is refused.
     """
     units, found = (
         [_scale_of_documents(run_sites(model, each), plate) for each in (one, other)],
@@ -86,6 +88,13 @@ def weighed_by_the_pair(model: Program, guide: Guide, plate: Any, one: Any, othe
             scales = _scale(first[name]) / units[0], _scale(second[name]) / units[1]
             if not math.isclose(*scales, rel_tol=1e-3):
                 found.add(name)
+            elif program is model and name in latents_of(first) and scales[0] < 0.999:
+                raise InputError(
+                    f"A constant poutine.scale weighs the documents {1 / scales[0]:.3g} times as "
+                    f'much as "{name}", which is a latent of the corpus. fit already gives each '
+                    "batch its share of that latent, so the posterior would be too narrow. Take "
+                    "the scale out. To weigh the KL less on purpose, pass beta."
+                )
     return found
 
 

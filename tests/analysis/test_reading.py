@@ -88,6 +88,14 @@ def test_a_topic_is_named_by_whole_words_and_phrases():
     assert sorted(words) == ["black hole", "naïve quasar", "near"]
 
 
+def test_no_words_differ_between_random_groups(run):
+    random = np.random.default_rng(0)
+    words = ["".join(random.choice([*"bcdfgkmpqvxz"], 4)) for _ in range(300)]
+    texts = [f"{text} {', '.join(random.choice(words, 30))}." for text in TEXTS]
+    frame = pd.DataFrame({"text": texts, "side": random.integers(2, size=len(texts))})
+    assert analysis.contrast(run, ppl.Corpus.from_pandas(frame), by="side", a=0, k=3).words.empty
+
+
 def test_a_contrast_and_shares_along_a_date(run):
     frame = pd.DataFrame({"text": TEXTS, "port": [name == "sea" for name in NAMES]})
     frame["day"] = [f"2020-0{1 + 5 * each}-{at % 28 + 1:02}" for at, each in enumerate(frame.port)]

@@ -299,6 +299,18 @@ def test_a_script_that_scales_its_batches_by_hand_is_not_scaled_twice():
     assert run.guide.params()["scale"].item() == pytest.approx(SharedMean.exact(X)[1], rel=0.3)
 
 
+def test_a_constant_scale_that_may_stand_for_the_corpus_is_refused():
+    class Constant(SharedMean):
+        @contextmanager
+        def plate(self, x, index):
+            with poutine.scale(scale=len(X) / 16), pyro.plate("data", len(x)):
+                yield
+
+    pair = ppl.from_pyro(Constant().model, Constant().guide)
+    with pytest.raises(ppl.InputError, match="weighs the documents 25 times as much"):
+        ppl.fit(*pair, X, batch_size=16, steps=1, **QUIET)
+
+
 def test_a_subsample_within_a_document_gives_no_likelihood():
     def model(x):
         with pyro.plate("data", len(x), dim=-2), pyro.plate("words", 10, subsample_size=2) as at:
