@@ -58,3 +58,11 @@ def test_it_gives_its_numbers_and_a_run_resumes(unpacked, monkeypatch, command, 
         assert command("train", kind, data, "--out", copy, "--resume", "--steps", 3)["steps"] == 3
         before, after = (ppl.load(Path(each)).history for each in (name, copy))
         assert after[: len(before)] == before
+
+
+def test_stored_topics_give_their_numbers(unpacked):
+    run, corpus = ppl.load(unpacked / "3/flow"), ppl.Corpus.read(unpacked / "3/texts.jsonl")
+    topics = ppl.analysis.Topics.load(stored.HERE / "topics-format-1.json", run)
+    assert topics.names[0] == "the first"
+    shares = topics.assign(corpus.texts[:4])[:, 0]
+    assert shares == pytest.approx([0.63461, 0.60158, 0.61735, 0.61018], abs=1e-4)
