@@ -27,7 +27,7 @@ def sentences(study: Study, name: str) -> tuple[ppl.Corpus, ppl.Corpus, ppl.Corp
     train, test = (ppl.Corpus.read(study.data / name / f"{part}.txt") for part in ("train", "test"))
     seen = {text.lower() for text in train.texts}
     test = ppl.Corpus(each for each in test if each.text.lower() not in seen)
-    train, valid = train.split(0.97, 0.03)
+    train, valid = train.split(0.95, 0.05)
     return shuffled(train), shuffled(valid), shuffled(test)
 
 

@@ -3,7 +3,9 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
+import pyro
 import torch
 
 import ppl_models as ppl
@@ -21,23 +23,23 @@ REGULARISERS = {
 }
 
 
-class Overfitted(NamedTuple):
-    losses: pd.Series  # on validation, by step
-    best: pd.DataFrame  # test scores of the weights that had the lowest of them
-    last: pd.DataFrame
+class Stopped(NamedTuple):
+    step: int
+    losses: np.ndarray  # each validation sentence's, in nats
+    scores: pd.DataFrame  # of the test sentences
 
 
 def regulariser(study: Study) -> Rows:
-    found = {name: overfitted(study, name) for name in REGULARISERS}
-    baseline, rows = found["the usual dropout of 0.1"].last, []
-    for name, (losses, best, last) in found.items():
-        for scores, step in ((last, losses.index[-1]), (best, losses.idxmin())):
-            row = {
-                "regulariser": name if scores is last else "the same, stopped early",
-                "step": str(step),
-                "validation loss": f"{losses[step]:.2f}",
-            }
-            rows.append(row | _accuracy_cells(scores, baseline))
+    rows, (first, _) = [], overfitted(study, "the usual dropout of 0.1")
+    for name in REGULARISERS:
+        labels = (name, "the same, stopped early")
+        for label, (step, losses, scores) in zip(labels, overfitted(study, name), strict=True):
+            row = {"regulariser": label, "step": str(step), "loss": f"{losses.mean():.2f}"}
+            if rows:
+                row["minus the first row's loss"] = interval(
+                    np.mean, losses - first.losses, style="+.2f"
+                )
+            rows.append(row | _accuracy_cells(scores, first.scores))
     return rows
 
 
@@ -50,23 +52,32 @@ def seq2seq(study: Study) -> Rows:
 
 
 @kept
-def overfitted(study: Study, name: str) -> Overfitted:
-    """Many epochs over few sentences, from the pretrained BERT."""
+def overfitted(study: Study, name: str) -> tuple[Stopped, Stopped]:
+    """Many epochs over few sentences: the last weights, and those that validated best."""
     train, valid, test = sentences(study, "snli")
-    count, steps, tested = study.sized((160, 160, 1000), trial=(16, 2, 8), paper=(500, 3000, 10**4))
+    count, steps, tested = study.sized((160, 120, 800), trial=(16, 2, 8), paper=(500, 3000, 10**4))
     small, base = "distilbert/distilbert-base-uncased", "google-bert/bert-base-uncased"
     torch.manual_seed(0)
     model = ppl.NoRBERT(study.sized(small, trial=small, paper=base), layer=1, **REGULARISERS[name])
-    last = []
+    batches, losses, last = [], {}, []
 
     def scores() -> pd.DataFrame:
         return ppl.Run(model).evaluate(test[:tested], masking="b1").per_document
 
-    def at_the_end(record: dict[str, Any]) -> None:  # before `fit` goes back to the best weights
-        if (record["stage"], record["step"], record["split"]) == ("fine-tuning", steps, "train"):
+    def nats(model: Any, guide: None, batch: Any) -> torch.Tensor:
+        trace = pyro.poutine.trace(model).get_trace(batch)
+        trace.compute_log_prob()
+        batches.append(-trace.nodes["tokens"]["log_prob"].cpu())
+        return batches[-1]
+
+    def note(record: dict[str, Any]) -> None:
+        if "nats" in record:
+            losses[record["step"]] = torch.cat(batches).numpy()
+            batches.clear()
+        if "nats" in record and record["step"] == steps:  # before `fit` returns to the best weights
             last.append(scores())
 
-    run = ppl.fit(
+    ppl.fit(
         model,
         None,
         train[:count],
@@ -77,12 +88,13 @@ def overfitted(study: Study, name: str) -> Overfitted:
         learning_rate=2e-4,
         masking="b1",
         valid_size=128,
-        valid_every=max(1, steps // 10),
-        callbacks=[at_the_end],
+        valid_every=max(1, steps // 6),
+        metrics={"nats": nats},
+        callbacks=[note],
         **(NO_GMVAE if "output" in REGULARISERS[name] else _gmvae_budget(study)),
     )
-    history = pd.DataFrame(run.history).query("stage == 'fine-tuning' and split == 'valid'")
-    return Overfitted(history.set_index("step").loss, scores(), last[0])
+    best = min(losses, key=lambda step: losses[step].mean())
+    return Stopped(steps, losses[steps], last[0]), Stopped(best, losses[best], scores())
 
 
 @kept
