@@ -22,25 +22,11 @@ HELD_OUT = ["cs.CL", "math.AP", "quant-ph", "cond-mat.mtrl-sci", "astro-ph.GA"]
 
 
 def peers(study: Study) -> Rows:
-    rows, methods = [], ["ours", *CLASSICAL, *study.sized(BERTOPICS, trial={})]
-    for count, seeds in study.sized({2000: 2, 20_000: 1}, trial={40: 2}).items():
-        corpus = abstracts(study, "train")[:count]
-        categories = [each.fields["category"] for each in corpus]
-        for method in methods:
-            fits = [fitted(study, method, count, seed) for seed in range(seeds)]
-            nmi = [normalized_mutual_info_score(categories, labels) for (labels, _), _ in fits]
-            terms = [own for (_, own), _ in fits]
-            rows.append(
-                {
-                    "documents": f"{count:,}",
-                    "method": method,
-                    "NMI": _by_seed(nmi),
-                    "NPMI": _by_seed([topic_methods.npmi(corpus.texts, own) for own in terms]),
-                    "diversity": _by_seed([len({*chain(*e)}) / sum(map(len, e)) for e in terms]),
-                    "seconds": f"{fits[0][1]:.0f}",
-                }
-            )
-    return rows
+    return _compared(study, study.sized(2000, trial=40), seeds=2)
+
+
+def peers_on_more(study: Study) -> Rows:
+    return _compared(study, study.sized(20_000, trial=40), seeds=1)
 
 
 def passages(study: Study) -> Rows:
@@ -130,6 +116,25 @@ def fitted(study: Study, method: str, count: int, seed: int) -> tuple[Found, flo
 def embedded(study: Study, count: int) -> tuple[np.ndarray, float]:
     texts, began = abstracts(study, "train").texts[:count], time.perf_counter()
     return topic_methods.sentence_embeddings(texts), time.perf_counter() - began
+
+
+def _compared(study: Study, count: int, seeds: int) -> Rows:
+    corpus, rows = abstracts(study, "train")[:count], []
+    categories = [each.fields["category"] for each in corpus]
+    for method in ["ours", *CLASSICAL, *study.sized(BERTOPICS, trial={})]:
+        fits = [fitted(study, method, count, seed) for seed in range(seeds)]
+        nmi = [normalized_mutual_info_score(categories, labels) for (labels, _), _ in fits]
+        terms = [own for (_, own), _ in fits]
+        rows.append(
+            {
+                "method": method,
+                "NMI": _by_seed(nmi),
+                "NPMI": _by_seed([topic_methods.npmi(corpus.texts, own) for own in terms]),
+                "diversity": _by_seed([len({*chain(*e)}) / sum(map(len, e)) for e in terms]),
+                "seconds": f"{fits[0][1]:.0f}",
+            }
+        )
+    return rows
 
 
 def _first_stage(study: Study, name: str, texts: list[str], steps: int | None = None) -> ppl.Run:

@@ -197,5 +197,7 @@ def in_words(interval: list[float], style: str) -> str:
 
 def kl_levels(figures: Mapping[str, Any], count: int, noun: str) -> str:
     """Each KL in `figures`, over `count`. Empty if it has none."""
-    levels = [f"{kl / count:.2f} {name[3:]}" for name, kl in figures.items() if name[:3] == "kl_"]
+    kls = {name[3:]: kl for name, kl in figures.items() if name[:3] == "kl_"}
+    held = {name: kl for name, kl in kls.items() if kl} or kls  # a level that a model lacks has 0
+    levels = [f"{kl / count:.2f} {name}" for name, kl in held.items()]
     return f"{' + '.join(levels)} nats a {noun}" if levels else ""
