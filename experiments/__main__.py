@@ -13,7 +13,7 @@ import torch
 
 import ppl_models as ppl
 from experiments import chorales, ht_hvae, markov, norbert, out_of_scope, speed, topics
-from experiments.study import ROOT, Study, current_commit, kept
+from experiments.study import ROOT, Rows, Study, current_commit, kept
 
 TABLES = {
     "default": ht_hvae.default,
@@ -36,7 +36,7 @@ TABLES = {
 
 
 @kept
-def table(study: Study, name: str) -> list[dict[str, str]]:
+def table(study: Study, name: str) -> Rows:
     return TABLES[name](study)
 
 

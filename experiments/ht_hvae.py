@@ -160,9 +160,7 @@ def trained(study: Study, networks: str, guide: str, rate: float | None) -> Path
 @kept
 def scored(study: Study, folder: Path, count: int) -> pd.DataFrame:
     """A row for each test document. With latents, its log p(x) is by annealing."""
-    test = abstracts(study, "test")[:count]
-    table = ppl.load(folder).evaluate(test).per_document
-    return table.assign(bytes=[len(text.encode()) for text in test.texts])
+    return ppl.load(folder).evaluate(abstracts(study, "test")[:count]).per_document
 
 
 @kept

@@ -58,7 +58,9 @@ def commands(_: None) -> str:
     for name, own in flags.items():
         for flag in own:
             users.setdefault(flag, []).append(name)
-    shared = {flag: names for flag, names in users.items() if names[2:] and flag[0][:2] == "--"}
+    shared = {
+        flag: names for flag, names in users.items() if len(names) >= 3 and flag[0].startswith("--")
+    }
     parts = []
     for name, parser in _commands(build_parser()).items():
         about = f"{parser.description[0].upper()}{parser.description[1:]}."

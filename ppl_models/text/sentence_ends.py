@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 
 from ppl_models.data.corpus import Corpus
@@ -23,6 +22,8 @@ def start_sentence_ends(model: Any, kept: Corpus, seed: int) -> None:
 
     The plans are from the prior, so that the head learns to look past them.
     """
+    from sklearn.linear_model import LogisticRegression  # slow to import, and seldom needed
+
     batches = [model.collate([each]) for each in kept.sample(_DOCUMENTS, seed)]
     is_end = torch.cat([batch.tokens[0].cpu() for batch in batches]) == model.decoder.marker
     with evaluating(model, None, seed):
