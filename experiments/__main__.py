@@ -23,6 +23,7 @@ TABLES = {
     "baselines": ht_hvae.baselines,
     "markov": markov.link,
     "regulariser": norbert.regulariser,
+    "top": norbert.top,
     "seq2seq": norbert.seq2seq,
     "out-of-scope": out_of_scope.detectors,
     "topics-2000": topics.peers,

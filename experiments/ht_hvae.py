@@ -119,17 +119,20 @@ def steering(study: Study) -> Rows:
 
 def baselines(study: Study) -> Rows:
     """The paper's baselines on sentences, for which they were made."""
+    _, valid, test = sentences(study, "snli")
     found = {name: on_sentences(study, name) for name in ("LM", "Optimus", "HVAE", "ARAE")}
     rows = []
-    for name, (scores, hits) in found.items():
+    for name, (scores, hits, samples) in found.items():
         row = {"model": f"`{name}`"}
         if scores is not None:
             row["perplexity"] = f"{perplexity(scores):.1f}"
         if scores is not None and hits is not None:
             row["over the plain decoder's"] = perplexity_ratio(scores, found["LM"][0])
             row["KL"] = f"{scores.filter(like='kl_').sum(axis=1).mean():.1f}"
-        rows.append(row | ({} if hits is None else {"source-first": share(hits)}))
-    return rows
+        if hits is not None:
+            row["source-first"] = share(hits)
+        rows.append(row | _bleu_cells(samples, test))
+    return [*rows, {"model": "real sentences", **_bleu_cells(valid.texts[: len(samples)], test)}]
 
 
 @kept
@@ -191,8 +194,8 @@ def with_ngrams(study: Study, count: int) -> pd.DataFrame:
 
 
 @kept
-def on_sentences(study: Study, name: str) -> tuple[pd.DataFrame | None, np.ndarray | None]:
-    """A model's scores if it has a likelihood, and its source-first if it has latents."""
+def on_sentences(study: Study, name: str) -> tuple[pd.DataFrame | None, np.ndarray | None, list]:
+    """Its scores if it has a likelihood, its source-first if it has latents, and its samples."""
     train, _, test = sentences(study, "snli")
     torch.manual_seed(0)
     model = getattr(ppl, name)(_decoder(study))
@@ -206,7 +209,7 @@ def on_sentences(study: Study, name: str) -> tuple[pd.DataFrame | None, np.ndarr
     if name != "LM":
         texts = run.generate(like=test[: study.sized(320, trial=4)], seed=0, max_length=30)
         hits = source_first(texts, test.texts)
-    return scores, hits
+    return scores, hits, run.generate(study.sized(200, trial=4), seed=0, max_length=30)
 
 
 def _decoder(study: Study) -> str:
@@ -225,6 +228,11 @@ def _some_texts(study: Study, folder: Path, guards: bool) -> list[str]:
 
 def _source_first(study: Study, texts: list[str]) -> str:
     return share(source_first(texts, abstracts(study, "test").texts))
+
+
+def _bleu_cells(texts: list[str], references: ppl.Corpus) -> dict[str, str]:
+    found = ppl.bleu(texts, references)
+    return {"BLEU-3": f"{found['bleu_3']:.2f}", "self-BLEU-3": f"{found['self_bleu_3']:.2f}"}
 
 
 def _likelihood_cells(scores: pd.DataFrame) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""The GMVAE layer as a regulariser of BERT, and inside a seq2seq model."""
+"""The GMVAE layer as a regulariser of BERT, at its top, and inside a seq2seq model."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ import torch
 
 import ppl_models as ppl
 from experiments.corpora import sentences
-from experiments.measures import interval
+from experiments.measures import interval, share
 from experiments.study import Rows, Study, kept
 
 # A layer that only reads changes no answer, and freezes the same weights as one that writes.
@@ -43,6 +43,25 @@ def regulariser(study: Study) -> Rows:
     return rows
 
 
+def top(study: Study) -> Rows:
+    """Whether a layer at the top costs accuracy, and how much it varies the answers."""
+    _, _, test = sentences(study, "snli")
+    runs = {"BERT": with_top(study, "read"), "with the layer": with_top(study, "sample")}
+    rows, scores = [], []
+    for name, folder in runs.items():
+        run = ppl.load(folder)
+        scores.append(run.evaluate(test[: study.sized(1600, trial=8)], masking="b1").per_document)
+        row = {"model": name, **_accuracy_cells(scores[-1], scores[0])}
+        masked = run.impute(test[: study.sized(200, trial=8)], masking="b1")
+        templates = [each.template for each in masked if "[MASK]" in each.template]
+        for temperature in (0, 0.2):
+            texts = [e.text for e in run.impute(templates, samples=2, temperature=temperature)]
+            differ = np.not_equal(texts[::2], texts[1::2])
+            row[f"two samples differ at a temperature of {temperature}"] = share(differ)
+        rows.append(row)
+    return rows
+
+
 def seq2seq(study: Study) -> Rows:
     baseline = with_layer(study, "none")
     return [
@@ -56,9 +75,8 @@ def overfitted(study: Study, name: str) -> tuple[Stopped, Stopped]:
     """Many epochs over few sentences: the last weights, and those that validated best."""
     train, valid, test = sentences(study, "snli")
     count, steps, tested = study.sized((160, 120, 800), trial=(16, 2, 8), paper=(500, 3000, 10**4))
-    small, base = "distilbert/distilbert-base-uncased", "google-bert/bert-base-uncased"
     torch.manual_seed(0)
-    model = ppl.NoRBERT(study.sized(small, trial=small, paper=base), layer=1, **REGULARISERS[name])
+    model = ppl.NoRBERT(_bert(study), layer=1, **REGULARISERS[name])
     batches, losses, last = [], {}, []
 
     def scores() -> pd.DataFrame:
@@ -98,6 +116,24 @@ def overfitted(study: Study, name: str) -> tuple[Stopped, Stopped]:
 
 
 @kept
+def fine_tuned(study: Study) -> Path:
+    train, _, _ = sentences(study, "snli")
+    torch.manual_seed(0)
+    model = ppl.NoRBERT(_bert(study), layer="none")
+    return study.fit("bert", model, None, train, **_bert_budget(study, 100))
+
+
+@kept
+def with_top(study: Study, output: str) -> Path:
+    """Both go on from one model, with the same batches and masks."""
+    train, _, _ = sentences(study, "snli")
+    torch.manual_seed(1)
+    model = ppl.load(fine_tuned(study)).model.with_layer("top", output=output)
+    settings = _bert_budget(study, 50) | (NO_GMVAE if output == "read" else _gmvae_budget(study))
+    return study.fit(f"bert whose top gives {output}", model, None, train, seed=1, **settings)
+
+
+@kept
 def without_layer(study: Study) -> Path:
     train, valid, _ = sentences(study, "multi30k")
     torch.manual_seed(0)
@@ -116,6 +152,16 @@ def with_layer(study: Study, layer: str) -> pd.DataFrame:
     settings = _lstm_budget(study, 200) | (NO_GMVAE if layer == "none" else _gmvae_budget(study))
     run = ppl.fit(model, None, train, valid=valid, seed=1, **settings)
     return run.evaluate(test, masking="b2").per_document
+
+
+def _bert(study: Study) -> str:
+    small, base = "distilbert/distilbert-base-uncased", "google-bert/bert-base-uncased"
+    return study.sized(small, trial=small, paper=base)
+
+
+def _bert_budget(study: Study, steps: int) -> dict[str, Any]:
+    budget = study.sized({"steps": steps}, trial={"steps": 2}, paper={"epochs": 4})
+    return budget | {"first_steps": 0, "batch_size": 16, "masking": "b1", "valid_size": 0}
 
 
 def _lstm_budget(study: Study, steps: int) -> dict[str, Any]:
