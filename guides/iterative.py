@@ -93,7 +93,14 @@ class Iterative(Amortized):
             self.model(batch)
 
     def one_pass(self) -> nn.Module:
-        """The encoder's guess alone, if the steps would run a decoder."""
+        """The encoder's guess alone, if the steps would run a decoder.
+
+        Returns:
+            A guide that shares this one's weights. It is quick, and further from the posterior.
+
+        Examples:
+            >>> quick = ppl.Run(model, ppl.guides.Iterative(model).one_pass())
+        """
         return _Guess(self) if isinstance(self.model, TextModel) else self
 
     def _shifts(self, batch: Any, features: Features) -> dict[str, Tensor]:

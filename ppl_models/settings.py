@@ -61,7 +61,8 @@ class Seeded(Settings):
 def with_default(group: type[Settings], name: str, value: object) -> Any:
     """The group's field of this name, with another default."""
     about = group.model_fields[name]
-    field: Any = Field(value, description=about.description)
+    meaning, _, _ = (about.description or "").partition(" (default: ")
+    field: Any = Field(value, description=meaning)
     field.metadata = about.metadata
     return field
 

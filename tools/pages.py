@@ -51,24 +51,24 @@ def table(name: str) -> str:
 
 
 def commands(_: None) -> str:
-    """A flag that three commands have alike stands once, and a model lists only what is new."""
+    """What three commands have alike stands once, and a model lists only what is new."""
     parsers = _commands(build_parser("ht-hvae"))
     flags = {name: [*_flags(parser)] for name, parser in parsers.items()}
     users: dict[Flag, list[str]] = {}
     for name, own in flags.items():
         for flag in own:
             users.setdefault(flag, []).append(name)
-    shared = {
-        flag: names for flag, names in users.items() if len(names) >= 3 and flag[0].startswith("--")
-    }
+    shared = {flag: names for flag, names in users.items() if len(names) >= 3}
     parts = []
     for name, parser in _commands(build_parser()).items():
         about = f"{parser.description[0].upper()}{parser.description[1:]}."
         about += " These are the flags of `ht-hvae` and `ht-vae`." * (name == "train")
-        parts += [f"## {name}\n\n{about}\n", _table(e for e in flags[name] if e not in shared)]
+        inputs = " ".join(flag for flag, _ in flags[name] if not flag.startswith("-"))
+        parts += [f"## {name}\n\n    {f'ppl-models {name} {inputs}'.strip()}\n\n{about}\n"]
+        parts += [_table(flag for flag in flags[name] if flag not in shared)]
         if name == "train":
             parts += _other_models(flags[name])
-    parts += ["## Shared flags\n"]
+    parts += ["## Shared arguments\n"]
     for names in dict.fromkeys(map(tuple, shared.values())):
         parts += [f"These are for {', '.join(f'`{name}`' for name in names)}.\n"]
         parts += [_table(flag for flag, own in shared.items() if tuple(own) == names)]

@@ -419,7 +419,8 @@ def _add(
                 flag.removesuffix("s"), dest=name, action="append", metavar="NAME", help=words
             )
             continue
-        if with_defaults and about.default is not None and not about.is_required():
+        has_default = about.default is not None and not about.is_required()
+        if with_defaults and has_default and "(default: " not in words:
             words += f" (default: {about.default})"
         command.add_argument(flag, metavar=name.rpartition("_")[2].upper(), help=words)
 

@@ -19,7 +19,7 @@ class EstimatorConfig(Settings):
     estimator: Estimator | None = Field(
         None,
         description="the estimator: ais for annealed importance sampling, is for plain importance "
-        "sampling, or smc; if not set, ais for ht-hvae and ht-vae, and is for other models",
+        "sampling, or smc; if not set, ais for a TextVAE such as ht-hvae, and otherwise is",
     )
     temperatures: int | None = Field(
         None,

@@ -72,9 +72,8 @@ class PlanConfig(DecoderConfig):
 class EncoderConfig(Settings):
     encoder: Name = Field(
         "bag",
-        description="the guide's encoder: evidence (the default of iterative, amortized and "
-        "top-down), bag, "
-        "scratch, flat, cnn, a hub name or a folder",
+        description="the guide's encoder: evidence, bag, scratch, flat, cnn, a hub name or a "
+        "folder (default: evidence for iterative, amortized and top-down, and otherwise bag)",
     )
     encoder_width: int = Field(
         256, ge=4, multiple_of=4, description="the width of the guide's features"
@@ -125,8 +124,8 @@ class FineTuningConfig(NewWeights, TextSVIConfig):
     learning_rate: float = Field(
         2e-4,
         gt=0,
-        description="the pretrained decoder's peak learning rate; without LoRA, any decoder but "
-        f"GPT-2 has {MODERN_LEARNING_RATE} by default",
+        description="the pretrained decoder's peak learning rate "
+        f"(default: {MODERN_LEARNING_RATE}, or 0.0002 for GPT-2 and under LoRA)",
     )
     new_learning_rate: float = with_default(NewWeights, "new_learning_rate", 1e-3)
 
