@@ -49,7 +49,7 @@ def trained(study: Study) -> Path:
         learning_rate=1e-3,
         # Its own script also raises the KL's weight from 0.2.
         objective=ppl.ELBO(beta=lambda step: min(0.2 + step / 1500, 1.0)),
-        **study.sized({"minutes": 30}, trial={"steps": 1}),
+        epochs=study.sized(200, trial=1, paper=5000),
     )
 
 
