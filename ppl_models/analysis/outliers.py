@@ -57,11 +57,12 @@ class Outliers(Shown):
     @property
     def verdict(self) -> str:
         reasons = self.table.reason[self.table.score >= ODD].value_counts()
+        among = f"Among the {counted(len(self.table), 'document')} that we searched"
         if reasons.empty:
-            return "No document stands far out from the others."
+            return f"{among}, none stands out."
         each = ", ".join(f"{count:,} for {_FOR[reason]}" for reason, count in reasons.items())
         verb = "stands" if reasons.sum() == 1 else "stand"
-        return f"{reasons.sum():,} of {counted(len(self.table), 'document')} {verb} out: {each}."
+        return f"{among}, {reasons.sum():,} {verb} out: {each}."
 
     def tables(self) -> dict[str, pd.DataFrame]:
         oddest = self.table.nlargest(_SHOWN, "score")

@@ -157,6 +157,7 @@ def test_each_outlier_has_its_reason_and_its_evidence(run):
     assert table.row.tolist() == [*range(153)]
     assert table.reason.tolist()[150:152] == ["wording", "repetition"]
     assert table.score[150:152].min() > table.score[:150].max()
+    assert found.verdict.startswith("Among the 153 documents that we searched")  # maybe a sample
     assert table.evidence[150].startswith("qwfp, arst")
     assert table.evidence[151].endswith("30 times")
     assert found.sentences.loc[152].nlargest(1, "score").text.item() == foreign

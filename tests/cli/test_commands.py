@@ -9,6 +9,7 @@ import ppl_models as ppl
 from helpers import byte_tokenizer, save_network, stories
 from ppl_models.cli import demo
 from ppl_models.cli.main import main
+from ppl_models.cli.parser import build_parser
 from ppl_models.cli.printing import numbered
 from ppl_models.text.tokenizer import Tokenizer
 
@@ -289,6 +290,17 @@ def test_results_read_as_text_without_json(capsys, decoder):
     ]:
         assert main(words.split()) == 0
         assert expected in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("model", "default"), [("ht-hvae", "evidence for iterative"), ("hvae", "cnn)")]
+)
+def test_the_help_gives_one_default_and_it_is_the_models_own(model, default, capsys):
+    with pytest.raises(SystemExit):
+        build_parser(model).parse_args(["train", "--help"])
+    _, encoder = " ".join(capsys.readouterr().out.split()).split("the guide's encoder: ")
+    _, given = encoder.split("--encoder-width")[0].split("(default: ")
+    assert given.startswith(default)
 
 
 def test_control_characters_in_a_text_do_not_reach_the_terminal():
