@@ -22,7 +22,7 @@ _WORDS, _CANDIDATES = 10, 100  # for each group
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Contrast(Shown):
-    """Each `difference` is a share in group a less that in b, with a 95% interval.
+    """Each `difference` is a share in group a minus that in b, with a 95% interval.
 
     Attributes:
         table: A row for each topic: its `words`, `share_a`, `share_b`, `difference`, `low`, `high`.

@@ -42,7 +42,7 @@ def choose_k(readings: Readings, seed: int = 0) -> tuple[int, dict[int, float]]:
     """The most topics that recur, or failing that those which come nearest to it.
 
     More topics must also make held-out passages likelier. It also gives that log-likelihood for
-    each k, for one passage and less that of two topics.
+    each k, for one passage and minus that of two topics.
     """
     some = readings.take(sample_places(len(readings.x), _REFITTED, seed))
     if (size := len(some.x)) < 2 * _LEAST_EACH:

@@ -34,7 +34,7 @@ def plot_contrast(result: Contrast, *, most: int = 8, ax: Axes | None = None) ->
     table = result.table.rename(columns={"difference": "estimate"})
     ax = _intervals(table, result.topics, most, ax)
     first, second = (excerpt(name, 28) for name in result.names)
-    ax.set_xlabel(f"share in {first}\nless that in {second}, in points", parse_math=False)
+    ax.set_xlabel(f"share in {first}\nminus that in {second}, in points", parse_math=False)
     return ax
 
 

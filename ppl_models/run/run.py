@@ -469,7 +469,7 @@ class Run:
             start, end: The two groups.
 
         Returns:
-            The mean z_t of `end` less that of `start`, [global_dim].
+            The mean z_t of `end` minus that of `start`, [global_dim].
 
         Examples:
             >>> texts = run.generate(shift=run.direction(corpus[:2], corpus[2:4]), max_length=5)
