@@ -64,14 +64,13 @@ def test_a_table_has_the_manuals_columns_and_is_made_once(name, folder, monkeypa
         made.append(json.loads(Path(f"work/trial/{name}.json").read_text("utf-8")))
     assert made[0] == made[1] and made[0].keys() >= {"commit", "processor", "minutes"}
     assert made[0]["rows"] and "nan" not in json.dumps(made[0]["rows"])
-    for file in EXPERIMENTS.glob(f"results/{name}.json"):
-        stored = json.loads(file.read_text("utf-8"))
-        assert stored.keys() == made[0].keys()
-        assert {*pd.DataFrame(stored["rows"])} == {*pd.DataFrame(made[0]["rows"])}
+    stored = json.loads((EXPERIMENTS / f"results/{name}.json").read_text("utf-8"))
+    assert stored.keys() == made[0].keys()
+    assert {*pd.DataFrame(stored["rows"])} == {*pd.DataFrame(made[0]["rows"])}
 
 
-def test_every_stored_result_has_its_experiment():
-    assert {file.stem for file in EXPERIMENTS.glob("results/*")} <= {*command.TABLES}
+def test_every_table_has_a_stored_result():
+    assert {file.stem for file in EXPERIMENTS.glob("results/*")} == {*command.TABLES}
 
 
 def test_a_study_goes_on_where_it_stopped_and_counts_each_step_once(tmp_path, monkeypatch):
