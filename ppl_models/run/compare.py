@@ -48,7 +48,7 @@ def compare(
 
     Returns:
         A row for each guide, in nats a document. It has the `elbo`, and `kl_to_posterior`, which is
-        log p(x) less the ELBO. `elbo_se` is the standard error of the difference in either from
+        log p(x) minus the ELBO. `elbo_se` is the standard error of the difference in either from
         the first row. `se` is the same for `log_likelihood`, or under annealing the Monte Carlo
         error of the one estimate that all rows share. docs/how-to/guides.md describes the rest.
 
