@@ -51,6 +51,7 @@ def test_on_a_model_that_is_too_hard_it_is_right_or_else_low_and_loose(seed):
     table = errors_of(hard_models.TOO_HARD, seed, estimator="ais")
     is_right = table.error.abs() <= np.maximum(0.4, 3 * table.log_likelihood_se)
     assert (is_right | (table.loose & (table.error < 0))).all(), table
+    assert table.loose[1]  # far from 0, the search finds under a tenth of the chains' mass
 
 
 @pytest.mark.slow
