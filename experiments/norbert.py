@@ -39,7 +39,7 @@ def regulariser(study: Study) -> Rows:
                 row["minus the first row's loss"] = interval(
                     np.mean, losses - first.losses, style="+.2f"
                 )
-            rows.append(row | _accuracy_cells(scores, first.scores))
+            rows.append(row | _accuracy_cells(scores, first.scores if rows else None))
     return rows
 
 
@@ -51,7 +51,7 @@ def top(study: Study) -> Rows:
     for name, folder in runs.items():
         run = ppl.load(folder)
         scores.append(run.evaluate(test[: study.sized(1600, trial=8)], masking="b1").per_document)
-        row = {"model": name, **_accuracy_cells(scores[-1], scores[0])}
+        row = {"model": name, **_accuracy_cells(scores[-1], scores[0] if rows else None)}
         masked = run.impute(test[: study.sized(200, trial=8)], masking="b1")
         templates = [each.template for each in masked if "[MASK]" in each.template]
         for temperature in (0, 0.2):
@@ -64,9 +64,9 @@ def top(study: Study) -> Rows:
 
 def seq2seq(study: Study) -> Rows:
     baseline = with_layer(study, "none")
-    return [
+    return [{"layer": "`none`", **_accuracy_cells(baseline, None)}] + [
         {"layer": f"`{layer}`", **_accuracy_cells(with_layer(study, layer), baseline)}
-        for layer in ("none", "states", "contexts")
+        for layer in ("states", "contexts")
     ]
 
 
@@ -174,12 +174,12 @@ def _gmvae_budget(study: Study) -> dict[str, int]:
     return {"gmvae_steps": steps, "gmvae_documents": documents}
 
 
-def _accuracy_cells(scores: pd.DataFrame, baseline: pd.DataFrame) -> dict[str, str]:
+def _accuracy_cells(scores: pd.DataFrame, baseline: pd.DataFrame | None) -> dict[str, str]:
     def percent(right: Any, masks: Any) -> float:
         return 100 * right.sum() / masks.sum()
 
     cells = {"masks right, %": f"{percent(scores.masked_correct, scores.masked):.1f}"}
-    if not scores.equals(baseline):
+    if baseline is not None:
         gained = scores.masked_correct - baseline.masked_correct
         cells["minus the first row's"] = interval(percent, gained, scores.masked, style="+.1f")
     return cells
