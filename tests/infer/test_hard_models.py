@@ -20,6 +20,7 @@ from hard_models import CASES, Program, one_latent
 from ppl_models.guides import Laplace
 from ppl_models.infer.ais.coordinates import Coordinates
 from ppl_models.infer.ais.effort import effort_for
+from ppl_models.infer.ais.pilots import survey
 
 QUIET = {"progress": False}
 
@@ -51,7 +52,17 @@ def test_on_a_model_that_is_too_hard_it_is_right_or_else_low_and_loose(seed):
     table = errors_of(hard_models.TOO_HARD, seed, estimator="ais")
     is_right = table.error.abs() <= np.maximum(0.4, 3 * table.log_likelihood_se)
     assert (is_right | (table.loose & (table.error < 0))).all(), table
-    assert table.loose[1]  # far from 0, the search finds under a tenth of the chains' mass
+
+
+@pytest.mark.parametrize("missed", [0, 5])
+def test_a_search_that_misses_most_of_the_mass_makes_the_estimate_loose(missed, monkeypatch):
+    def blind(*arguments):
+        found = survey(*arguments)
+        return found._replace(log_mass=found.log_mass - missed)
+
+    monkeypatch.setattr("ppl_models.infer.ais.search.survey", blind)
+    table = errors_of(CASES["two unequal modes"], estimator="ais")
+    assert table.loose.tolist() == [missed > 0]
 
 
 @pytest.mark.slow
