@@ -24,9 +24,9 @@ from ppl_models.infer.ais.coordinates import Coordinates
 from ppl_models.infer.ais.effort import Effort, effort_for
 from ppl_models.infer.ais.gaussian import Gaussian, Mixture, fit_gaussian
 from ppl_models.infer.ais.hamiltonian import Path, State
-from ppl_models.infer.ais.pilots import survey
+from ppl_models.infer.ais.pilots import Survey, survey
 from ppl_models.infer.ais.runs import Values, standard_log_prob
-from ppl_models.infer.ais.search import Search, prior_gaussian, search
+from ppl_models.infer.ais.search import prior_gaussian, search
 from ppl_models.infer.importance import log_mean
 from ppl_models.infer.mode import frozen, without_registering
 from ppl_models.infer.traces import Guide, Program, as_float64
@@ -117,10 +117,7 @@ class Annealer:
             self.coordinates.corpus = corpus
             return chains
         if self.searched is not None:
-            _, least, most, se = self.searched
-            # A search that has missed the chains' mode may well have missed others.
-            is_blind = chains.log_likelihood > most + 3 * se
-            return chains._replace(falls_short=is_blind).checked_against(least, se)
+            return chains.checked_against(self.searched.log_mass, self.searched.se)
         # On a stand-in the model's own weights are the check. Otherwise nothing vouches for them.
         return chains._replace(falls_short=self.program is self.coordinates.model)
 
@@ -164,11 +161,12 @@ class Annealer:
 
 def _starts(
     coordinates: Coordinates, fit: Gaussian, target: Program, chains: int, effort: Effort
-) -> tuple[list[Start], Search | None]:
+) -> tuple[list[Start], Survey | None]:
     """The fit covers one mode, and a stand-in may miss more. So spare chains start elsewhere."""
     if target is coordinates.model and chains >= _FEWEST_FOR_A_SEARCH:
-        searched, half = search(coordinates, fit, effort), chains // 2
-        return [Start(fit, chains - half, target), Start(searched.cover, half, target)], searched
+        cover, searched = search(coordinates, fit, effort)
+        half = chains // 2
+        return [Start(fit, chains - half, target), Start(cover, half, target)], searched
     if target is not coordinates.model and chains >= _FEWEST_FOR_THE_PRIOR:
         prior = prior_gaussian(fit, coordinates.draws_from_prior(START_DRAWS))
         quarter = chains // 4

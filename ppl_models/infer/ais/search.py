@@ -1,7 +1,6 @@
 """Look for all of a posterior's mass, by tempering from the prior."""
 
 from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,24 +9,15 @@ from ppl_models.infer.ais.coordinates import Coordinates
 from ppl_models.infer.ais.effort import Effort
 from ppl_models.infer.ais.gaussian import Gaussian, trust_in
 from ppl_models.infer.ais.hamiltonian import State
-from ppl_models.infer.ais.pilots import mixed, survey
+from ppl_models.infer.ais.pilots import Survey, mixed, survey
 from ppl_models.infer.ais.runs import standard_log_prob
 from ppl_models.infer.traces import as_float64, latents_of
 
 _LITTLE = 2.0  # nats
 
 
-class Search(NamedTuple):
-    """Each document's log p(x) should lie between `least` and `most`, give or take `se`."""
-
-    cover: Gaussian  # of all that the pilots found
-    least: Tensor
-    most: Tensor
-    se: Tensor
-
-
-def search(coordinates: Coordinates, fit: Gaussian, effort: Effort) -> Search:
-    """What pilots from the prior find."""
+def search(coordinates: Coordinates, fit: Gaussian, effort: Effort) -> tuple[Gaussian, Survey]:
+    """A Gaussian that covers all that pilots from the prior find, and the pilots' survey."""
     model, drawn = coordinates.model, coordinates.draws_from_prior(effort.pilots)
     prior = prior_gaussian(fit, drawn)
     observed = coordinates.sites.keys() - latents_of(coordinates.sites).keys()
@@ -55,11 +45,9 @@ def search(coordinates: Coordinates, fit: Gaussian, effort: Effort) -> Search:
     # Pilots whose kernel is fitted to themselves overrate the mass, by up to this at each leg.
     excess = trust_in(effort.pilots, coordinates.size) * coordinates.size / effort.pilots
     cover, is_new = _covering(fit, prior.colour(found.end.u))
-    # If they end where the fit is, then any other mass than its chains find is only their noise.
-    least = (found.log_mass - excess * len(found.kernels)).where(is_new.cpu(), -torch.inf)
-    was_hurried = len(found.kernels) == effort.legs  # so it may have found far too little
-    most = (found.log_mass + _LITTLE).where(is_new.cpu() & (not was_hurried), torch.inf)
-    return Search(cover, least, most, found.se)
+    # If they end where the fit is, then any more mass than its chains find is only their noise.
+    log_mass = (found.log_mass - excess * len(found.kernels)).where(is_new.cpu(), -torch.inf)
+    return cover, found._replace(log_mass=log_mass)
 
 
 def prior_gaussian(fit: Gaussian, drawn: Tensor) -> Gaussian:
