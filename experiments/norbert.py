@@ -30,7 +30,7 @@ class Stopped(NamedTuple):
 
 
 def regulariser(study: Study) -> Rows:
-    rows, (first, _) = [], overfitted(study, "the usual dropout of 0.1")
+    rows, tested, (first, _) = [], [], overfitted(study, "the usual dropout of 0.1")
     for name in REGULARISERS:
         labels = (name, "the same, stopped early")
         for label, (step, losses, scores) in zip(labels, overfitted(study, name), strict=True):
@@ -39,8 +39,9 @@ def regulariser(study: Study) -> Rows:
                 row["minus the first row's loss"] = interval(
                     np.mean, losses - first.losses, style="+.2f"
                 )
-            rows.append(row | _accuracy_cells(scores, first.scores if rows else None))
-    return rows
+            rows.append(row)
+            tested.append(scores)
+    return _with_accuracy(rows, tested)
 
 
 def top(study: Study) -> Rows:
@@ -51,7 +52,7 @@ def top(study: Study) -> Rows:
     for name, folder in runs.items():
         run = ppl.load(folder)
         scores.append(run.evaluate(test[: study.sized(1600, trial=8)], masking="b1").per_document)
-        row = {"model": name, **_accuracy_cells(scores[-1], scores[0] if rows else None)}
+        row = {"model": name}
         masked = run.impute(test[: study.sized(200, trial=8)], masking="b1")
         templates = [each.template for each in masked if "[MASK]" in each.template]
         for temperature in (0, 0.2):
@@ -59,15 +60,13 @@ def top(study: Study) -> Rows:
             differ = np.not_equal(texts[::2], texts[1::2])
             row[f"two samples differ at a temperature of {temperature}"] = share(differ)
         rows.append(row)
-    return rows
+    return _with_accuracy(rows, scores)
 
 
 def seq2seq(study: Study) -> Rows:
-    baseline = with_layer(study, "none")
-    return [{"layer": "`none`", **_accuracy_cells(baseline, None)}] + [
-        {"layer": f"`{layer}`", **_accuracy_cells(with_layer(study, layer), baseline)}
-        for layer in ("states", "contexts")
-    ]
+    layers = ("none", "states", "contexts")
+    rows = [{"layer": f"`{layer}`"} for layer in layers]
+    return _with_accuracy(rows, [with_layer(study, layer) for layer in layers])
 
 
 @kept
@@ -174,12 +173,15 @@ def _gmvae_budget(study: Study) -> dict[str, int]:
     return {"gmvae_steps": steps, "gmvae_documents": documents}
 
 
-def _accuracy_cells(scores: pd.DataFrame, baseline: pd.DataFrame | None) -> dict[str, str]:
+def _with_accuracy(rows: Rows, scores: list[pd.DataFrame]) -> Rows:
+    """Add each row's accuracy, and how it differs from the first row's."""
+
     def percent(right: Any, masks: Any) -> float:
         return 100 * right.sum() / masks.sum()
 
-    cells = {"masks right, %": f"{percent(scores.masked_correct, scores.masked):.1f}"}
-    if baseline is not None:
-        gained = scores.masked_correct - baseline.masked_correct
-        cells["minus the first row's"] = interval(percent, gained, scores.masked, style="+.1f")
-    return cells
+    for row, own in zip(rows, scores, strict=True):
+        row["masks right, %"] = f"{percent(own.masked_correct, own.masked):.1f}"
+    for row, own in zip(rows[1:], scores[1:], strict=True):
+        gained = own.masked_correct - scores[0].masked_correct
+        row["minus the first row's"] = interval(percent, gained, own.masked, style="+.1f")
+    return rows
