@@ -43,7 +43,8 @@ def example(name: str) -> str:
 def table(name: str) -> str:
     """A stored result, and where it comes from."""
     result = json.loads((ROOT / "experiments/results" / f"{name}.json").read_text("utf-8"))
-    header = [*dict.fromkeys(column for row in result["rows"] for column in row)]
+    fullest_first = sorted(result["rows"], key=len, reverse=True)  # which has the columns in order
+    header = [*dict.fromkeys(column for row in fullest_first for column in row)]
     rows = ([row.get(column, "") for column in header] for row in result["rows"])
     machine = result["gpu"] or f"{result['processor']}, {counted(result['threads'], 'thread')}"
     about = f"Commit {result['commit']}; {machine}; {result['minutes']:.0f} min."
