@@ -101,7 +101,7 @@ class Run:
                 but annealing takes 8 on a stand-in and 256 for a small model.
             estimator: "ais" for annealed importance sampling, "is" for plain importance sampling,
                 or "smc". The default is "ais" for a model that has a stand-in for its likelihood,
-                as every `TextVAE` has, and "is" for any other.
+                as HT-HVAE and most other text VAEs have, and "is" for any other.
             temperatures: For "ais". If not given, as many as each document needs, up to 200,
                 or 1,000 for a small model.
             refine: First fit the guide to each document for this many steps.
